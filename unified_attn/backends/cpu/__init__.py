@@ -1,0 +1,44 @@
+"""The cpu backend: NumPy on blocks that stay in cache, with matrix products on BLAS."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...arrays import NUMPY, Library
+from ...dtypes import accumulator
+from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
+from ..base import Launch
+from . import attention, merge, mse, rope, softmax
+
+# Each is (problem, operands) -> results.
+_FORWARD_AND_BACKWARD: dict[type, tuple[Callable[[Any, Any], tuple[Any, ...]], ...]] = {
+    AttentionProblem: (attention.attention_forward, attention.attention_backward),
+    MergeProblem: (merge.merge_forward, merge.merge_backward),
+    SoftmaxProblem: (softmax.softmax_forward, softmax.softmax_backward),
+    RopeProblem: (rope.rope, rope.rope),
+    MseProblem: (mse.mse_forward, mse.mse_backward),
+}
+
+
+def absence() -> str | None:
+    return None
+
+
+def works_on(library: Library) -> bool:
+    return library is NUMPY
+
+
+def home() -> Library:
+    return NUMPY
+
+
+def prepare(problem: Problem, library: Library) -> Launch:
+    function = _FORWARD_AND_BACKWARD[type(problem)][problem.backward]
+
+    def run(operands: Any) -> tuple[Any, ...]:
+        with np.errstate(all="ignore"):  # infinities and NaN are values here, as they are on a GPU
+            return function(problem, operands)
+
+    workspace = attention.workspace_bytes(problem) if isinstance(problem, AttentionProblem) else 0
+    return Launch(run, function.__name__, accumulator(problem.dtype), workspace)

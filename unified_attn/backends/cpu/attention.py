@@ -1,0 +1,139 @@
+"""Attention with an online softmax over tiles of keys, so that memory is linear in the sequence length.
+
+Tiles are `[sequences, heads, tokens, ...]`. For a matrix product, the query heads that share a KV head are stacked
+into one tall matrix.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ...problems import AttentionOperands, AttentionProblem
+from .blocks import BLOCK_ELEMENTS, Array, divisor, shift, wide_dtype, zeros
+from .scores import ScoreOptions
+from .slabs import Index, query_tiles, slabs, tile_elements, visible_key_tiles
+
+
+def _load(problem: AttentionProblem, x: Array, index: Index) -> Array:
+    """Dense, so that BLAS takes it and the bits of a result do not depend on strides."""
+    return np.ascontiguousarray(x[index], wide_dtype(problem.dtype))
+
+
+def _stacked(problem: AttentionProblem, x: Array) -> Array:
+    sequences, heads, queries, columns = x.shape
+    return x.reshape(sequences, heads // problem.group, problem.group * queries, columns)
+
+
+def _per_query(problem: AttentionProblem, x: Array, of_keys: Array) -> Array:
+    """`x @ of_keys`, where each query head meets its KV head."""
+    return (_stacked(problem, x) @ of_keys).reshape(*x.shape[:3], -1)
+
+
+def _per_key(problem: AttentionProblem, weights: Array, of_queries: Array) -> Array:
+    """`weightsᵀ @ of_queries`, summed over the query heads of each KV head."""
+    return _stacked(problem, weights).swapaxes(2, 3) @ _stacked(problem, of_queries)
+
+
+def attention_forward(problem: AttentionProblem, operands: AttentionOperands) -> tuple[Array, Array]:
+    rows, wide = operands.q.shape[:3], wide_dtype(problem.dtype)
+    sinks = np.full(problem.heads, -np.inf, wide) if operands.sinks is None else operands.sinks
+    out, lse = zeros((*rows, problem.value_dim), problem.dtype, problem.token_major), np.full(rows, -np.inf, wide)
+    if not problem.packed:
+        lse[...] = sinks[:, None]  # stays in the rows past a length
+
+    for slab in slabs(problem, operands):
+        options = ScoreOptions(problem, operands, slab)
+        for queries in query_tiles(problem, slab):
+            index = slab.of_queries(queries)
+            q = _load(problem, operands.q, index) * problem.scale
+            peak = np.broadcast_to(sinks[slab.heads, None, None], (*q.shape[:3], 1))
+            total = np.ones_like(peak)  # the sink's weight, which the first rescaling removes if there is no sink
+            weighted = np.zeros((*q.shape[:3], problem.value_dim), wide)
+
+            for keys in visible_key_tiles(problem, slab, queries):
+                if options.masks_all(queries, keys):
+                    continue
+                k, v = (_load(problem, x, slab.of_keys(keys)) for x in (operands.k, operands.v))
+                scores = _per_query(problem, q, k.swapaxes(2, 3))
+                options.cap(scores)
+                options.shift_and_hide(scores, queries, keys)
+
+                previous, peak = peak, np.maximum(peak, scores.max(-1, keepdims=True))
+                origin = shift(peak)
+                rescale = np.exp(previous - origin)
+                scores -= origin
+                weights = np.exp(scores, out=scores)
+                total = total * rescale + weights.sum(-1, keepdims=True)
+                if problem.dropout:
+                    weights *= options.kept(queries, keys)
+                weighted = weighted * rescale + _per_query(problem, weights, v)
+
+            out[index] = weighted / (divisor(total) * (1 - problem.dropout))
+            lse[index] = (peak + np.log(total))[..., 0]
+    return out, lse
+
+
+def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -> tuple[Any, ...]:
+    wide = wide_dtype(problem.dtype)
+    dq, dk, dv = (zeros(x.shape, problem.dtype, problem.token_major) for x in (operands.q, operands.k, operands.v))
+    dbias = np.zeros(operands.bias.shape, wide) if problem.wants_dbias else None
+    dsinks = None if operands.sinks is None else np.zeros(problem.heads, np.float64)
+
+    for slab in slabs(problem, operands):
+        options = ScoreOptions(problem, operands, slab)
+        all_keys = (len(slab.sequences), slab.kv_heads.stop - slab.kv_heads.start, slab.kv_len)
+        slab_dk, slab_dv = (np.zeros((*all_keys, dim), wide) for dim in (problem.head_dim, problem.value_dim))
+        for queries in query_tiles(problem, slab):
+            index = slab.of_queries(queries)
+            q = _load(problem, operands.q, index) * problem.scale
+            dout, lse = _load(problem, operands.dout, index), shift(operands.lse[index][..., None])
+            delta = (dout * _load(problem, operands.out, index)).sum(-1, keepdims=True)
+            if operands.dlse is not None:
+                delta -= operands.dlse[index][..., None]
+            if dsinks is not None:
+                sink_weights = np.exp(operands.sinks[slab.heads, None, None] - lse)
+                dsinks[slab.heads] -= (sink_weights * delta).sum((0, 2, 3), dtype=np.float64)
+            if problem.dropout:
+                dout = dout / (1 - problem.dropout)
+            tile_dq = np.zeros_like(q)
+
+            for keys in visible_key_tiles(problem, slab, queries):
+                if options.masks_all(queries, keys):
+                    continue
+                k, v = (_load(problem, x, slab.of_keys(keys)) for x in (operands.k, operands.v))
+                scores = _per_query(problem, q, k.swapaxes(2, 3))
+                tanh = options.cap(scores)
+                options.shift_and_hide(scores, queries, keys)
+                scores -= lse
+                weights = kept_weights = np.exp(scores, out=scores)
+
+                dscores = _per_query(problem, dout, v.swapaxes(2, 3))
+                if problem.dropout:
+                    kept = options.kept(queries, keys)
+                    kept_weights = weights * kept
+                    dscores *= kept
+                dscores -= delta
+                dscores *= weights
+                if dbias is not None:
+                    shared = tuple(axis for axis, size in enumerate(dbias.shape) if size == 1)
+                    dbias[slab.of_scores(dbias, queries, keys)] += dscores.sum(shared, np.float64, keepdims=True)
+                if tanh is not None:
+                    dscores *= 1 - tanh * tanh
+
+                tile_dq += _per_query(problem, dscores, k)
+                slab_dk[:, :, keys] += _per_key(problem, dscores, q)
+                slab_dv[:, :, keys] += _per_key(problem, kept_weights, dout)
+            dq[index] = tile_dq * problem.scale
+
+        index = slab.of_keys(slice(0, slab.kv_len))
+        dk[index], dv[index] = slab_dk, slab_dv
+    return dq, dk, dv, dbias, None if dsinks is None else dsinks.astype(wide)
+
+
+def workspace_bytes(problem: AttentionProblem) -> int:
+    """The tiles of one slab and, in the backward pass, its sums for dk and dv. NumPy's temporaries are not counted."""
+    elements = tile_elements(problem, problem.q_len, problem.kv_len)
+    kv_heads = min(max(BLOCK_ELEMENTS // elements, 1), problem.batch * problem.kv_heads)
+    if problem.backward:
+        elements = 2 * elements + problem.kv_len * (problem.head_dim + problem.value_dim)
+    return kv_heads * elements * wide_dtype(problem.dtype).itemsize
