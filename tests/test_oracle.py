@@ -80,7 +80,7 @@ def test_rope_is_a_complex_multiplication():
     (x,) = normal((2, 3, 5, 12))
     positions, offset = np.array([[4, 0, 9, 2, 2], [1, 2, 3, 4, -5]]), np.array([3, 7])
     turn = np.exp(1j * (positions + offset[:, None])[:, None, :, None] * 500.0 ** (-np.arange(0, 8, 2) / 8))
-    options = dict(base=500.0, offset=offset, rotary_dim=8)
+    options = {"base": 500.0, "offset": offset, "rotary_dim": 8}
 
     y = oracle.rope(x, positions, **options)
     assert_same(y[..., 0:8:2] + 1j * y[..., 1:8:2], (x[..., 0:8:2] + 1j * x[..., 1:8:2]) * turn)
@@ -104,7 +104,7 @@ def test_rope_angle_is_exact_at_any_position(position):
 
 def test_rope_backward_is_the_transpose():
     x, dy, cos, sin = normal((2, 3, 6), (2, 3, 6), (3, 2), (3, 2))
-    options = dict(cos=cos, sin=sin, rotary_dim=4)
+    options = {"cos": cos, "sin": sin, "rotary_dim": 4}
     expected = finite_differences(lambda x: (oracle.rope(x, **options) * dy).sum(), x)
     assert_allclose(oracle.rope_backward(dy, **options), expected, atol=1e-8)
 
@@ -115,10 +115,10 @@ def test_attention_matches_pytorch(torch, option):
     tensors = [torch.tensor(x, requires_grad=True) for x in (q, k, v, bias)]
     ours, theirs = {
         "plain": ({}, {}),
-        "causal": (dict(causal=True, q_offset=0), dict(is_causal=True)),
-        "mask": (dict(mask=bias > -0.5), dict(attn_mask=torch.tensor(bias > -0.5))),
-        "bias": (dict(bias=bias), dict(attn_mask=tensors[3])),
-        "scale": (dict(scale=-0.7), dict(scale=-0.7)),
+        "causal": ({"causal": True, "q_offset": 0}, {"is_causal": True}),
+        "mask": ({"mask": bias > -0.5}, {"attn_mask": torch.tensor(bias > -0.5)}),
+        "bias": ({"bias": bias}, {"attn_mask": tensors[3]}),
+        "scale": ({"scale": -0.7}, {"scale": -0.7}),
     }[option]
     expected = torch.nn.functional.scaled_dot_product_attention(*tensors[:3], enable_gqa=True, **theirs)
     expected.backward(torch.tensor(dout))
@@ -147,7 +147,14 @@ def kept(seed, b, h, i, j, dropout):
 
 def every_option():
     q, k, v, bias, sinks, mask = normal((2, 4, 4, 3), (2, 2, 6, 3), (2, 2, 6, 2), (4, 1, 6), 4, (2, 1, 4, 6))
-    options = dict(scale=0.8, softcap=1.5, bias=bias, alibi_slopes=[0.5, 0.25, 0.1, 0.0], sinks=sinks, causal=True)
+    options = {
+        "scale": 0.8,
+        "softcap": 1.5,
+        "bias": bias,
+        "alibi_slopes": [0.5, 0.25, 0.1, 0.0],
+        "sinks": sinks,
+        "causal": True,
+    }
     options.update(window=(3, 1), mask=mask > -1, q_lengths=[4, 3], kv_lengths=[6, 2], dropout=0.25, seed=-(2**40))
     return q, k, v, options
 
@@ -209,8 +216,8 @@ def test_attention_layouts_agree():
         return [out, *oracle.attention_backward(*arrays, None, None, causal=True, **options)[:3]]
 
     for options, convert in [
-        (dict(layout="bthd"), lambda x: x.swapaxes(1, 2)),
-        (dict(num_heads=4), lambda x: x.swapaxes(1, 2).reshape(2, x.shape[2], -1)),
+        ({"layout": "bthd"}, lambda x: x.swapaxes(1, 2)),
+        ({"num_heads": 4}, lambda x: x.swapaxes(1, 2).reshape(2, x.shape[2], -1)),
         ({}, lambda x: x[1]),
         ({}, lambda x: x[:, None]),
     ]:
@@ -222,7 +229,14 @@ def test_attention_layouts_agree():
 def test_varlen_is_attention_on_a_padded_batch():
     q_starts, k_starts = [0, 3, 3, 7, 9], [0, 5, 7, 7, 11]
     q, k, v, dout, dlse, sinks = normal((10, 4, 3), (12, 2, 3), (12, 2, 2), (10, 4, 2), (4, 10), 4)
-    options = dict(causal=True, q_offset=[1, 0, 2, 3], sinks=sinks, alibi_slopes=sinks**2, dropout=0.3, seed=5)
+    options = {
+        "causal": True,
+        "q_offset": [1, 0, 2, 3],
+        "sinks": sinks,
+        "alibi_slopes": sinks**2,
+        "dropout": 0.3,
+        "seed": 5,
+    }
 
     def padded(x, starts):
         rows = [x[start:end] for start, end in itertools.pairwise(starts)]

@@ -1,0 +1,159 @@
+"""A target is a backend, the array library that calls it and, on CUDA, the attention path that is forced."""
+
+import contextlib
+import functools
+import os
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import unified_attn as ua
+from unified_attn import dispatch
+
+from . import libraries
+
+ON_A_MAC = sys.platform == "darwin"
+
+
+class Spec(NamedTuple):
+    backend: str
+    library: str
+    is_main: bool = False
+    cuda_path: str | None = None
+
+
+SPECS = {
+    "cpu-numpy": Spec("cpu", "numpy", is_main=True),
+    "cpu-torch": Spec("cpu", "torch"),
+    "cpu-mlx": Spec("cpu", "mlx"),
+    "cuda-cupy": Spec("cuda", "cupy", is_main=True),
+    "cuda-mma": Spec("cuda", "cupy", cuda_path="mma"),
+    "cuda-plain": Spec("cuda", "cupy", cuda_path="plain"),
+    "cuda-torch": Spec("cuda", "torch"),
+    "cuda-numpy": Spec("cuda", "numpy"),
+    "metal-mlx": Spec("metal", "mlx", is_main=True),
+    "metal-torch": Spec("metal", "torch"),
+    "metal-numpy": Spec("metal", "numpy"),
+}
+
+
+def names_for(test):
+    """Main targets run every test, and the others the tests that are marked for them."""
+
+    def runs(spec):
+        if test.get_closest_marker("autograd"):
+            return spec.library in ("torch", "mlx")
+        return spec.is_main or test.get_closest_marker("every_path" if spec.cuda_path else "every_library")
+
+    return [name for name, spec in SPECS.items() if runs(spec)]
+
+
+def address(x):
+    return x.__array_interface__["data"][0]
+
+
+class Target:
+    """Runs the public functions on NumPy arguments, and checks on the way what holds for every call."""
+
+    def __init__(self, backend, library):
+        self.backend, self.library = backend, library
+        self.is_stand_in = backend == "metal" and not ON_A_MAC
+        # Lengths and offsets on the host are checked. Those on a device are left to the kernels to clamp.
+        self.reads_values = library.device == "cpu"
+
+    def serves(self, dtype):
+        return self.backend != "metal" or dtype != np.float64
+
+    def put(self, x):
+        """The library's array with the values, strides and offset of the NumPy view `x`."""
+        if self.backend == "metal" and x.dtype == np.float64:
+            pytest.skip("Metal has no float64")
+        root = x
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        reversed_ = any(stride < 0 for stride in x.strides) and not self.library.takes_negative_strides
+        if (x.flags.c_contiguous and x.size == root.size) or x.size == 0 or reversed_:
+            return self.library.upload(np.array(x, order="C"))
+        buffer = self.library.upload(root.ravel(order="K").view(x.dtype))
+        strides = tuple(stride // x.itemsize for stride in x.strides)
+        return self.library.view(buffer, (address(x) - address(root)) // x.itemsize, x.shape, strides)
+
+    def get(self, result):
+        if result is None:
+            return None
+        if isinstance(result, tuple):
+            parts = [self.get(part) for part in result]
+            return result._make(parts) if hasattr(result, "_make") else tuple(parts)
+        assert self.library.owns(result), f"the result is a {type(result)}, or on another device"
+        return self.library.download(result)
+
+    def call(self, op, *args, **options):
+        """NumPy arrays go to the target's library and device; numbers and lists of numbers stay on the host."""
+        inputs = []
+
+        def put(x):
+            if isinstance(x, list):
+                return [put(item) for item in x]
+            if not isinstance(x, np.ndarray):
+                return x
+            array = self.put(x)
+            inputs.append((array, self.library.download(array).tobytes()))
+            return array
+
+        args, options = [put(x) for x in args], {name: put(x) for name, x in options.items()}
+        with self.library.fresh_memory_is_nan():
+            result = op(*args, **options, backend=self.backend)
+        result = self.get(result)
+        assert all(self.library.download(array).tobytes() == before for array, before in inputs), "an input was written"
+        return result
+
+
+def load_library(spec):
+    if spec.library != "torch":
+        return {"numpy": libraries.NumPy, "cupy": libraries.CuPy, "mlx": libraries.MLX}[spec.library]()
+    device = {"cuda": "cuda", "metal": "mps" if ON_A_MAC else "cpu", "cpu": "cpu"}[spec.backend]
+    library = libraries.Torch(device)
+    if not getattr(library.xp, device).is_available():
+        pytest.skip(f"this PyTorch has no {device} device")
+    return library
+
+
+@functools.cache
+def why_absent(backend):
+    try:
+        ua.plan(ua.softmax, np.zeros(1, np.float32), backend=backend)
+    except ua.BackendUnavailableError as error:
+        return str(error)
+    return None
+
+
+@contextlib.contextmanager
+def forced_cuda_path(path):
+    with mock.patch.dict(os.environ, UNIFIED_ATTN_CUDA_PATH=path):
+        dispatch.clear_plans()
+        try:
+            yield
+        finally:
+            dispatch.clear_plans()
+
+
+@contextlib.contextmanager
+def opened(name):
+    """The target of that name, or a skip that says what is missing."""
+    spec = SPECS[name]
+    with contextlib.ExitStack() as stack:
+        if spec.backend == "metal" and not ON_A_MAC:
+            for module in ("mlx.core", "ziglang"):
+                pytest.importorskip(module, reason=f"not a Mac, and the Metal stand-in needs {module}")
+            from tests import metal_standin
+
+            stack.enter_context(metal_standin.installed())
+        if reason := why_absent(spec.backend):
+            pytest.skip(reason)
+        pytest.importorskip(spec.library, reason=f"{spec.library} is not installed")
+        if spec.cuda_path:
+            stack.enter_context(forced_cuda_path(spec.cuda_path))
+        yield Target(spec.backend, load_library(spec))

@@ -1,0 +1,144 @@
+"""Attention on inputs far from unit normal: the error is at most twice that of the plain formula in the same dtype."""
+
+import numpy as np
+import pytest
+
+from .checks import FORWARD, GRADIENT, assert_close, assert_same_bits, relative_error, run_attention
+from .inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Shape
+
+pytestmark = pytest.mark.every_path
+
+LONG, DECODING, SHORT = Shape(2, 2, 2, 70, 150), Shape(2, 2, 2, 2, 300), Shape(4, 2, 2, 32, 32, 16)
+every_float32_kernel = pytest.mark.parametrize("shape", [LONG, DECODING, SHORT], ids=["long", "decoding", "short"])
+
+
+def plain_formula(q, k, v, dout):
+    """As a framework evaluates it: each step is computed in float32 and stored in the inputs' dtype."""
+    dtype, scale = q.dtype, np.float32(q.shape[-1] ** -0.5)
+
+    def stored(x):
+        return x.astype(dtype).astype(FLOAT32)
+
+    q, k, v, dout = map(stored, (q, k, v, dout))
+    scores = stored(stored(q @ k.swapaxes(-1, -2)) * scale)
+    exps = np.exp(scores - scores.max(-1, keepdims=True))
+    weights = stored(exps / exps.sum(-1, keepdims=True))
+    dweights = stored(dout @ v.swapaxes(-1, -2))
+    dscores = stored(stored(weights * (dweights - (weights * dweights).sum(-1, keepdims=True))) * scale)
+    results = {
+        "out": weights @ v,
+        "dq": dscores @ k,
+        "dk": dscores.swapaxes(-1, -2) @ q,
+        "dv": weights.swapaxes(-1, -2) @ dout,
+    }
+    return {name: stored(x) for name, x in results.items()}
+
+
+def check_against_the_plain_formula(target, arrays, dtype, parts=(...,)):
+    """Each of `parts` is measured alone, so that a large one cannot hide a small one."""
+    arrays = [x.astype(dtype) for x in arrays]
+    actual, expected = run_attention(target, *arrays), run_attention(None, *arrays)
+    for name, plain in plain_formula(*arrays).items():
+        for part in parts:
+            exact = getattr(expected, name)[part]
+            plain_error = relative_error(plain[part], exact)
+            assert plain_error < 0.5, "the case is beyond the dtype"
+            tolerance = max(2 * plain_error, (FORWARD if name == "out" else GRADIENT)[dtype])
+            assert_close(getattr(actual, name)[part], exact, tolerance, f"{name}[{part}]")
+
+
+def large_logits(q, k, v, dout):
+    return 3 * q, 3 * k, v, dout
+
+
+def common_offset(q, k, v, dout):
+    """Keys share a large component, as a trained model's do: the logits are large and their differences are not."""
+    return q + 2, k + 4, v, dout
+
+
+def outlier_channels(q, k, v, dout):
+    gain = np.where(np.arange(q.shape[-1]) % 32 == 5, 6, 1)
+    return q * gain, k * gain, v * gain, dout
+
+
+def heavy_tails(*arrays):
+    rng = np.random.default_rng(1)
+    return [x + 10 * rng.standard_normal(x.shape) * (rng.random(x.shape) < 0.01) for x in arrays]
+
+
+def rising_logits(q, k, v, dout):
+    """Each tile raises the running maximum."""
+    return q + 1, k + np.linspace(-4, 4, k.shape[-2])[:, None], v, dout
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("make", [large_logits, common_offset, outlier_channels, heavy_tails, rising_logits])
+def test_harder_distributions(target, make, dtype):
+    check_against_the_plain_formula(target, make(*LONG._replace(batch=1).arrays(FLOAT64)), dtype)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
+def test_logits_beyond_the_range_of_float16(target, dtype):
+    """Each query points at one key, with a logit near 300,000."""
+    _, k, v, _ = LONG._replace(batch=1).arrays(FLOAT64)
+    k = (200 * np.sign(k)).astype(dtype)
+    out = run_attention(target, k[:, :, :140:2], k, v.astype(dtype)).out
+    assert_close(out, v.astype(dtype)[:, :, :140:2], FORWARD[dtype])
+
+
+@every_float32_kernel
+@pytest.mark.parametrize(
+    "gains",
+    [
+        (1, 1, 1e-20, 1),
+        (1, 1, 1e15, 1),
+        (1e-20, 1e20, 1, 1),
+        (1e15, 1e-15, 1, 1),
+        (1e-20, 1e-10, 1, 1),
+        (1, 1, 1, 1e-20),
+    ],
+    ids=["tiny-v", "huge-v", "tiny-q-huge-k", "huge-q-tiny-k", "tiny-q-and-k", "tiny-dout"],
+)
+def test_float32_at_any_scale(target, shape, gains):
+    arrays = shape._replace(batch=1).arrays(FLOAT64)
+    check_against_the_plain_formula(target, [x * gain for x, gain in zip(arrays, gains, strict=True)], FLOAT32)
+
+
+@every_float32_kernel
+@pytest.mark.parametrize("which", [2, 3], ids=["v", "dout"])
+def test_float32_with_one_outlier(target, shape, which):
+    arrays = shape._replace(batch=1).arrays(FLOAT64)
+    arrays[which][0, 0, 1, 3] = 1e4
+    check_against_the_plain_formula(target, arrays, FLOAT32, parts=[..., np.s_[..., 4:]])
+
+
+@every_float32_kernel
+def test_float32_with_batches_and_heads_of_different_scale(target, shape):
+    q, k, v, dout = shape._replace(batch=2).arrays(FLOAT64)
+    gain = np.array([[1e-12, 1], [1e12, 1e-4]])[..., None, None]
+    arrays = [q * gain, k / gain, v * gain[::-1], dout * gain[:, ::-1] ** 0.5]
+    check_against_the_plain_formula(target, arrays, FLOAT32, parts=list(np.ndindex(2, 2)))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("queries", [1, 20])
+def test_float32_over_65536_keys(target, queries):
+    q, k, v, dout = Shape(1, 1, 1, queries, 65536).arrays(FLOAT64)
+    check_against_the_plain_formula(target, [q, k, v, dout], FLOAT32)
+    # Values of one sign show an accumulator that rounds towards zero.
+    arrays = [x.astype(FLOAT32) for x in (q, k, v + 3)]
+    assert_close(run_attention(target, *arrays).out, run_attention(None, *arrays).out, FORWARD[FLOAT32])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(FLOAT16, LONG), (FLOAT32, LONG), (FLOAT32, DECODING), (FLOAT32, SHORT)], ids=str
+)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_poisoned_batch_element_leaves_the_others_alone(target, dtype, shape, poison):
+    arrays = shape._replace(batch=3, heads=1, kv_heads=1).arrays(dtype)
+    clean = run_attention(target, *arrays)
+    for x in arrays:
+        x[1, 0, 0, 0] = x[1, 0, -1, -1] = poison
+    dirty = run_attention(target, *arrays)
+    assert not np.isfinite(dirty.out[1]).all()
+    assert_same_bits(tuple(x[::2] for x in dirty[:5]), tuple(x[::2] for x in clean[:5]))

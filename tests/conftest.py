@@ -1,0 +1,34 @@
+"""The `target` fixture: a test that asks for it runs once for each backend, and shows as skipped where one is absent."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.conformance")
+
+from tests.conformance import targets  # noqa: E402
+
+MARKERS = [
+    "every_library: also runs from each backend's other array libraries",
+    "every_path: also runs on each CUDA attention path that can be forced",
+    "autograd: runs from the array libraries that differentiate, and no others",
+]
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", targets.names_for(metafunc.definition), indirect=True)
+
+
+@pytest.fixture
+def target(request):
+    is_large = request.node.get_closest_marker("large")
+    with targets.opened(request.param) as target:
+        if is_large and target.is_stand_in:
+            pytest.skip("too big for the Metal stand-in")
+        yield target
+        if is_large:
+            target.library.release_memory()
