@@ -1,0 +1,12 @@
+import pytest
+
+from tests import metal_standin
+
+
+@pytest.fixture(autouse=True, scope="module")
+def metal():
+    """The real GPU on a Mac, and the stand-in elsewhere."""
+    for module in ["mlx.core"] if metal_standin.ON_A_MAC else ["mlx.core", "ziglang"]:
+        pytest.importorskip(module)
+    with metal_standin.installed():
+        yield

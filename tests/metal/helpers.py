@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+
+from tests.metal_standin import ON_A_MAC
+
+standin_only = pytest.mark.skipif(ON_A_MAC, reason="this tests the stand-in, which a Mac does not use")
+
+TOLERANCE = {"float32": 2e-6, "float16": 6e-4, "bfloat16": 5e-3}
+
+
+def normal(shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def assert_close(got, want, slack=1):
+    """Within the contract's relative L2 error for the dtype of `got`; gradients get a `slack` of 2."""
+    got, want = np.asarray(got), np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    assert np.linalg.norm(got.astype(np.float64) - want) <= slack * TOLERANCE[got.dtype.name] * np.linalg.norm(want)

@@ -1,0 +1,73 @@
+"""Softmax and its backward pass: the shape of the teams of `metal/softmax.metal`, and its one or two launches."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...problems import SoftmaxOperands, SoftmaxProblem
+from ..base import Launch
+from .launch import LANES, Kernel, Output, ceil_div
+
+_KERNEL = Kernel("softmax.metal", "softmax", shared="Shared")
+
+_THREADS = 256
+_VECTORS = 4  # float4s that a thread holds: rows of up to 4096 are read once, in 32 registers for the backward pass
+_BUSY_GROUPS = 256  # threadgroups that give each of the 80 cores of the largest Apple GPU a few
+_MIN_SEGMENT_CHUNKS = 2  # with less for a threadgroup to do, a second launch costs more than it gains
+
+
+class Teams(NamedTuple):
+    """How the lines are dealt out. It reaches the kernel as scalars, so a new length compiles nothing."""
+
+    width: int
+    depth: int
+    blocks_across: int  # blocks of `width` teams that cover the inner axis
+    groups: int  # threadgroups for each segment
+    segments: int
+    segment_length: int
+
+
+def choose_teams(outer: int, length: int, inner: int) -> Teams:
+    per_vector = 4 if inner == 1 else 1  # elements of one line
+    width = min(_power_of_two_from(ceil_div(inner, 4)), LANES)
+    depth = min(_power_of_two_from(ceil_div(length, per_vector * _VECTORS)), _THREADS // width)
+    blocks_across = ceil_div(inner, 4 * width)
+    groups = ceil_div(outer * blocks_across, _THREADS // (width * depth))
+    span = depth * per_vector * _VECTORS
+    chunks = max(ceil_div(ceil_div(length, span), ceil_div(_BUSY_GROUPS, groups)), _MIN_SEGMENT_CHUNKS)
+    segment_length = min(chunks * span, length)
+    return Teams(width, depth, blocks_across, groups, ceil_div(length, segment_length), segment_length)
+
+
+def _power_of_two_from(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def prepare(problem: SoftmaxProblem) -> Launch:
+    shape = outer, length, inner = problem.operands.x.shape
+    teams = choose_teams(*shape)
+    columns, split = inner > 1, teams.segments > 1
+    summary_floats = split * outer * teams.blocks_across * teams.width * teams.segments * 2 * (4 if columns else 1)
+    constants = {"kBackward": problem.backward, "kColumns": columns, "kThreads": _THREADS, "kVectors": _VECTORS}
+    sizes = {"outer": outer, "length": length, "inner": inner}
+    sizes |= {"blocks_across": teams.blocks_across, "segment_length": teams.segment_length}
+    scalars: dict[str, Any] = {name: np.int64(size) for name, size in sizes.items()}
+    scalars |= {"team_width": teams.width, "team_depth": teams.depth, "segments": teams.segments}
+
+    def launch(operands: SoftmaxOperands, y: Output | None, summaries: Output | None, saved: Any) -> list[Any]:
+        return _KERNEL(
+            constants={**constants, "kWritesSummaries": summaries is not None, "kReadsSummaries": saved is not None},
+            views={"x": operands.x, "dy": operands.dy},
+            buffers={"saved_summaries": saved},
+            outputs={"y": y, "summaries": summaries},
+            scalars=scalars,
+            groups=(teams.segments, teams.groups, 1),
+            threads=_THREADS,
+        )
+
+    def run(operands: SoftmaxOperands) -> tuple[Any, ...]:
+        saved = launch(operands, None, Output((summary_floats,), "float32"), None)[1] if split else None
+        return (launch(operands, Output(shape, problem.dtype, into=operands.out), None, saved)[0],)
+
+    name = f"softmax_{'columns' if columns else 'rows'}{'_split' * split}{'_backward' * problem.backward}"
+    return Launch(run, name, "float32", workspace_bytes=4 * summary_floats)

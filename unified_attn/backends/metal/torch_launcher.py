@@ -1,0 +1,56 @@
+"""Launches through `torch.mps.compile_shader`, on PyTorch's own queue."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import device
+from .launch import Dispatch, Output
+from .shader import ATTRIBUTES, Shader
+
+
+@functools.cache
+def compiled(shader: Shader) -> Any:
+    """Writes the signature that MLX would."""
+    buffers = []
+    for member in shader.inputs:
+        buffers.append(f"device {member.element}* {member.buffer}")
+        if member.axes:
+            buffers.append(f"constant int64_t* {member.buffer}_strides")
+    buffers.append("constant int64_t* words")
+    buffers += [f"device {member.element}* {member.buffer}" for member in shader.outputs]
+    parameters = [f"{buffer} [[buffer({index})]]" for index, buffer in enumerate(buffers)]
+    parameters += [f"{kind} {name} [[{name}]]" for name, kind in ATTRIBUTES.items()]
+    source = f"{shader.header}kernel void {shader.function}({', '.join(parameters)}) {{\n{shader.body}}}\n"
+    return getattr(torch.mps.compile_shader(source), shader.function)
+
+
+def run(dispatch: Dispatch) -> list[torch.Tensor]:
+    results = [_allocate(output, zeroed=dispatch.zeroed or 0 in dispatch.grid) for output in dispatch.outputs]
+    filled = [result for result in results if result.numel()]
+    if not filled or 0 in dispatch.grid:
+        return results
+    arguments: list[Any] = []
+    for member, array in zip(dispatch.shader.inputs, dispatch.inputs, strict=True):
+        arguments.append(array if member.axes is not None else _contiguous(array))
+        if member.axes:
+            arguments.append(array.stride())
+    words = dispatch.words or [0]  # PyTorch refuses an empty list
+    compiled(dispatch.shader)(*arguments, words, *filled, threads=dispatch.grid, group_size=(dispatch.threads, 1, 1))
+    return results
+
+
+def _contiguous(array: Any) -> torch.Tensor:
+    if isinstance(array, np.ndarray):
+        return torch.tensor(array).to(device.torch_device(), non_blocking=True)
+    return torch.Tensor.contiguous(array)
+
+
+def _allocate(output: Output, *, zeroed: bool) -> torch.Tensor:
+    result: torch.Tensor | None = output.into
+    if result is None:
+        dtype = getattr(torch, output.dtype)
+        result = torch.empty_strided(output.shape, output.strides, dtype=dtype, device=device.torch_device())
+    return result.zero_() if zeroed else result
