@@ -1,4 +1,4 @@
-"""The `target` fixture: a test that asks for it runs once for each backend, and shows as skipped where one is absent."""
+"""The `target` fixture: a test that asks for it runs once on each backend, and is skipped where one is absent."""
 
 import pytest
 
