@@ -1,0 +1,34 @@
+"""Attention, softmax, RoPE and MSE, forward and backward, on Metal, CUDA and NumPy behind one API."""
+
+from . import oracle
+from .backends import available_backends
+from .errors import BackendUnavailableError, UnsupportedError
+from .ops.attention import attention, attention_backward, varlen_attention, varlen_attention_backward
+from .ops.merge import merge_attention
+from .ops.mse import mse_loss, mse_loss_backward
+from .ops.rope import rope, rope_backward
+from .ops.softmax import softmax, softmax_backward
+from .plans import plan
+from .tiles import TileConfig
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailableError",
+    "TileConfig",
+    "UnsupportedError",
+    "attention",
+    "attention_backward",
+    "available_backends",
+    "merge_attention",
+    "mse_loss",
+    "mse_loss_backward",
+    "oracle",
+    "plan",
+    "rope",
+    "rope_backward",
+    "softmax",
+    "softmax_backward",
+    "varlen_attention",
+    "varlen_attention_backward",
+]

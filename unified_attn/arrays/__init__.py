@@ -1,0 +1,36 @@
+"""One adapter per array library. An adapter is imported only once its library's array has been seen."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .base import Gradient, Library
+from .numpy import NUMPY
+
+__all__ = ["NUMPY", "Gradient", "Library", "library_of"]
+
+_finders: dict[type, Callable[[Any], Library]] = {}
+
+
+def library_of(x: Any) -> Library:
+    """The library and device that hold `x`. Lists, and whatever is no array at all, count as NumPy's."""
+    find = _finders.get(type(x))
+    if find is None:
+        find = _finders[type(x)] = _finder(type(x))
+    return find(x)
+
+
+def _finder(kind: type) -> Callable[[Any], Library]:
+    ancestors = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+    if ("torch", "Tensor") in ancestors:
+        from . import torch
+
+        return torch.library_of
+    if ("cupy", "ndarray") in ancestors:
+        from . import cupy
+
+        return cupy.library_of
+    if ("mlx", "array") in ancestors:
+        from . import mlx
+
+        return mlx.library_of
+    return lambda x: NUMPY

@@ -1,0 +1,163 @@
+"""What the rest of the package may ask of an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import itemsize
+from ..problems import Shape, Spec, dense_strides
+
+
+class Saved(NamedTuple):
+    """What a forward call leaves for its backward pass."""
+
+    operands: Sequence[Any]
+    options: tuple[Any, ...]
+    backend: str | None
+    results: Sequence[Any]
+
+
+class Gradient(NamedTuple):
+    """An op's backward pass, in the terms that any autograd needs."""
+
+    # (saved, one cotangent or None per result, the slots that need a gradient) -> gradients by slot
+    backward: Callable[[Saved, Sequence[Any], Collection[int]], dict[int, Any]]
+    slots: tuple[int, ...]  # operands that can have a gradient
+    forgets: tuple[int, ...] = ()  # operands that the backward pass does not read
+    keeps_results: bool = False
+    options: Callable[[tuple[Any, ...]], tuple[Any, ...]] = tuple  # the forward's options when a backward may follow
+
+
+class Operation(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def gradient(self) -> Gradient | None: ...
+
+    def execute(
+        self, library: "Library", operands: Sequence[Any], options: tuple[Any, ...], backend: Any
+    ) -> tuple[Any, ...]: ...
+
+
+class Library(ABC):
+    """One array library on one device. There is one object for each, so they compare by identity."""
+
+    name: str  # "numpy", "cupy", "torch" or "mlx"
+    device: str  # "cpu", "cuda", "mps", or "unified" for MLX
+    index: int = 0  # among the devices of its kind
+    backends: tuple[str, ...]  # where its arrays run unless told otherwise: the first that is present
+
+    def __str__(self) -> str:
+        return f"a {self.name} array" + (f" on {self.device}:{self.index}" if self.device in ("cuda", "mps") else "")
+
+    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
+        """Run `op`, and tell the library's autograd about it if there is one."""
+        return op.execute(self, operands, options, backend)
+
+    def signature(self, operands: Sequence[Any]) -> Hashable:
+        """Equal for two calls exactly when one plan serves both."""
+        return tuple([x if x is None else signature_of(x) for x in operands])
+
+    @abstractmethod
+    def spec(self, x: Any) -> Spec: ...
+
+    def dense_spec(self, spec: Spec) -> Spec:
+        """The spec of what `from_numpy` makes of an array of this shape and dtype."""
+        return Spec(spec.shape, spec.dtype)
+
+    @abstractmethod
+    def to_numpy(self, x: Any) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def from_numpy(self, x: NDArray[Any]) -> Any:
+        """The same shape and dtype on this device, dense unless the device is the CPU."""
+
+    @abstractmethod
+    def full(self, shape: Shape, value: float, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def draw_seed(self) -> Any:
+        """64 bits from the library's own generator: an int, or an int64 `[1]` array that stays on the device."""
+
+    @abstractmethod
+    def stack(self, arrays: Sequence[Any]) -> Any: ...
+
+    @abstractmethod
+    def broadcast_to(self, x: Any, shape: Shape) -> Any: ...
+
+    @abstractmethod
+    def dense(self, x: Any) -> Any:
+        """`x` in row-major order, copied only if it is not."""
+
+    @abstractmethod
+    def astype(self, x: Any, dtype: str) -> Any: ...
+
+    def clip(self, x: Any, low: float, high: float) -> Any:
+        return x.clip(low, high)
+
+    def reshape(self, x: Any, shape: Shape) -> Any:
+        return x.reshape(shape)
+
+    def swapaxes(self, x: Any, a: int, b: int) -> Any:
+        return x.swapaxes(a, b)
+
+    def unbroadcast(self, x: Any) -> Any:
+        """`x` with each axis of stride 0 cut to one element."""
+        strides = self.spec(x).strides or ()
+        return x[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else x
+
+    # What follows is for `out=` and for backends that work on addresses. MLX has none of it.
+
+    def refuses_out(self, x: Any) -> str | None:
+        """Why `x` cannot be written to, if it cannot."""
+        return None
+
+    def assign(self, out: Any, values: Any) -> None:
+        out[...] = values
+
+    def mark_written(self, out: Any) -> None:  # noqa: B027
+        """A kernel wrote to `out` behind the library's back."""
+
+    def footprint(self, x: Any) -> NDArray[Any]:
+        """A NumPy array at the addresses that `x` covers, for `numpy.shares_memory`. It must never be read."""
+        spec = self.spec(x)
+        size = itemsize(spec.dtype)
+        strides = tuple(stride * size for stride in spec.strides or ())
+        interface = {"shape": spec.shape, "typestr": f"<u{size}", "data": (self.address(x), True), "strides": strides}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def address(self, x: Any) -> int:
+        raise NotImplementedError
+
+    def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
+        """A quick way to get uninitialised arrays with `dense_strides(shape, token_major)`, 16-byte aligned."""
+        raise NotImplementedError
+
+    def stream(self) -> int:
+        """The caller's current CUDA stream."""
+        raise NotImplementedError
+
+
+class StridedLibrary(Library):
+    """A library whose strides are known before any value is."""
+
+    def dense_spec(self, spec: Spec) -> Spec:
+        return Spec(spec.shape, spec.dtype, dense_strides(spec.shape))
+
+
+def signature_of(x: Any) -> Hashable:
+    """The part of a plan's key that stands for any one operand."""
+    from . import library_of
+
+    if type(x) is int:
+        return int
+    library = library_of(x)
+    if library.name != "numpy":
+        return library, library.spec(x)
+    array = np.asarray(x)
+    return type(x), array.shape, array.strides, array.dtype

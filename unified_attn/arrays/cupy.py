@@ -1,0 +1,90 @@
+"""CuPy arrays."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import numpy_dtype
+from ..problems import Shape, Spec
+from .base import Operation, StridedLibrary, signature_of
+
+
+class CupyArrays(StridedLibrary):
+    name = "cupy"
+    device = "cuda"
+    backends = ("cuda",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
+        with cupy.cuda.Device(self.index):
+            return op.execute(self, operands, options, backend)
+
+    def signature(self, operands: Sequence[Any]) -> Hashable:
+        return tuple(
+            [
+                (x.shape, x.strides, x.dtype, x.data.device_id, x.data.ptr & 15)
+                if type(x) is cupy.ndarray
+                else x
+                if x is None
+                else signature_of(x)
+                for x in operands
+            ]
+        )
+
+    def spec(self, x: Any) -> Spec:
+        return Spec(x.shape, x.dtype.name, tuple(stride // x.itemsize for stride in x.strides), x.data.ptr % 16 == 0)
+
+    def to_numpy(self, x: Any) -> NDArray[Any]:
+        return cupy.asnumpy(x)
+
+    def from_numpy(self, x: NDArray[Any]) -> Any:
+        return cupy.asarray(np.asarray(x, order="C"))
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Any:
+        return cupy.full(shape, value, numpy_dtype(dtype))
+
+    def draw_seed(self) -> Any:
+        with cupy.cuda.Device(self.index):
+            return cupy.random.randint(0, 2**31 - 1, 2, np.int32).view(np.int64)
+
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        return cupy.stack(arrays)
+
+    def broadcast_to(self, x: Any, shape: Shape) -> Any:
+        return cupy.broadcast_to(x, shape)
+
+    def dense(self, x: Any) -> Any:
+        return x if x.flags.c_contiguous else x.copy(order="C")
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.astype(numpy_dtype(dtype), copy=False)
+
+    def address(self, x: Any) -> int:
+        return x.data.ptr
+
+    def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
+        if not token_major:
+            return functools.partial(cupy.empty, shape, numpy_dtype(dtype))
+        batch, heads, tokens, dim = shape
+        allocate = self.allocator((batch, tokens, heads, dim), dtype)
+        return lambda: allocate().swapaxes(1, 2)
+
+    def stream(self) -> int:
+        return cupy.cuda.get_current_stream().ptr
+
+
+on_device = functools.cache(CupyArrays)
+
+
+def library_of(x: Any) -> CupyArrays:
+    return on_device(x.data.device_id)
+
+
+def current() -> CupyArrays:
+    return on_device(cupy.cuda.runtime.getDevice())

@@ -1,0 +1,94 @@
+"""MLX arrays. Nothing here evaluates one, except `to_numpy`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import numpy_dtype
+from ..problems import Shape, Spec
+from .base import Library, Operation, Saved
+
+
+def _mlx_dtype(name: str) -> Any:
+    return mx.bool_ if name == "bool" else getattr(mx, name)
+
+
+class MlxArrays(Library):
+    name = "mlx"
+    device = "unified"
+    backends = ("metal", "cpu")
+
+    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
+        gradient = op.gradient
+        if gradient is None:
+            return op.execute(self, operands, options, backend)
+        options = gradient.options(options)
+        slots = [slot for slot, x in enumerate(operands) if isinstance(x, mx.array)]
+
+        def with_arrays(arrays: Sequence[Any]) -> list[Any]:
+            given = dict(zip(slots, arrays, strict=True))
+            return [given.get(slot, x) for slot, x in enumerate(operands)]
+
+        @mx.custom_function
+        def function(*arrays: Any) -> tuple[Any, ...]:
+            return op.execute(self, with_arrays(arrays), options, backend)
+
+        @function.vjp
+        def _(primals: Any, cotangents: Any, results: Any) -> Any:
+            arrays = primals if len(slots) > 1 else (primals,)
+            needed = [slot for slot in gradient.slots if slot in slots]
+            gradients = gradient.backward(Saved(with_arrays(arrays), options, backend, results), cotangents, needed)
+            return tuple(
+                gradients[slot] if slot in gradients else mx.zeros_like(x)
+                for slot, x in zip(slots, arrays, strict=True)
+            )
+
+        return tuple(function(*(operands[slot] for slot in slots)))
+
+    def spec(self, x: Any) -> Spec:
+        return Spec(tuple(x.shape), str(x.dtype).removeprefix("mlx.core."))
+
+    def to_numpy(self, x: Any) -> NDArray[Any]:
+        if x.dtype == mx.bfloat16:
+            return np.asarray(x.view(mx.uint16)).view(numpy_dtype("bfloat16"))
+        return np.asarray(x)
+
+    def from_numpy(self, x: NDArray[Any]) -> Any:
+        x = np.asarray(x, order="C")
+        if x.dtype.name == "bfloat16":
+            return mx.array(x.view(np.uint16)).view(mx.bfloat16)
+        return mx.array(x, _mlx_dtype(x.dtype.name))
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Any:
+        return mx.full(shape, value, _mlx_dtype(dtype))
+
+    def draw_seed(self) -> Any:
+        return mx.random.randint(0, 2**31 - 1, (2,), mx.int32).view(mx.int64)
+
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        return mx.stack(list(arrays))
+
+    def broadcast_to(self, x: Any, shape: Shape) -> Any:
+        return mx.broadcast_to(x, shape)
+
+    def dense(self, x: Any) -> Any:
+        return mx.contiguous(x)
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.astype(_mlx_dtype(dtype))
+
+    def clip(self, x: Any, low: float, high: float) -> Any:
+        return mx.clip(x, low, high)
+
+    def refuses_out(self, x: Any) -> str | None:
+        return "MLX arrays are immutable"
+
+
+MLX = MlxArrays()
+
+
+def library_of(x: Any) -> MlxArrays:
+    return MLX

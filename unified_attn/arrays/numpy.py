@@ -1,0 +1,56 @@
+"""NumPy arrays, and the lists that stand in for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import numpy_dtype
+from ..problems import Shape, Spec
+from .base import Library
+
+
+class NumpyArrays(Library):
+    name = "numpy"
+    device = "cpu"
+    backends = ("cuda", "metal", "cpu")
+
+    def spec(self, x: Any) -> Spec:
+        return Spec(x.shape, x.dtype.name)
+
+    def to_numpy(self, x: Any) -> NDArray[Any]:
+        return np.asarray(x, numpy_dtype(x.dtype.name))  # in this machine's byte order
+
+    def from_numpy(self, x: NDArray[Any]) -> Any:
+        return x
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Any:
+        return np.full(shape, value, numpy_dtype(dtype))
+
+    def draw_seed(self) -> Any:
+        return int(np.random.randint(2**64, dtype=np.uint64))
+
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        return np.stack(arrays)
+
+    def broadcast_to(self, x: Any, shape: Shape) -> Any:
+        return np.broadcast_to(x, shape)
+
+    def dense(self, x: Any) -> Any:
+        return np.asarray(x, order="C")
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.astype(numpy_dtype(dtype), copy=False)
+
+    def unbroadcast(self, x: Any) -> Any:
+        return x[tuple(slice(None if stride else 1) for stride in x.strides)] if 0 in x.strides else x
+
+    def refuses_out(self, x: Any) -> str | None:
+        return None if x.flags.writeable else "it is read-only"
+
+    def footprint(self, x: Any) -> NDArray[Any]:
+        return np.asarray(x)
+
+
+NUMPY = NumpyArrays()

@@ -1,0 +1,107 @@
+"""PyTorch tensors, on any device."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..dtypes import numpy_dtype
+from ..errors import UnsupportedError
+from ..problems import Shape, Spec, dense_strides
+from . import torch_autograd
+from .base import Operation, StridedLibrary, signature_of
+
+_BACKENDS = {"cuda": "cuda", "mps": "metal", "cpu": "cpu"}
+
+
+class TorchTensors(StridedLibrary):
+    name = "torch"
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type not in _BACKENDS:
+            raise UnsupportedError(f"tensors on {device} are not supported: move them to cuda, mps or cpu")
+        self.torch_device = device
+        self.device = device.type
+        self.index = device.index or 0
+        self.backends = (_BACKENDS[device.type],)
+
+    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
+        return torch_autograd.call(self, op, operands, options, backend)
+
+    def signature(self, operands: Sequence[Any]) -> Hashable:
+        return tuple(
+            [
+                x
+                if x is None
+                else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+                if isinstance(x, torch.Tensor)
+                else signature_of(x)
+                for x in operands
+            ]
+        )
+
+    def spec(self, x: Any) -> Spec:
+        return Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."), x.stride(), x.data_ptr() % 16 == 0)
+
+    def to_numpy(self, x: Any) -> NDArray[Any]:
+        if x.dtype == torch.bfloat16:
+            return x.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
+        return x.numpy(force=True)
+
+    def from_numpy(self, x: NDArray[Any]) -> Any:
+        if self.device != "cpu" or not x.flags.writeable or min(x.strides, default=0) < 0:
+            x = np.array(x, order="C")
+        if x.dtype.name == "bfloat16":
+            return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(self.torch_device)
+        return torch.from_numpy(x).to(self.torch_device)
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Any:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.torch_device)
+
+    def draw_seed(self) -> Any:
+        return torch.randint(2**63 - 1, (1,), device=self.torch_device)
+
+    def stack(self, arrays: Sequence[Any]) -> Any:
+        return torch.stack(list(arrays))
+
+    def broadcast_to(self, x: Any, shape: Shape) -> Any:
+        return x.expand(shape)
+
+    def dense(self, x: Any) -> Any:
+        return x.contiguous()
+
+    def astype(self, x: Any, dtype: str) -> Any:
+        return x.to(getattr(torch, dtype))
+
+    def refuses_out(self, x: Any) -> str | None:
+        return "it requires a gradient" if x.requires_grad else None
+
+    def assign(self, out: Any, values: Any) -> None:
+        out.copy_(values)
+
+    def mark_written(self, out: Any) -> None:
+        torch.autograd.graph.increment_version(out)
+
+    def address(self, x: Any) -> int:
+        if self.device == "mps":  # a pointer there names a buffer object: move the buffers far apart
+            return (x.untyped_storage().data_ptr() % 2**32 << 30) + x.storage_offset() * x.element_size()
+        return x.data_ptr()
+
+    def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
+        strides = dense_strides(shape, token_major)
+        return functools.partial(
+            torch.empty_strided, shape, strides, dtype=getattr(torch, dtype), device=self.torch_device
+        )
+
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.index)  # the public `current_stream` takes 5 µs
+
+
+on_device = functools.cache(TorchTensors)
+
+
+def library_of(x: Any) -> TorchTensors:
+    return on_device(x.device)

@@ -1,0 +1,151 @@
+"""From a call to its launch: pick the backend once, and remember everything that depends only on shapes."""
+
+import contextlib
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .arrays import Gradient, Library, library_of
+from .backends import NAMES, backend_named
+from .backends.base import Launch
+from .errors import BackendUnavailableError, UnsupportedError
+from .problems import SCALAR, Problem, Spec
+
+Step = Callable[[Any], Any]
+Results = tuple[Any, ...]
+
+_MAX_PLANS = 1024  # a plan is a few kilobytes; a model has a few dozen, and a decoding loop makes a new one each step
+
+
+class Form(NamedTuple):
+    """How one spelling of a call maps to the canonical form and back. The facade makes it, validating as it goes."""
+
+    operands: Any  # the NamedTuple type of the operands
+    steps: Sequence[tuple[int, Step]]  # in order: the slot, and what turns its value into the canonical one
+    problem: Callable[[Any], Problem]  # from the specs of the canonical operands
+    finish: Callable[[Results, Sequence[Any], Any], Results]  # (canonical results, operands, canonical operands)
+    trivial: Callable[[Any], Results] | None = None  # stands in for the launch when an array is empty
+    check: Callable[[Sequence[Any]], None] | None = None  # what must be validated anew in each call
+
+    def canonical(self, operands: Sequence[Any]) -> Any:
+        if self.check:
+            self.check(operands)
+        values = list(operands)
+        for slot, step in self.steps:
+            values[slot] = step(values[slot])
+        return self.operands(*values)
+
+
+class Prepared(NamedTuple):
+    form: Form
+    problem: Problem
+    backend: str
+    launch: Launch
+
+
+class Inspect(Exception):
+    """Passed as `backend=`, it stops the call before its launch and comes back, raised, with what was prepared."""
+
+    prepared: Prepared
+
+    def __init__(self, backend: str | None) -> None:
+        self.backend = backend
+
+
+_plans: dict[Hashable, Prepared] = {}
+
+
+def clear_plans() -> None:
+    """Forget every choice of backend and kernel. Compiled kernels stay."""
+    _plans.clear()
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation on a tuple of operands (arrays, ints, None) and a tuple of hashable options."""
+
+    name: str
+    analyse: Callable[[Library, Sequence[Any], Sequence[Any]], Form]
+    gradient: Gradient | None = None
+
+    def __call__(self, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> Results:
+        """Run under the autograd of the first operand's library."""
+        library = library_of(operands[0])
+        if type(backend) is Inspect:
+            backend.prepared = self._prepare(library, operands, options, backend.backend)
+            raise backend
+        return library.call(self, operands, options, backend)
+
+    def execute(self, library: Library, operands: Sequence[Any], options: tuple[Any, ...], backend: Any) -> Results:
+        """Run on the arrays as they are. A repeated call is a look-up, a few views and a launch."""
+        try:
+            key = (self, library, options, backend or os.environ.get(_VARIABLE), library.signature(operands))
+            prepared = _plans.get(key)
+        except (TypeError, ValueError):  # an unhashable option or a ragged list: the facade will name it
+            key = prepared = None
+        if prepared is None:
+            prepared = self._prepare(library, operands, options, backend)
+            if key is not None:
+                _remember(key, prepared)
+        form, _, _, launch = prepared
+        canonical = form.canonical(operands)
+        return form.finish(launch.run(canonical), operands, canonical)
+
+    def _prepare(self, library: Library, operands: Sequence[Any], options: Sequence[Any], backend: Any) -> Prepared:
+        form = self.analyse(library, operands, options)
+        canonical = form.canonical(operands)
+        specs = form.operands(*(x if x is None else SCALAR if type(x) is int else library.spec(x) for x in canonical))
+        problem = form.problem(specs)
+        *preferred, last = _candidates(library, backend)
+        for name in preferred:
+            with contextlib.suppress(UnsupportedError):
+                return Prepared(form, problem, name, _launch(name, library, form, problem))
+        return Prepared(form, problem, last, _launch(last, library, form, problem))
+
+
+_VARIABLE = "UNIFIED_ATTN_BACKEND"
+
+
+def _remember(key: Hashable, prepared: Prepared) -> None:
+    if len(_plans) >= _MAX_PLANS:
+        _plans.clear()  # unlike evicting the oldest, this is safe among threads without a lock
+    _plans[key] = prepared
+
+
+def _candidates(library: Library, asked: Any) -> list[str]:
+    """The backends to try, in order. Only NumPy arrays ever get more than one."""
+    argument = "backend"
+    if asked is None:
+        argument, asked = _VARIABLE, os.environ.get(_VARIABLE) or None
+    if asked is not None and asked not in NAMES:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, NAMES))}, got {asked!r}")
+    names = library.backends if asked is None else (asked,)
+    present = [name for name in names if backend_named(name).absence() is None]
+    if not present:
+        raise BackendUnavailableError(f"the {names[0]} backend is unavailable: {backend_named(names[0]).absence()}")
+    return present if library.name == "numpy" else present[:1]
+
+
+def _launch(name: str, library: Library, form: Form, problem: Problem) -> Launch:
+    if form.trivial:
+        return Launch(form.trivial, kernel="none", accumulator="none")
+    backend = backend_named(name)
+    if backend.works_on(library):
+        return backend.prepare(problem, library)
+
+    home = backend.home()
+    specs: Any = problem.operands
+    if specs._fields[-1] == "out":  # the caller's own destination stays behind, and the facade fills it
+        specs = specs._replace(out=None)
+    specs = form.operands(*(spec if spec in (None, SCALAR) else home.dense_spec(spec) for spec in specs))
+    launch = backend.prepare(form.problem(specs), home)
+
+    def copy_in(x: Any, spec: Spec | None) -> Any:
+        return None if spec is None else x if spec is SCALAR else home.from_numpy(library.to_numpy(x))
+
+    def run(operands: Any) -> Results:
+        results = launch.run(form.operands(*map(copy_in, operands, specs)))
+        return tuple(x if x is None else library.from_numpy(home.to_numpy(x)) for x in results)
+
+    return Launch(run, launch.kernel, launch.accumulator, launch.workspace_bytes, launch.deterministic)

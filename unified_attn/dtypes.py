@@ -1,0 +1,33 @@
+"""Element types. Below the adapters a dtype is its NumPy name, such as "bfloat16"."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+HALVES = ("float16", "bfloat16")
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def itemsize(name: str) -> int:
+    return numpy_dtype(name).itemsize
+
+
+def is_integer(name: str) -> bool:
+    return name.startswith(("int", "uint"))
+
+
+def accumulator(name: str) -> str:
+    """The type in which sums over elements of this type are kept."""
+    return "float64" if name == "float64" else "float32"
+
+
+def promote(a: str, b: str) -> str:
+    """The narrowest float type that holds both."""
+    if a == b:
+        return a
+    return "float64" if "float64" in (a, b) else "float32"

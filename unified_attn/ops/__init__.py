@@ -1,0 +1,1 @@
+"""The facade: it turns every spelling of a call into the canonical one, and raises every TypeError and ValueError."""

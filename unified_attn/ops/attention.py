@@ -1,0 +1,123 @@
+"""`attention`, `varlen_attention` and their backward passes."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from ..arrays import Gradient, library_of
+from ..arrays.base import Saved
+from ..dispatch import Op
+from ..problems import AttentionOperands
+from ..tiles import TileConfig
+from .attention_form import AttentionOptions, analyse
+
+
+class AttentionGradients(NamedTuple):
+    dq: Any
+    dk: Any
+    dv: Any
+    dbias: Any  # None unless `bias_grad`
+    dsinks: Any  # None without `sinks`
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    layout: str = "bhtd",
+    num_heads: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    q_offset: Any = None,
+    window: tuple[int | None, int | None] | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    return_lse: bool = False,
+    deterministic: bool = True,
+    tiles: TileConfig | None = None,
+    backend: str | None = None,
+) -> Any:
+    """`softmax(scale * q @ kᵀ) @ v` in memory linear in the sequence length; `(out, lse)` with `return_lse`."""
+    if seed is None and dropout:
+        seed = library_of(q).draw_seed()
+    operands = (q, k, v, mask, bias, alibi_slopes, sinks, q_lengths, kv_lengths, q_offset, None, None, seed)
+    options = (layout, num_heads, scale, causal, window, softcap, dropout, return_lse, deterministic, tiles, False)
+    results = ATTENTION(operands, options, backend)
+    return results if return_lse else results[0]
+
+
+def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any) -> Any:
+    """`attention` within each of the sequences that are packed end to end in `[total, H, D]` arrays."""
+    if options.get("seed") is None and options.get("dropout"):
+        options["seed"] = library_of(q).draw_seed()
+    results = ATTENTION(*_call("varlen_attention", options, q, k, v, (cu_seqlens_q, cu_seqlens_k)))
+    return results if options.get("return_lse") else results[0]
+
+
+def attention_backward(
+    dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *, dlse: Any = None, bias_grad: bool = False, **options: Any
+) -> AttentionGradients:
+    """Gradients from the forward's `out` and `lse`. `options` are the forward's, its `seed` included."""
+    operands, settings, backend = _call("attention_backward", options, q, k, v)
+    settings = settings._replace(bias_grad=bias_grad)
+    return AttentionGradients(*ATTENTION_BACKWARD((*operands, dout, out, lse, dlse), settings, backend))
+
+
+def varlen_attention_backward(
+    dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any
+) -> AttentionGradients:
+    """`attention_backward` for packed sequences."""
+    dlse = options.pop("dlse", None)
+    operands, settings, backend = _call("varlen_attention_backward", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
+    return AttentionGradients(*ATTENTION_BACKWARD((*operands, dout, out, lse, dlse), settings, backend))
+
+
+_DEFAULTS: dict[str, Any] = dict(attention.__kwdefaults__ or {})
+_NOT_FOR_PACKED = ("layout", "num_heads", "mask", "bias", "q_lengths", "kv_lengths")
+_FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
+
+
+def _call(
+    function: str, given: dict[str, Any], q: Any, k: Any, v: Any, cu_seqlens: tuple[Any, Any] | None = None
+) -> tuple[tuple[Any, ...], AttentionOptions, Any]:
+    """Operands, options and backend of a function that takes `attention`'s keywords as `**options`."""
+    for name, value in given.items():
+        if name not in _DEFAULTS or (cu_seqlens and name in _NOT_FOR_PACKED and value is not None):
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+    values = {**_DEFAULTS, **given, "q": q, "k": k, "v": v, "bias_grad": False}
+    if cu_seqlens:
+        values["layout"] = "bthd"
+        for name, value in zip(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens, strict=True):
+            if value is None:
+                raise TypeError(f"{name} must be a list or an array of running sums, got None")
+            values[name] = value
+    operands = tuple([values.get(name) for name in _FORWARD_OPERANDS])
+    return operands, AttentionOptions(*[values[name] for name in AttentionOptions._fields]), values["backend"]
+
+
+_SLOTS = tuple(AttentionOperands._fields.index(name) for name in ("q", "k", "v", "bias", "sinks"))
+
+
+def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
+    (out, lse), (dout, dlse) = saved.results, cotangents
+    if dout is None:
+        library = library_of(out)
+        dout = library.full(tuple(out.shape), 0, library.spec(out).dtype)
+    options = AttentionOptions(*saved.options)._replace(bias_grad=_SLOTS[3] in needed)
+    gradients = ATTENTION_BACKWARD((*saved.operands, dout, out, lse, dlse), options, saved.backend)
+    return {slot: gradient for slot, gradient in zip(_SLOTS, gradients, strict=True) if gradient is not None}
+
+
+def _with_lse(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    return AttentionOptions(*options)._replace(return_lse=True)
+
+
+ATTENTION = Op("attention", analyse, Gradient(_backward, _SLOTS, keeps_results=True, options=_with_lse))
+ATTENTION_BACKWARD = Op("attention_backward", analyse)

@@ -1,0 +1,223 @@
+"""Validation of an attention call, and its way to the canonical form and back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays import Library
+from ..dispatch import Form, Results, Step
+from ..dtypes import accumulator, is_integer
+from ..problems import MAX_HEAD_DIM, MAX_POSITION, AttentionOperands, AttentionProblem, Shape, Spec
+from ..tiles import TileConfig
+from . import scalars
+from .heads import LAYOUTS, Heads
+from .operands import Operands, chain, gradient_dtype, per_batch, reshaper
+from .score_arrays import read_bias, read_mask
+
+
+class AttentionOptions(NamedTuple):
+    """The options that are part of a plan's key, as the caller gave them."""
+
+    layout: Any
+    num_heads: Any
+    scale: Any
+    causal: Any
+    window: Any
+    softcap: Any
+    dropout: Any
+    return_lse: Any
+    deterministic: Any
+    tiles: Any
+    bias_grad: Any
+
+
+def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) -> Form:
+    options = AttentionOptions(*raw_options)
+    backward = len(given) == len(AttentionOperands._fields)
+    operands = Operands(library, AttentionOperands(*given))
+    q_spec = operands.array("q")
+    dtype, wide = q_spec.dtype, accumulator(q_spec.dtype)
+    q, k, v = _read_heads(operands, q_spec, options)
+    out = q._replace(dim=v.dim)
+    rows = out.canonical[:3]
+
+    lead = _read_packing(operands, q, k) if operands.has("cu_seqlens_q") else q.lead
+    sinks = _read_per_sequence(operands, lead, q, k, wide)
+    scores = (q.heads, q.tokens, k.tokens)
+    if operands.has("mask"):
+        read_mask(operands, q.lead, scores)
+    wants_dbias = scalars.flag("bias_grad", options.bias_grad)
+    if wants_dbias and not operands.has("bias"):
+        raise ValueError("bias_grad=True needs a bias, got none")
+    finish_dbias = read_bias(operands, q.lead, scores, dtype, wants_dbias) if operands.has("bias") else None
+    dropout = _read_dropout(operands, options.dropout)
+    if backward:
+        for name in ("dout", "out"):
+            operands.array_like(name, out.shape, dtype, "the output")
+            operands.then(name, out.view(library))
+        for name in ("lse", "dlse") if operands.has("dlse") else ("lse",):
+            operands.floats(name, [out.rows], rows, wide)
+    if not isinstance(options.tiles, TileConfig | None):
+        raise TypeError(f"tiles must be a TileConfig, got {options.tiles!r}")
+
+    wants_lse = scalars.flag("return_lse", options.return_lse)
+    fields: dict[str, Any] = {
+        "backward": backward,
+        "dtype": dtype,
+        "batch": math.prod(lead),
+        "heads": q.heads,
+        "kv_heads": k.heads,
+        "q_len": q.tokens,
+        "kv_len": k.tokens,
+        "head_dim": q.dim,
+        "value_dim": v.dim,
+        "scale": q.dim**-0.5 if options.scale is None else scalars.real("scale", options.scale),
+        "window": _window(options.window, scalars.flag("causal", options.causal)),
+        "softcap": None if options.softcap is None else scalars.positive("softcap", options.softcap),
+        "dropout": dropout,
+        "wants_lse": wants_lse and not backward,
+        "wants_dbias": wants_dbias,
+        "deterministic": scalars.flag("deterministic", options.deterministic),
+        "token_major": q.token_major(q_spec),
+        "tiles": options.tiles,
+    }
+
+    unviews: list[Step | None]
+    if backward:
+        finish_dsinks = (lambda x: library.astype(x, gradient_dtype(library, sinks.dtype, wide))) if sinks else None
+        unviews = [q.unview(library), k.unview(library), v.unview(library), finish_dbias, finish_dsinks]
+    else:
+        unviews = [out.unview(library), chain(reshaper(library, rows, out.rows)) if wants_lse else None]
+
+    def finish(results: Results, given: Sequence[Any], canonical: Any) -> Results:
+        return tuple([unview(x) if unview else None for x, unview in zip(results, unviews, strict=True)])
+
+    def without_keys(canonical: AttentionOperands) -> Results:
+        if backward:
+            arrays = (canonical.q, canonical.k, canonical.v, canonical.bias, canonical.sinks)
+            return tuple(x if x is None else library.full(tuple(x.shape), 0, dtype) for x in arrays)
+        lse = library.full(rows, 0 if sinks else -math.inf, wide)
+        return library.full(out.canonical, 0, dtype), lse + canonical.sinks.reshape(q.heads, 1) if sinks else lse
+
+    empty = 0 in rows or k.tokens == 0 or 0 in lead
+    return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, without_keys if empty else None)
+
+
+def _read_heads(operands: Operands, q_spec: Spec, options: AttentionOptions) -> tuple[Heads, Heads, Heads]:
+    shapes = {"q": q_spec.shape}
+    for name in ("k", "v"):
+        spec = operands.array(name)
+        if spec.dtype != q_spec.dtype:
+            raise TypeError(f"{name} must have the dtype of q, {q_spec.dtype}, got {spec.dtype}")
+        if len(spec.shape) != len(q_spec.shape):
+            raise ValueError(f"{name} must have as many axes as q, shape {q_spec.shape}, got shape {spec.shape}")
+        shapes[name] = spec.shape
+    layout = scalars.choice("layout", options.layout, LAYOUTS)
+    if options.num_heads is None:
+        q, k, v = (Heads.of(name, shape, layout) for name, shape in shapes.items())
+    else:
+        q, k, v = _split_heads(shapes, scalars.integer("num_heads", options.num_heads))
+
+    if k.lead != q.lead:
+        raise ValueError(f"k must have the batch axes of q, {q.lead}, got {k.lead}")
+    if v[:4] != k[:4]:
+        raise ValueError(f"v must match k, shape {k.shape}, in all but the head dim, got shape {v.shape}")
+    if k.dim != q.dim:
+        raise ValueError(f"k must have the head dim of q, {q.dim}, got {k.dim}")
+    if q.heads % k.heads if k.heads else q.heads:
+        raise ValueError(f"the heads of q must be a multiple of the heads of k, {k.heads}, got {q.heads}")
+    for name, array in (("q", q), ("k", k), ("v", v)):
+        if not 1 <= array.dim <= MAX_HEAD_DIM:
+            raise ValueError(f"the head dim of {name} must be between 1 and {MAX_HEAD_DIM}, got {array.dim}")
+        if array.tokens > MAX_POSITION:
+            raise ValueError(f"{name} must have at most {MAX_POSITION} tokens, got {array.tokens}")
+        operands.then(name, array.view(operands.library))
+    return q, k, v
+
+
+def _split_heads(shapes: dict[str, Shape], num_heads: int) -> tuple[Heads, Heads, Heads]:
+    if num_heads < 1:
+        raise ValueError(f"num_heads must be at least 1, got {num_heads}")
+    if len(shapes["q"]) < 2:
+        raise ValueError(f"q must be [..., T, H*D] with num_heads, got shape {shapes['q']}")
+
+    def divided(name: str, divisor: int, what: str) -> int:
+        width = shapes[name][-1]
+        if width == 0 or width % divisor:
+            raise ValueError(f"the last axis of {name} must be a positive multiple of {what}, {divisor}, got {width}")
+        return width // divisor
+
+    def packed(name: str, heads: int, dim: int) -> Heads:
+        return Heads("packed", shapes[name][:-2], heads, shapes[name][-2], dim)
+
+    dim = divided("q", num_heads, "num_heads")
+    kv_heads = divided("k", dim, "the head dim")
+    value_dim = divided("v", kv_heads, "the heads of k")
+    return packed("q", num_heads, dim), packed("k", kv_heads, dim), packed("v", kv_heads, value_dim)
+
+
+def _read_packing(operands: Operands, q: Heads, k: Heads) -> Shape:
+    """Returns the number of sequences, as the leading axes of the operands that have an entry for each."""
+    if q.lead:
+        raise ValueError(f"q must be [total, H, D] for packed sequences, got shape {q.shape}")
+    shape = operands.shape("cu_seqlens_q")
+    if len(shape) != 1 or shape[0] < 1:
+        raise ValueError(f"cu_seqlens_q must have shape (sequences + 1,), got {shape}")
+    for name, total in (("cu_seqlens_q", q.tokens), ("cu_seqlens_k", k.tokens)):
+
+        def check(sums: NDArray[Any], name: str = name) -> None:
+            if sums[0] != 0 or (np.diff(sums) < 0).any():
+                raise ValueError(f"{name} must start at 0 and never decrease, got {np.array2string(sums)}")
+
+        operands.integers(name, [shape], shape, "int32", (0, total), check)
+    return (shape[0] - 1,)
+
+
+def _read_per_sequence(operands: Operands, lead: Shape, q: Heads, k: Heads, wide: str) -> Spec | None:
+    """Lengths, offsets, slopes and sinks. Returns the spec of the sinks as they came."""
+    batch = math.prod(lead)
+    for name, tokens in (("q_lengths", q.tokens), ("kv_lengths", k.tokens)):
+        if operands.has(name):
+            operands.integers(name, per_batch(lead), (batch,), "int32", (0, tokens))
+    if operands.has("q_offset"):
+        operands.offset("q_offset", lead, "int32", MAX_POSITION)
+    if operands.has("alibi_slopes"):
+        rows = 1 if operands.shape("alibi_slopes") == (q.heads,) else batch
+        operands.floats("alibi_slopes", [(q.heads,), *per_batch(lead, q.heads)], (rows, q.heads), wide)
+    return operands.floats("sinks", [(q.heads,)], (q.heads,), wide) if operands.has("sinks") else None
+
+
+def _window(window: Any, causal: bool) -> tuple[int | None, int | None]:
+    if window is None:
+        window = (None, None)
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right), got {window!r}")
+    sides = [None if side is None else scalars.integer("each side of window", side) for side in window]
+    if any(side is not None and side < 0 for side in sides):
+        raise ValueError(f"each side of window must be at least 0, or None for no bound, got {tuple(window)}")
+    left, right = (None if side is None or side > 2 * MAX_POSITION else side for side in sides)
+    return left, 0 if causal else right
+
+
+def _read_dropout(operands: Operands, given: Any) -> float:
+    dropout, seed = scalars.real("dropout", given), operands.given.seed
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout must be at least 0 and less than 1, got {given!r}")
+    if seed is None:
+        if dropout:
+            raise ValueError("seed must be the one that the forward pass used when dropout is on, got None")
+    elif isinstance(seed, int | np.integer):
+        operands.then("seed", lambda seed: int(seed) % 2**64 if dropout else None)
+    else:
+        spec, on_host = operands.small("seed")
+        if not is_integer(spec.dtype) or math.prod(spec.shape) != 1:
+            raise TypeError(f"seed must be one integer, got dtype {spec.dtype} and shape {spec.shape}")
+        if on_host or not dropout:
+            operands.then("seed", lambda seed: int(seed.item()) % 2**64 if dropout else None)
+        else:
+            operands.convert("seed", spec, on_host, "int64")
+            operands.then("seed", reshaper(operands.library, spec.shape, (1,)))
+    return dropout

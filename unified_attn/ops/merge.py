@@ -1,0 +1,82 @@
+"""`merge_attention`: attention over the union of key sets, from attention over each."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays import NUMPY, Gradient, Library, library_of
+from ..arrays.base import Saved
+from ..dispatch import Form, Op, Results
+from ..dtypes import accumulator
+from ..problems import MergeOperands, MergeProblem
+from . import scalars
+from .heads import LAYOUTS, Heads
+from .operands import Operands, chain, reshaper
+
+
+def merge_attention(outs: Any, lses: Any, *, layout: str = "bhtd", backend: str | None = None) -> tuple[Any, Any]:
+    """Combine the `(out, lse)` of the same queries over disjoint sets of keys into those over all of them.
+
+    `outs` and `lses` are sequences with an array for each part, or arrays with the parts along the first axis.
+    """
+    out, lse = MERGE((_stacked("outs", outs), _stacked("lses", lses), None, None), (layout, False), backend)
+    return out, lse
+
+
+def _stacked(name: str, parts: Any) -> Any:
+    if not isinstance(parts, list | tuple):
+        return parts
+    if not parts:
+        raise ValueError(f"{name} must hold at least one array, got none")
+    library = library_of(parts[0])
+    for part in parts[1:]:
+        if library_of(part) is not library or getattr(part, "dtype", None) != getattr(parts[0], "dtype", None):
+            raise TypeError(f"{name} must hold arrays of one library, device and dtype")
+        if np.shape(part) != np.shape(parts[0]):
+            shapes = f"{tuple(np.shape(parts[0]))} and {tuple(np.shape(part))}"
+            raise ValueError(f"{name} must hold arrays of one shape, got {shapes}")
+    return parts if library is NUMPY and not isinstance(parts[0], np.ndarray) else library.stack(parts)
+
+
+def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> Form:
+    layout, backward = options
+    operands = Operands(library, MergeOperands(*given))
+    outs = operands.array("outs")
+    part = Heads.of("each of outs", outs.shape[1:], scalars.choice("layout", layout, LAYOUTS))
+    parts, rows, wide = outs.shape[:1], part.canonical[:3], accumulator(outs.dtype)
+    if parts == (0,):
+        raise ValueError("outs must hold at least one array, got none")
+    operands.then("outs", part.view(library, parts))
+    lses = operands.floats("lses", [parts + part.rows], parts + rows, wide)
+    if backward:
+        operands.then("dout", part.view(library))
+        if operands.has("dlse"):
+            operands.floats("dlse", [part.rows], rows, wide)
+
+    stacked = parts if backward else ()
+    unview = part.unview(library, stacked)
+    narrow = (lambda x: library.astype(x, lses.dtype)) if backward else None
+    unview_lse = chain(reshaper(library, stacked + rows, stacked + part.rows), narrow)
+
+    def trivial(_: Any) -> Results:
+        return library.full(stacked + part.canonical, 0, outs.dtype), library.full(stacked + rows, 0, wide)
+
+    return operands.form(
+        lambda specs: MergeProblem(specs, backward, outs.dtype, part.token_major(outs)),
+        lambda results, given, canonical: (unview(results[0]), unview_lse(results[1])),
+        trivial if 0 in part.canonical else None,
+    )
+
+
+def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
+    outs, lses = saved.operands[:2]
+    dout, dlse = cotangents
+    if dout is None:
+        library = library_of(outs)
+        dout = library.full(tuple(outs.shape[1:]), 0, library.spec(outs).dtype)
+    return dict(enumerate(MERGE_BACKWARD((outs, lses, dout, dlse), (saved.options[0], True), saved.backend)))
+
+
+MERGE = Op("merge_attention", _analyse, Gradient(_backward, slots=(0, 1)))
+MERGE_BACKWARD = Op("merge_attention_backward", _analyse)

@@ -1,0 +1,75 @@
+"""`mse_loss` and its backward pass."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..arrays import Gradient, Library
+from ..arrays.base import Saved
+from ..dispatch import Form, Op, Results
+from ..dtypes import FLOATS, accumulator, promote
+from ..problems import MseOperands, MseProblem, Shape
+from . import scalars
+from .operands import Operands, chain, reshaper
+
+
+def mse_loss(pred: Any, target: Any, *, reduction: str = "mean", backend: str | None = None) -> Any:
+    """The mean, the sum or the array of `(pred - target) ** 2`. A reduced loss is 0-d and at least float32."""
+    return MSE((pred, target, None), (reduction, False), backend)[0]
+
+
+def mse_loss_backward(
+    dloss: Any, pred: Any, target: Any, *, reduction: str = "mean", backend: str | None = None
+) -> Any:
+    """The gradient of `pred`, given the gradient of the loss: a number, or an array of the loss's shape."""
+    return MSE_BACKWARD((pred, target, dloss), (reduction, True), backend)[0]
+
+
+def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> Form:
+    reduction, backward = scalars.choice("reduction", options[0], ("mean", "sum", "none")), options[1]
+    operands = Operands(library, MseOperands(*given))
+    pred, target = operands.array("pred"), operands.array("target")
+    if pred.shape != target.shape:
+        raise ValueError(f"target must have the shape of pred, {pred.shape}, got {target.shape}")
+    dtype, flat = promote(pred.dtype, target.dtype), (math.prod(pred.shape),)
+    for name in ("pred", "target"):
+        operands.then(name, reshaper(library, pred.shape, flat))
+    if backward:
+        _read_dloss(operands, pred.shape if reduction == "none" else None, accumulator(dtype))
+
+    reduced = reduction != "none" and not backward
+    unview = chain(None if reduced else reshaper(library, flat, pred.shape))
+
+    def trivial(_: Any) -> Results:
+        if reduced:
+            return (library.full((), math.nan if reduction == "mean" else 0, accumulator(dtype)),)
+        return (library.full(flat, 0, pred.dtype if backward else dtype),)
+
+    return operands.form(
+        lambda specs: MseProblem(specs, backward, dtype, reduction),
+        lambda results, given, canonical: (unview(results[0]),),
+        trivial if flat == (0,) else None,
+    )
+
+
+def _read_dloss(operands: Operands, shape: Shape | None, wide: str) -> None:
+    """`shape` is the loss's, unless it is reduced."""
+    library, flat = operands.library, (1 if shape is None else math.prod(shape),)
+    spec, on_host = operands.numbers("dloss", [(), (1,) if shape is None else shape])
+    if on_host and not spec.shape:
+        operands.then("dloss", lambda x: library.full((), float(x), wide))  # no upload, so CUDA graphs can hold it
+    else:
+        as_it_is = shape is not None and spec.dtype in FLOATS and spec.dtype != "float64"
+        operands.convert("dloss", spec, on_host, spec.dtype if as_it_is else wide)
+    operands.then(
+        "dloss", reshaper(library, spec.shape, flat) if spec.shape else lambda x: library.broadcast_to(x, flat)
+    )
+
+
+def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
+    arrays, options = saved.operands, {"reduction": saved.options[0], "backend": saved.backend}
+    return {slot: mse_loss_backward(cotangents[0], arrays[slot], arrays[1 - slot], **options) for slot in needed}
+
+
+MSE = Op("mse_loss", _analyse, Gradient(_backward, slots=(0, 1)))
+MSE_BACKWARD = Op("mse_loss_backward", _analyse)

@@ -1,0 +1,181 @@
+"""What the facade tells a backend about a call, and the canonical arrays that the launch then gets.
+
+A problem is frozen, hashable and holds no array. Its `operands` describe the launch's operands slot for slot: a `Spec`
+for an array, `SCALAR` for a Python int that may differ from call to call, None for an option that is off. A launch
+returns a tuple of canonical arrays. No array of a problem is empty, and everything has been validated, except for
+values that live on a device: kernels clamp those.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .tiles import TileConfig
+
+Shape = tuple[int, ...]
+
+MAX_HEAD_DIM = 1024
+MAX_POSITION = 2**30 - 1  # of sequence lengths and |q_offset|: the distance from a query to a key fits in 32 bits
+
+
+class Spec(NamedTuple):
+    """All that is known of an array without reading it."""
+
+    shape: Shape
+    dtype: str
+    strides: Shape | None = None  # in elements, of any sign; None for NumPy and for MLX, which knows them only later
+    aligned: bool = True  # the first element is on a 16-byte boundary
+
+
+SCALAR = Spec((), "int")
+
+
+def dense_strides(shape: Shape, token_major: bool = False) -> Shape:
+    """Strides of a new array. `token_major` lays a `[B, H, T, D]` array out as `[B, T, H, D]`."""
+    order = (0, 2, 1, 3) if token_major else range(len(shape))
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+class AttentionOperands(NamedTuple):
+    """Arrays have any strides unless called dense. "Wide" is the accumulator type: float64 for float64, else float32.
+
+    Packed sequences (`cu_seqlens_*` given) have one batch element that holds all tokens, while `problem.batch` and the
+    B of the small operands count sequences. Sequence b owns tokens `[cu[b], cu[b + 1])`, both clamped to the array.
+    """
+
+    q: Any  # [B, H, Tq, D]
+    k: Any  # [B, Hkv, Tk, D]
+    v: Any  # [B, Hkv, Tk, Dv]
+    mask: Any = None  # bool [B|1, H|1, Tq|1, Tk|1]
+    bias: Any = None  # q's dtype or wide [B|1, H|1, Tq|1, Tk|1]
+    alibi_slopes: Any = None  # wide, dense [B|1, H]
+    sinks: Any = None  # wide, dense [H]
+    q_lengths: Any = None  # int32, dense [B]
+    kv_lengths: Any = None  # int32, dense [B]
+    q_offset: Any = None  # int, or int32, dense [B]; None is each sequence's kv_len - q_len
+    cu_seqlens_q: Any = None  # int32, dense [B + 1]
+    cu_seqlens_k: Any = None  # int32, dense [B + 1]
+    seed: Any = None  # int in [0, 2^64), or int64 [1]; present exactly when dropout is on
+    dout: Any = None  # backward only: [B, H, Tq, Dv]
+    out: Any = None  # backward only: [B, H, Tq, Dv]
+    lse: Any = None  # backward only: wide, dense [B, H, Tq]
+    dlse: Any = None  # backward only, optional: wide, dense [B, H, Tq]
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """Forward returns `(out, lse)`, backward `(dq, dk, dv, dbias, dsinks)`, with None for what is not wanted.
+
+    `lse` is wide and dense. `dbias` has the shape of the canonical bias, in its dtype or wide; `dsinks` is wide.
+    """
+
+    operands: AttentionOperands
+    backward: bool
+    dtype: str
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int  # of the array: the total for packed sequences
+    kv_len: int
+    head_dim: int
+    value_dim: int
+    scale: float
+    window: tuple[int | None, int | None]  # keys to the left and right of the query; causal is right = 0
+    softcap: float | None
+    dropout: float
+    wants_lse: bool
+    wants_dbias: bool
+    deterministic: bool
+    token_major: bool  # out, dq, dk and dv are best laid out as [B, T, H, D]
+    tiles: TileConfig | None
+
+    @property
+    def packed(self) -> bool:
+        return self.operands.cu_seqlens_q is not None
+
+    @property
+    def group(self) -> int:
+        """Query heads that share one KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def drop_below(self) -> int:
+        """A weight is dropped when its 32 random bits are less than this."""
+        return int(self.dropout * 2**32)
+
+
+class MergeOperands(NamedTuple):
+    outs: Any  # [N, B, H, T, D]
+    lses: Any  # wide, dense [N, B, H, T]
+    dout: Any = None  # backward only: [B, H, T, D]
+    dlse: Any = None  # backward only, optional: wide, dense [B, H, T]
+
+
+@dataclass(frozen=True)
+class MergeProblem:
+    """Forward returns `(out, lse)`, backward `(douts, dlses)`. A part whose lse is -inf is never read."""
+
+    operands: MergeOperands
+    backward: bool
+    dtype: str
+    token_major: bool  # out is best laid out as [B, T, H, D]
+
+
+class SoftmaxOperands(NamedTuple):
+    x: Any  # [outer, length, inner], normalised along the middle axis; backward: the forward's result
+    dy: Any = None  # backward only: like x
+    out: Any = None  # like x: the very same memory or none of it. A launch may ignore it and return a new array
+
+
+@dataclass(frozen=True)
+class SoftmaxProblem:
+    """Returns `(y,)`, or `(dx,)` for backward."""
+
+    operands: SoftmaxOperands
+    backward: bool
+    dtype: str
+
+
+class RopeOperands(NamedTuple):
+    x: Any  # [B, H, T, D]; backward: dy
+    positions: Any = None  # int64, dense [B|1, T]; None is 0..T-1
+    offset: Any = None  # int, or int64, dense [B]; None with tables
+    freqs: Any = None  # dense: float32 or float64 [pairs] radians from a device, or int64 [pairs, 2] (see angles.py)
+    cos: Any = None  # any float dtype [B|1, T, pairs]
+    sin: Any = None  # the dtype and shape of cos
+    out: Any = None  # as in SoftmaxOperands
+
+
+@dataclass(frozen=True)
+class RopeProblem:
+    """Returns `(y,)`. Backward applies the transpose, which is the same rotation with the sine negated."""
+
+    operands: RopeOperands
+    backward: bool
+    dtype: str
+    rotary_dim: int  # at least 2
+    interleaved: bool
+    base: float  # used when there are neither freqs nor tables
+    token_major: bool  # a new result is best laid out as [B, T, H, D]
+
+
+class MseOperands(NamedTuple):
+    pred: Any  # [n], of any float dtype
+    target: Any  # [n], of any float dtype
+    dloss: Any = None  # backward only: wide [1] for a reduced loss, else [n] of any float dtype
+
+
+@dataclass(frozen=True)
+class MseProblem:
+    """Returns `(loss,)`: wide and 0-d when reduced, else `[n]` of `dtype`. Backward returns `(dpred,)`, like pred."""
+
+    operands: MseOperands
+    backward: bool
+    dtype: str  # pred's and target's, promoted
+    reduction: str
+
+
+Problem = AttentionProblem | MergeProblem | SoftmaxProblem | RopeProblem | MseProblem
