@@ -1,0 +1,75 @@
+// Softmax over keys that arrive a slab at a time, and its reconstruction from lse in the backward pass.
+#pragma once
+#include "attention/options.cuh"
+
+// What a finished row needs: the factor for its sum of weighted values, and its lse.
+struct RowEnd { Wide factor, lse; };
+
+// `top` is a logit in the contract's units, and `sum` the sum of exp(logit - top): 0 if no key was visible.
+INLINE RowEnd finish_row(const Head& head, Wide top, Wide sum) {
+  Wide factor = DROPOUT ? head.p.keep_scale : 1;
+  if (sum == 0) return {0, head.sink()};
+  if constexpr (SINKS) {
+    const Wide higher = max(top, head.sink()), shrink = fast_exp(top - higher);
+    sum = sum * shrink + fast_exp(head.sink() - higher);
+    factor *= shrink;
+    top = higher;
+  }
+  if constexpr (sizeof(Element) == 2) return {factor * fast_reciprocal(sum), top + fast_log2(sum) * float(LN_2)};
+  else return {factor / sum, top + log(sum)};
+}
+
+// The state of a lane's two rows.
+struct OnlineSoftmax {
+  // exp2(logit * unit - top * unit) takes one FMA, but the rounding of top * unit shifts the whole row. Beyond this
+  // size the shift would show, and at last overflow, so the top is subtracted first.
+  static constexpr float LARGEST_FUSED_TOP = 4096;
+
+  float top[2] = {-INF, -INF};  // the largest logit so far
+  float sum[2] = {0, 0};        // this lane's share; the quad adds up once, at the end
+
+  // Logits become weights. What was accumulated with earlier weights must be multiplied by `shrink`.
+  template <int N> INLINE void update(const Params& p, Slab<N>& scores, float (&shrink)[2]) {
+    const float unit = logit_unit_log2(p);
+    float highest[2] = {top[0], top[1]}, base[2], shift[2];
+    UNROLL for (int e = 0; e < scores.SIZE; ++e) highest[scores.half_of(e)] = max(highest[scores.half_of(e)], scores.at[e]);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      highest[half] = reduce_lanes<4>(highest[half], Max());
+      base[half] = highest[half] == -INF ? 0 : highest[half];  // -inf - -inf would be NaN
+      shrink[half] = fast_exp2((top[half] - base[half]) * unit);
+      shift[half] = base[half] * unit;
+      top[half] = highest[half];
+      sum[half] *= shrink[half];
+    }
+    if (__any_sync(ALL_LANES, max(abs(shift[0]), abs(shift[1])) > LARGEST_FUSED_TOP)) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        if (abs(shift[half]) > LARGEST_FUSED_TOP) shift[half] = 0;
+        else base[half] = 0;  // a row's bits must not depend on its neighbours
+      }
+      UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] -= base[scores.half_of(e)];
+    }
+    UNROLL for (int e = 0; e < scores.SIZE; ++e) {
+      scores.at[e] = fast_exp2(fmaf(scores.at[e], unit, -shift[scores.half_of(e)]));
+      sum[scores.half_of(e)] += scores.at[e];
+    }
+  }
+
+  // For the lane's row `half`, which is query i.
+  INLINE RowEnd finish(const Head& head, int half, int i) const {
+    const float total = reduce_lanes<4>(sum[half], Sum());
+    return finish_row(head, top[half] * logit_unit(head.p), i < head.sequence.q_len ? total : 0);
+  }
+};
+
+// What the backward pass subtracts in `weight_of`, from a row's lse. It is +inf for a row without weights.
+// A huge lse has rounded away more than the weights can bear, so it is raised to keep them finite.
+INLINE float weight_shift(float lse) {
+  if (lse == -INF) return INF;
+  if constexpr (SCALED_LOGITS) return lse;
+  const float shift = lse * float(LOG2_E);
+  return abs(shift) > 0x1p22f ? shift + abs(shift) * 0x1p-22f : shift;
+}
+
+INLINE float weight_of(const Params& p, float logit, float shift) {
+  return SCALED_LOGITS ? fast_exp(logit - shift) : fast_exp2(fmaf(logit, p.scale_log2, -shift));
+}

@@ -1,0 +1,84 @@
+"""Planning and compiling CUDA kernels on a machine that has no GPU."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from unified_attn.arrays.numpy import NumpyArrays
+from unified_attn.backends import cuda
+from unified_attn.backends.cuda import compiler
+from unified_attn.backends.cuda.device import Device
+from unified_attn.dispatch import Inspect
+from unified_attn.dtypes import numpy_dtype
+from unified_attn.problems import SCALAR, Spec, dense_strides
+
+KB = 1024
+DEVICES = {
+    75: Device("T4", 75, 40, 64 * KB, 4 * KB * KB),
+    80: Device("A100", 80, 108, 163 * KB, 40 * KB * KB),
+    86: Device("RTX 3090", 86, 82, 99 * KB, 6 * KB * KB),
+    89: Device("RTX 4090", 89, 128, 99 * KB, 72 * KB * KB),
+    90: Device("H100", 90, 132, 227 * KB, 50 * KB * KB),
+    100: Device("B200", 100, 148, 227 * KB, 126 * KB * KB),
+    120: Device("RTX 5080", 120, 84, 99 * KB, 64 * KB * KB),
+}
+
+
+class Kernel(NamedTuple):
+    module: compiler.Module
+    name: str
+    grid: tuple
+    threads: int
+    shared_bytes: int
+
+
+class _Anything:
+    def __getattr__(self, name):
+        return None
+
+
+class RecordingGpu:
+    """Notes the kernels that a plan asks for."""
+
+    def __init__(self, device):
+        self.device = device
+        self.kernels = []
+        self.clear = None
+
+    def kernel(self, module, name, grid, threads, arguments, shared_bytes=0, early=False):
+        self.kernels.append(Kernel(module, name, (grid,) if isinstance(grid, int) else grid, threads, shared_bytes))
+
+    def tensor_map(self, dtype, sizes, strides, box):
+        return _Anything()
+
+
+class _NoMemory(NumpyArrays):
+    def allocator(self, shape, dtype, token_major=False):
+        return None
+
+
+def shaped(*shape, dtype="bfloat16"):
+    """An array of any size that takes no memory. Plans treat it as dense."""
+    return np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape)
+
+
+def planned(arch, op, *args, **options):
+    """The launch and the kernels that `op(*args, **options)` gets on a GPU of this architecture."""
+    inspect = Inspect("cpu")
+    try:
+        op(*args, backend=inspect, **options)
+    except Inspect:
+        problem = inspect.prepared.problem
+    specs = [s if s in (None, SCALAR) else Spec(s.shape, s.dtype, dense_strides(s.shape)) for s in problem.operands]
+    problem = type(problem)(**{**vars(problem), "operands": type(problem.operands)(*specs)})
+    gpu = RecordingGpu(DEVICES[arch])
+    return cuda.prepare_on(gpu, problem, _NoMemory()), gpu.kernels
+
+
+def build(arch, module):
+    return compiler.compile_text(module.text(arch), arch)
+
+
+def spilled_bytes(log):
+    return sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", log))

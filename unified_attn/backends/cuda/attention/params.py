@@ -1,0 +1,121 @@
+"""The host's side of `cuda/attention/params.cuh`: the constants and the argument that all attention kernels share."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Callable
+from ctypes import c_double, c_float, c_int32, c_int64, c_uint32, c_uint64
+from typing import Any
+
+from ....arrays import Library
+from ....problems import SCALAR, AttentionOperands, AttentionProblem, Shape, dense_strides
+
+
+class Strided(ctypes.Structure):
+    _fields_ = (("data", c_uint64), ("strides", c_int64 * 4))
+
+
+_STRIDED = ("q", "k", "v", "out", "dout", "dq", "dk", "dv", "mask", "bias", "dbias")
+_POINTERS = (
+    *("lse", "dlse", "delta", "alibi_slopes", "sinks", "mask_spans"),
+    *("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "device_seed"),
+)
+_SIZES = ("batch", "heads", "kv_heads", "group", "q_len", "kv_len", "head_dim", "value_dim")
+_INTS = (*_SIZES, "slope_batch_stride", "q_offset", "window_left", "window_right")
+
+
+@functools.cache
+def _params_type(wide: Any) -> Any:
+    class Params(ctypes.Structure):
+        _fields_ = (
+            *((name, Strided) for name in _STRIDED),
+            *((name, c_uint64) for name in (*_POINTERS, "seed")),
+            *((name, c_int64) for name in ("span_batch_stride", "span_head_stride")),
+            *((name, c_int32) for name in _INTS),
+            ("drop_below", c_uint32),
+            *((name, wide) for name in ("scale", "scale_log2", "softcap", "scale_over_softcap", "keep_scale")),
+        )
+
+    return Params
+
+
+def _type_for(problem: AttentionProblem) -> Any:
+    return _params_type(c_double if problem.dtype == "float64" else c_float)
+
+
+def constants(problem: AttentionProblem) -> dict[str, int | str]:
+    """What `params.cuh` expects of a module: the dtype, and which options are on."""
+    operands, (left, right) = problem.operands, problem.window
+    return {
+        "Element": problem.dtype,
+        "BiasElement": operands.bias.dtype if operands.bias else problem.dtype,
+        "PACKED": problem.packed,
+        "LENGTHS": bool(operands.q_lengths or operands.kv_lengths),
+        "OFFSET": operands.q_offset is not None,
+        "BOUND_LEFT": left is not None,
+        "BOUND_RIGHT": right is not None,
+        "MASK": operands.mask is not None,
+        "BIAS": operands.bias is not None,
+        "SOFTCAP": problem.softcap is not None,
+        "ALIBI": operands.alibi_slopes is not None,
+        "SINKS": operands.sinks is not None,
+        "DROPOUT": problem.dropout > 0,
+        "POSITIVE_SCALE": problem.scale > 1e-37,  # one that float32 rounds to 0 must not meet an infinity either
+        "PARAMS_BYTES": ctypes.sizeof(_type_for(problem)),
+    }
+
+
+def _lay_out(array: Strided, shape: Shape, strides: Shape) -> None:
+    array.strides[:] = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+
+
+def result_shapes(problem: AttentionProblem) -> dict[str, Shape]:
+    """`out`, or `dq`, `dk` and `dv`."""
+    q, k, v = problem.operands[:3]
+    if problem.backward:
+        return {"dq": q.shape, "dk": k.shape, "dv": v.shape}
+    return {"out": (*q.shape[:3], problem.value_dim)}
+
+
+def new_params(problem: AttentionProblem) -> Any:
+    """With everything that is the same in each call filled in, the strides of the results included."""
+    params, specs = _type_for(problem)(), problem.operands._asdict()
+    for name in _STRIDED:
+        if spec := specs.get(name):
+            _lay_out(getattr(params, name), spec.shape, spec.strides)
+    for name, shape in result_shapes(problem).items():
+        _lay_out(getattr(params, name), shape, dense_strides(shape, problem.token_major))
+    if problem.wants_dbias:
+        _lay_out(params.dbias, specs["bias"].shape, dense_strides(specs["bias"].shape))
+    for name in _SIZES:
+        setattr(params, name, getattr(problem, name))
+    if (slopes := specs["alibi_slopes"]) and slopes.shape[0] > 1:
+        params.slope_batch_stride = problem.heads
+    params.window_left, params.window_right = (side or 0 for side in problem.window)
+    params.scale, params.scale_log2 = problem.scale, problem.scale * math.log2(math.e)
+    if problem.softcap:
+        params.softcap, params.scale_over_softcap = problem.softcap, problem.scale / problem.softcap
+    params.drop_below, params.keep_scale = problem.drop_below, 1 / (1 - problem.dropout)
+    return params
+
+
+def binder(params: Any, problem: AttentionProblem, library: Library) -> Callable[[AttentionOperands], None]:
+    """Returns what points `params` at the operands of one call."""
+    arrays: list[tuple[int, Any, str]] = []
+    scalars: list[tuple[int, str]] = []
+    for slot, (name, spec) in enumerate(problem.operands._asdict().items()):
+        if spec is SCALAR:
+            scalars.append((slot, name))
+        elif spec and name in _STRIDED:
+            arrays.append((slot, getattr(params, name), "data"))
+        elif spec:
+            arrays.append((slot, params, {"q_offset": "q_offsets", "seed": "device_seed"}.get(name, name)))
+    address = library.address
+
+    def bind(operands: AttentionOperands) -> None:
+        for slot, holder, field in arrays:
+            setattr(holder, field, address(operands[slot]))
+        for slot, field in scalars:
+            setattr(params, field, operands[slot])
+
+    return bind

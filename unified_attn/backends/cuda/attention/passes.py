@@ -1,0 +1,49 @@
+"""The small passes that any kernel family may put around its main kernel (`cuda/attention/passes.cu`)."""
+
+import ctypes
+import math
+
+from ....dtypes import accumulator
+from ..compiler import Module
+from .pipeline import Pipeline
+
+_THREADS = 256
+_SPAN_ROWS = 64  # as in sequence.cuh
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def token_tiles(pipeline: Pipeline, tokens: int, tile: int) -> int:
+    """Tiles along all sequences of one head, as `locate_tile` in `sequence.cuh` counts them."""
+    problem = pipeline.problem
+    return tokens // tile + problem.batch + 1 if problem.packed else problem.batch * ceil_div(tokens, tile)
+
+
+def _module(pipeline: Pipeline) -> Module:
+    return pipeline.module("passes.cu", THREADS=_THREADS)
+
+
+def add_mask_spans(pipeline: Pipeline) -> None:
+    """With a mask, find the keys that each block of queries can see. `Head::keys_for` needs this."""
+    if mask := pipeline.problem.operands.mask:
+        batch, heads, queries, _ = mask.shape
+        blocks, params = ceil_div(queries, _SPAN_ROWS), pipeline.params
+        params.span_batch_stride = heads * blocks if batch > 1 else 0
+        params.span_head_stride = blocks if heads > 1 else 0
+        pipeline.scratch((batch, heads, blocks, 4), "int32", params, "mask_spans")
+        sizes = [ctypes.c_int32(heads), ctypes.c_int32(queries)]
+        pipeline.kernel(_module(pipeline), "find_mask_spans", batch * heads * blocks, _THREADS, sizes)
+
+
+def add_delta(pipeline: Pipeline) -> None:
+    """Fill `params.delta` with `rowsum(dout * out) - dlse`, and get the gradient of the sinks from it."""
+    problem, module = pipeline.problem, _module(pipeline)
+    rows, wide = problem.operands.q.shape[:3], accumulator(problem.dtype)
+    pipeline.scratch(rows, wide, pipeline.params, "delta")
+    pipeline.kernel(module, "find_delta", ceil_div(math.prod(rows), _THREADS // 8), _THREADS, early=True)
+    if problem.operands.sinks:
+        dsinks = ctypes.c_uint64()
+        pipeline.result("dsinks", (problem.heads,), wide, dsinks, "value")
+        pipeline.kernel(module, "sum_dsinks", problem.heads, _THREADS, [dsinks])

@@ -1,0 +1,85 @@
+"""NVRTC: from a source file and a block of constants to a cubin. It needs no GPU."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from ...sources import KERNELS
+
+SOURCES = KERNELS / "cuda"
+_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "int64": "i64", "bool": "u8"}
+
+
+@dataclass(frozen=True)
+class Module:
+    """One source file under `cuda/`, specialised. The file sees each constant by name, and a dtype as a type."""
+
+    source: str
+    constants: tuple[tuple[str, int | str], ...]
+
+    @classmethod
+    def of(cls, source: str, **constants: int | str) -> "Module":
+        return cls(source, tuple(constants.items()))
+
+    def text(self, arch: int) -> str:
+        """`ARCH` is the capability that the code may use, which a forced path sets below the GPU's own."""
+        lines = [f"#define ARCH {arch}", '#include "core/types.cuh"']
+        for name, value in self.constants:
+            if isinstance(value, str):
+                lines.append(f"using {name} = {_TYPES[value]};")
+            else:
+                lines.append(f"constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {int(value)};")
+        return "\n".join([*lines, f'#include "{self.source}"\n'])
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    log: str  # ptxas's report of registers and spills
+
+
+def _options(target: int) -> list[str]:
+    suffix = "a" if target == 90 else ""  # wgmma and setmaxnreg exist on Hopper alone
+    return [f"--gpu-architecture=sm_{target}{suffix}", "--std=c++20", "-default-device", "--ptxas-options=--verbose"]
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    if reply[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"NVRTC failed: {reply[0].name}")
+    return reply[1] if len(reply) == 2 else reply[1:]
+
+
+def _read(program: Any, size_of: Any, read: Any) -> bytes:
+    buffer = bytes(_checked(size_of(program)))
+    _checked(read(program, buffer))
+    return buffer
+
+
+def compile_text(text: str, target: int) -> Binary:
+    options = [option.encode() for option in (*_options(target), f"--include-path={SOURCES}")]
+    program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"module.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC could not compile for sm_{target}:\n{text}\n{log}")
+        return Binary(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def version() -> tuple[int, int]:
+    return _checked(nvrtc.nvrtcVersion())
+
+
+@functools.cache
+def _sources_digest() -> str:
+    files = sorted(SOURCES.rglob("*.cu*"))
+    return hashlib.sha256(repr([(file.name, file.read_bytes()) for file in files]).encode()).hexdigest()
+
+
+def fingerprint(text: str, target: int) -> str:
+    """Changes with anything that could change the cubin."""
+    return hashlib.sha256(repr((text, _options(target), version(), _sources_digest())).encode()).hexdigest()
