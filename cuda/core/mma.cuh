@@ -1,0 +1,109 @@
+// The tensor cores as one warp uses them (sm_80 and later), and the tiles in shared memory that feed them.
+#pragma once
+#include "core/slab.cuh"
+
+// sum (16 x 8) += left (16 x 16) * right (16 x 8), in 4, 4 and 2 registers.
+template <class T> INLINE void mma(float* sum, const u32* left, u32 right_low, u32 right_high) {
+#define MMA(TYPE)                                                                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "          \
+      "{%0, %1, %2, %3};"                                                                                                   \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                                              \
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high))
+  if constexpr (SAME<T, f16>) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
+// A product takes 16 x 16 pieces. Its right operand is held turned: the piece's rows are the result's columns.
+using Piece = HalfSlab<16>;
+
+// Columns `column` to `column + 15` of a slab.
+template <int N> INLINE Piece piece_of(const HalfSlab<N>& slab, int column) {
+  const u32* at = slab.at + column / 4;
+  return {at[0], at[1], at[2], at[3]};
+}
+
+// Columns `column` to `column + 15` of sum += left * transpose(right).
+template <class T, int N> INLINE void multiply_add(Slab<N>& sum, int column, const Piece& left, const Piece& right) {
+  mma<T>(sum.at + column / 2, left.at, right.at[0], right.at[2]);
+  mma<T>(sum.at + column / 2 + 4, left.at, right.at[1], right.at[3]);
+}
+
+// An 8 x 8 matrix of 16-bit elements, one register in each lane.
+INLINE u32 transposed(u32 matrix) {
+  u32 turned;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned) : "r"(matrix));
+  return turned;
+}
+
+INLINE Piece transposed(const Piece& x) {
+  return {transposed(x.at[0]), transposed(x.at[2]), transposed(x.at[1]), transposed(x.at[3])};
+}
+
+// Starts a copy of BYTES (4, 8 or 16) to shared memory. Unless `real`, nothing is read and zeros arrive.
+template <int BYTES = 16> INLINE void copy_async(u32 to, const void* from, bool real = true) {
+  const int read = real ? BYTES : 0;
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(read) : "memory");
+}
+
+// The copies that this thread has started since the last call become a group.
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until no more than the newest PENDING groups of this thread are under way. Other threads' copies need a barrier too.
+template <int PENDING = 0> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// ROWS x COLUMNS 16-bit elements in shared memory, both multiples of 16. The 16-byte vectors of each row are permuted so
+// that the same vector of 8 successive rows lies in 8 different groups of banks.
+template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
+  static constexpr int VECTORS = COLUMNS / 8;                                        // in a row
+  static constexpr int PERMUTED = VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : 2;  // vectors that trade places
+  uint4 vectors[ROWS * VECTORS];
+
+  static INLINE int index(int row, int vector) { return row * VECTORS + (vector ^ (row & 7) / (8 / PERMUTED)); }
+
+  // The piece whose first element is (row, column), both multiples of 16, or its transpose.
+  template <bool TRANSPOSED = false> INLINE Piece piece(int row, int column) const {
+    const int lane = lane_index(), vector = column / 8;
+    const int own = 16 * (TRANSPOSED ? index(lane % 8 + lane / 16 * 8, lane / 8 % 2) : index(lane % 16, lane / 16));
+    // Split like this, all pieces share four address registers and differ by constants.
+    const int offset = (own ^ 16 * (vector & PERMUTED - 1)) + 16 * (row * VECTORS + (vector & -PERMUTED));
+    Piece piece;
+    load_matrices<TRANSPOSED>(piece.at, shared_address(vectors) + offset);
+    return piece;
+  }
+
+  // Puts a slab's first element at (row, column), multiples of 16 and 8.
+  template <int N> INLINE void store(int row, int column, const HalfSlab<N>& slab) {
+    UNROLL for (int r = 0; r < slab.SIZE; ++r) {
+      uint4* vector = vectors + (row + r % 2 * 8) * VECTORS + index(slab_first_row(), column / 8 + r / 2);
+      reinterpret_cast<u32*>(vector)[lane_index() % 4] = slab.at[r];
+    }
+  }
+
+  // Calls `visit(row, vector)` for the share of the first COUNT rows that falls to `thread` of THREADS.
+  template <int THREADS, int COUNT = ROWS, class Visit> static INLINE void share_out(int thread, Visit visit) {
+    constexpr int ROWS_AT_ONCE = THREADS / PERMUTED;
+    UNROLL for (int row = 0; row < COUNT; row += ROWS_AT_ONCE) {
+      if (row + ROWS_AT_ONCE > COUNT && row + thread / PERMUTED >= COUNT) break;
+      UNROLL for (int vector = 0; vector < VECTORS; vector += PERMUTED) visit(row + thread / PERMUTED, vector + thread % PERMUTED);
+    }
+  }
+
+  // THREADS threads start to copy a matrix of `rows` x `columns` whose rows are `stride` elements apart. The rest of the
+  // tile becomes zeros.
+  template <int THREADS, class T> INLINE void fetch(const T* from, i64 stride, int rows, int columns, int thread = threadIdx.x) {
+    share_out<THREADS>(thread, [&](int row, int vector) {
+      copy_async(shared_address(vectors + index(row, vector)), from + row * stride + 8 * vector, row < rows && 8 * vector < columns);
+    });
+  }
+
+  // The reverse, for COUNT rows from row `first` (a multiple of 16), of which `rows` are written.
+  template <int THREADS, int COUNT = ROWS, class T>
+  INLINE void write(T* to, i64 stride, int rows, int columns, int thread = threadIdx.x, int first = 0) const {
+    share_out<THREADS, COUNT>(thread, [&](int row, int vector) {
+      if (row < rows && 8 * vector < columns)
+        *reinterpret_cast<uint4*>(to + row * stride + 8 * vector) = vectors[first * VECTORS + index(row, vector)];
+    });
+  }
+};
