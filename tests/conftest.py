@@ -13,6 +13,10 @@ MARKERS = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, help="how many cases each property test draws on each target")
+
+
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
@@ -20,7 +24,17 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
-        metafunc.parametrize("target", targets.names_for(metafunc.definition), indirect=True)
+        metafunc.parametrize("target", targets.SPECS, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Done here, and not while parametrising, so that a marker on a single case counts too."""
+    items[:] = [
+        item
+        for item in items
+        if "target" not in getattr(item, "fixturenames", ()) or targets.runs(item.callspec.params["target"], item)
+    ]
 
 
 @pytest.fixture

@@ -40,15 +40,12 @@ SPECS = {
 }
 
 
-def names_for(test):
+def runs(name, test):
     """Main targets run every test, and the others the tests that are marked for them."""
-
-    def runs(spec):
-        if test.get_closest_marker("autograd"):
-            return spec.library in ("torch", "mlx")
-        return spec.is_main or test.get_closest_marker("every_path" if spec.cuda_path else "every_library")
-
-    return [name for name, spec in SPECS.items() if runs(spec)]
+    spec = SPECS[name]
+    if test.get_closest_marker("autograd"):
+        return spec.library in ("torch", "mlx")
+    return spec.is_main or test.get_closest_marker("every_path" if spec.cuda_path else "every_library") is not None
 
 
 def address(x):

@@ -305,12 +305,12 @@ def test_a_decoded_sequence_does_not_depend_on_its_batch_or_padding(target, quer
 # Sinks, dropout, lse and weights
 
 
-def test_a_row_with_only_its_sink(target):
-    shape = SMALL._replace(queries=140)
+@pytest.mark.parametrize("keys", [131, pytest.param(0, marks=pytest.mark.every_library)])
+def test_a_row_with_only_its_sink(target, keys):
+    shape = SMALL._replace(queries=140, keys=keys)
     options = option_values(["sinks", "dlse"], shape, FLOAT16)
-    result = check_attention(target, *shape.arrays(FLOAT16), causal=True, **options)
-    assert_close(result.lse[0, :, 0], options["sinks"], FORWARD[FLOAT32])
-    result = check_attention(target, *shape._replace(keys=0).arrays(FLOAT16), causal=True, **options)
+    options["dlse"][1, :, 100:] = np.nan
+    result = check_attention(target, *shape.arrays(FLOAT16), causal=True, q_lengths=int32([140, 100]), **options)
     assert_close(result.lse[0, :, 0], options["sinks"], FORWARD[FLOAT32])
 
 
