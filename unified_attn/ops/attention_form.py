@@ -97,13 +97,26 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
 
     def without_keys(canonical: AttentionOperands) -> Results:
         if backward:
-            arrays = (canonical.q, canonical.k, canonical.v, canonical.bias, canonical.sinks)
-            return tuple(x if x is None else library.full(tuple(x.shape), 0, dtype) for x in arrays)
+            arrays = (canonical.q, canonical.k, canonical.v, canonical.bias)
+            zeros = [x if x is None else library.full(tuple(x.shape), 0, dtype) for x in arrays]
+            return *zeros, _dsinks_without_keys(library, canonical, rows, wide) if sinks else None
         lse = library.full(rows, 0 if sinks else -math.inf, wide)
         return library.full(out.canonical, 0, dtype), lse + canonical.sinks.reshape(q.heads, 1) if sinks else lse
 
     empty = 0 in rows or k.tokens == 0 or 0 in lead
     return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, without_keys if empty else None)
+
+
+def _dsinks_without_keys(library: Library, canonical: AttentionOperands, rows: Shape, wide: str) -> Any:
+    """Each row's lse is its sink, so that is where the gradient of lse goes, from the rows within their lengths."""
+    if canonical.dlse is None or 0 in rows:
+        return library.full(rows[1:2], 0, wide)
+    dlse = library.stack([canonical.dlse])[0]  # a copy
+    lengths = canonical.q_lengths if canonical.cu_seqlens_q is None else canonical.cu_seqlens_q[-1:]
+    if lengths is not None:
+        past = library.from_numpy(np.arange(rows[2], dtype=np.int32)) >= lengths.reshape(-1, 1, 1)
+        dlse[library.broadcast_to(past, rows)] = 0
+    return dlse.sum((0, 2))
 
 
 def _read_heads(operands: Operands, q_spec: Spec, options: AttentionOptions) -> tuple[Heads, Heads, Heads]:
