@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import numpy_dtype
+from ..errors import UnsupportedError
 from ..problems import Shape, Spec
-from .base import Library, Operation, Saved
+from . import mlx_transforms
+from .base import Library, Operation
 
 
 def _mlx_dtype(name: str) -> Any:
@@ -22,36 +24,23 @@ class MlxArrays(Library):
     backends = ("metal", "cpu")
 
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-        gradient = op.gradient
-        if gradient is None:
-            return op.execute(self, operands, options, backend)
-        options = gradient.options(options)
-        slots = [slot for slot, x in enumerate(operands) if isinstance(x, mx.array)]
-
-        def with_arrays(arrays: Sequence[Any]) -> list[Any]:
-            given = dict(zip(slots, arrays, strict=True))
-            return [given.get(slot, x) for slot, x in enumerate(operands)]
-
-        @mx.custom_function
-        def function(*arrays: Any) -> tuple[Any, ...]:
-            return op.execute(self, with_arrays(arrays), options, backend)
-
-        @function.vjp
-        def _(primals: Any, cotangents: Any, results: Any) -> Any:
-            arrays = primals if len(slots) > 1 else (primals,)
-            needed = [slot for slot in gradient.slots if slot in slots]
-            gradients = gradient.backward(Saved(with_arrays(arrays), options, backend, results), cotangents, needed)
-            return tuple(
-                gradients[slot] if slot in gradients else mx.zeros_like(x)
-                for slot, x in zip(slots, arrays, strict=True)
-            )
-
-        return tuple(function(*(operands[slot] for slot in slots)))
+        if operands[0].dtype == mx.float64:  # MLX refuses even to reshape these on the GPU
+            with mx.stream(mx.cpu):
+                return mlx_transforms.call(self, op, operands, options, backend)
+        return mlx_transforms.call(self, op, operands, options, backend)
 
     def spec(self, x: Any) -> Spec:
         return Spec(tuple(x.shape), str(x.dtype).removeprefix("mlx.core."))
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
+        try:
+            mx.eval(x)
+        except ValueError as error:
+            if "function transformations" not in str(error):
+                raise
+            raise UnsupportedError(
+                "inside mx.compile and mx.vmap arrays have no values to copy: only the metal backend runs there"
+            ) from error
         if x.dtype == mx.bfloat16:
             return np.asarray(x.view(mx.uint16)).view(numpy_dtype("bfloat16"))
         return np.asarray(x)
