@@ -9,7 +9,9 @@
 
 namespace ua {
 
-UA_INLINE long start_of(Thread t, int vector) { return ((long(t.group.y) * kVectors + vector) * kThreads + t.index) * 4; }
+UA_INLINE long start_of(Thread t, int vector) {
+  return ((long(t.group.y) * kVectors + vector) * kThreads + t.index) * 4;
+}
 
 template <class Element>
 UA_INLINE float4 load_at(View<const Element> array, long start, long count) {
@@ -38,7 +40,7 @@ UA_INLINE void mse_sum(const thread Args& args, Thread t, threadgroup Shared& sh
   if (t.index == 0) *args.result.at(t.group.y) = precise::divide(sum, args.divisor);
 }
 
-// Writes the squared errors, or with kBackward their gradient. A reduced loss has one `dloss`, and `dloss_step` 0.
+// Writes the squared errors, or with kBackward their gradient. A reduced loss has just one `dloss`.
 template <class Args>
 UA_INLINE void mse_elementwise(const thread Args& args, Thread t) {
   for (int vector = 0; vector < kVectors && start_of(t, vector) < args.count; ++vector) {
@@ -46,7 +48,8 @@ UA_INLINE void mse_elementwise(const thread Args& args, Thread t) {
     const float4 error = load_at(args.pred, start, args.count) - load_at(args.target, start, args.count);
     float4 factor = error;
     if (kBackward) {
-      factor = args.scale * (args.dloss_step ? load_at(args.dloss, start, args.count) : float4(float(*args.dloss.data)));
+      factor = args.is_reduced ? float4(float(*args.dloss.data)) : load_at(args.dloss, start, args.count);
+      factor *= args.scale;
     }
     store4(args.result.at(start), args.result.strides[0], args.count - start, error * factor);
   }

@@ -19,7 +19,8 @@ UA_INLINE ulong turns_of(const device float* radians, int pair) {
   const uint bits = as_type<uint>(radians[pair]);
   const ulong significand = (bits & 0x7fffffu) | 0x800000u;
   const int exponent = int(bits >> 23 & 0xffu) - 126;  // radians = significand / 2^24 * 2^exponent
-  const ulong scaled = (significand * (kTurnsPerRadian >> 32) << 8) + (significand * (kTurnsPerRadian & 0xfffffffful) >> 24);
+  const ulong high = significand * (kTurnsPerRadian >> 32), low = significand * (kTurnsPerRadian & 0xfffffffful);
+  const ulong scaled = (high << 8) + (low >> 24);
   const ulong turns = abs(exponent) > 63 ? 0ul : exponent < 0 ? scaled >> -exponent : scaled << exponent;
   return bits >> 31 ? 0ul - turns : turns;
 }

@@ -44,7 +44,8 @@ struct Place {
 
   template <class Element>
   UA_INLINE void store(View<Element> array, long position, float4 values) const thread {
-    if (position < end) store4(array.at(outer, position, column), array.strides[kColumns ? 2 : 1], count(position), values);
+    if (position >= end) return;
+    store4(array.at(outer, position, column), array.strides[kColumns ? 2 : 1], count(position), values);
   }
 
   UA_INLINE long count(long position) const thread { return kColumns ? columns : end - position; }

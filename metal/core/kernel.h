@@ -11,9 +11,9 @@
 #define UA_INLINE inline __attribute__((always_inline))
 #define UA_UNROLL _Pragma("clang loop unroll(full)")
 
-namespace ua {
-
 using namespace metal;
+
+namespace ua {
 
 constant constexpr int kLanes = 32;  // threads in a SIMD group
 

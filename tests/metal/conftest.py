@@ -1,6 +1,7 @@
 import pytest
 
 from tests import metal_standin
+from tests.conformance import targets
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -10,3 +11,10 @@ def metal():
         pytest.importorskip(module)
     with metal_standin.installed():
         yield
+
+
+@pytest.fixture(params=["metal-mlx", "metal-torch"])
+def metal_target(request):
+    """A target of the conformance suite for each launcher."""
+    with targets.opened(request.param) as target:
+        yield target

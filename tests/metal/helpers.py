@@ -1,3 +1,7 @@
+import io
+import re
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,7 +13,7 @@ TOLERANCE = {"float32": 2e-6, "float16": 6e-4, "bfloat16": 5e-3}
 
 
 def normal(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
 
 
 def assert_close(got, want, slack=1):
@@ -17,3 +21,18 @@ def assert_close(got, want, slack=1):
     got, want = np.asarray(got), np.asarray(want, np.float64)
     assert got.shape == want.shape
     assert np.linalg.norm(got.astype(np.float64) - want) <= slack * TOLERANCE[got.dtype.name] * np.linalg.norm(want)
+
+
+def from_mlx(x):
+    import mlx.core as mx
+
+    return np.array(x.astype(mx.float32)).astype(ml_dtypes.bfloat16) if x.dtype == mx.bfloat16 else np.array(x)
+
+
+def graph_of(*arrays):
+    """The names of the MLX primitives that have yet to run before these arrays have values."""
+    import mlx.core as mx
+
+    dot = io.StringIO()
+    mx.export_to_dot(dot, *arrays)
+    return re.findall(r'label ?="(\w+)"', dot.getvalue())

@@ -4,9 +4,11 @@ It replaces `mx.fast.metal_kernel`, `torch.mps.compile_shader` and the detection
 """
 
 import contextlib
+import platform
 import sys
 from collections.abc import Iterator
-from unittest import mock
+from importlib.util import find_spec
+from unittest import SkipTest, mock
 
 from unified_attn.backends.metal import device
 from unified_attn.dispatch import clear_plans
@@ -24,33 +26,24 @@ def installed() -> Iterator[None]:
 
     On a Mac it does nothing, and the real GPU is used.
     """
-    if ON_A_MAC:
+    with contextlib.ExitStack() as stack:
+        if not ON_A_MAC:
+            for owner, name, replacement in _replacements():
+                stack.enter_context(mock.patch.object(owner, name, replacement))
+            clear_plans()
+            stack.callback(clear_plans)
         yield
-        return
+
+
+def _replacements() -> Iterator[tuple[object, str, object]]:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise SkipTest("the Metal stand-in runs only on x86-64 Linux")
     from . import mlx_front
 
-    with (
-        mock.patch.object(mlx_front.mx.fast, "metal_kernel", mlx_front.metal_kernel),
-        mock.patch.object(device, "mlx_has_gpu", lambda: True),
-        mock.patch.object(device, "torch_device", _torch_device),
-        _torch_patches,
-    ):
-        clear_plans()
-        try:
-            yield
-        finally:
-            clear_plans()
+    yield mlx_front.mx.fast, "metal_kernel", mlx_front.metal_kernel
+    yield device, "mlx_has_gpu", lambda: True
+    if find_spec("torch"):
+        from . import torch_front
 
-
-_torch_patches = contextlib.ExitStack()
-
-
-def _torch_device():
-    """PyTorch takes seconds to import, so its part goes in only when the backend first asks for its device."""
-    import torch
-
-    from .torch_front import ShaderLibrary
-
-    if torch.mps.compile_shader is not ShaderLibrary:
-        _torch_patches.enter_context(mock.patch.object(torch.mps, "compile_shader", ShaderLibrary))
-    return torch.device("cpu")
+        yield torch_front.torch.mps, "compile_shader", torch_front.ShaderLibrary
+        yield device, "torch_device", lambda: torch_front.torch.device("cpu")

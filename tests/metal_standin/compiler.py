@@ -102,7 +102,7 @@ def _as_cpp(source: str) -> str:
 
     variable = r"((?:^|[;{])[ \t]*)threadgroup\s+([\w:<>, ]+?)\s+(\w+)\s*((?:\[[^\];]+\])*)\s*;"
     source = re.sub(variable, allocate, source, flags=re.MULTILINE)
-    return re.sub(r"^template \[\[host_name.*$|^kernel(?= void)", "", source, flags=re.MULTILINE)
+    return re.sub(r"^template \[\[host_name.*$|\bkernel(?= void)", "", source, flags=re.MULTILINE)
 
 
 def _write_mlx_overrides(folder: Path) -> None:

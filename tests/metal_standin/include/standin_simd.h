@@ -17,8 +17,10 @@ template <class T> const Lanes* share(T value, Site site) {
 // A lane that is not there reads as all ones, which is a NaN.
 template <class T> T value_of(const Lanes* lanes, uint lane) {
   T value;
-  if (lane < 32 && (lanes->active >> lane & 1)) __builtin_memcpy(&value, lanes->values[lane], sizeof value);
-  else __builtin_memset(&value, 255, sizeof value);
+  if (lane < 32 && (lanes->active >> lane & 1))
+    __builtin_memcpy(&value, lanes->values[lane], sizeof value);
+  else
+    __builtin_memset(&value, 255, sizeof value);
   return value;
 }
 
@@ -31,11 +33,11 @@ constexpr mem_flags operator|(mem_flags a, mem_flags b) { return mem_flags(int(a
 inline void threadgroup_barrier(mem_flags flags, STANDIN_SITE) { standin_threadgroup_barrier(int(flags), site); }
 inline void simdgroup_barrier(mem_flags flags, STANDIN_SITE) { standin_simdgroup_barrier(int(flags), site); }
 
-#define STANDIN_SHUFFLE(NAME, SOURCE)                             \
-  template <class T> T NAME(T value, ushort n, STANDIN_SITE) {    \
-    const standin::Lanes* lanes = standin::share(value, site);    \
-    const uint lane = lanes->caller;                              \
-    return standin::value_of<T>(lanes, SOURCE);                   \
+#define STANDIN_SHUFFLE(NAME, SOURCE)                          \
+  template <class T> T NAME(T value, ushort n, STANDIN_SITE) { \
+    const standin::Lanes* lanes = standin::share(value, site); \
+    const uint lane = lanes->caller;                           \
+    return standin::value_of<T>(lanes, SOURCE);                \
   }
 STANDIN_SHUFFLE(simd_shuffle, n)
 STANDIN_SHUFFLE(simd_broadcast, n)
@@ -47,16 +49,16 @@ STANDIN_SHUFFLE(simd_shuffle_up, lane >= n ? lane - n : lane)
 template <class T> T simd_shuffle_and_fill_up(T, T, ushort);
 template <class T> T simd_prefix_inclusive_sum(T);
 
-#define STANDIN_REDUCTION(NAME, COMBINED)                                \
-  template <class T> T NAME(T value, STANDIN_SITE) {                     \
-    const standin::Lanes* lanes = standin::share(value, site);           \
-    uint rest = lanes->active;                                           \
-    T a = *(const T*)lanes->values[__builtin_ctz(rest)];                 \
-    while (rest &= rest - 1) {                                           \
-      const T b = *(const T*)lanes->values[__builtin_ctz(rest)];         \
-      a = COMBINED;                                                      \
-    }                                                                    \
-    return a;                                                            \
+#define STANDIN_REDUCTION(NAME, COMBINED)                        \
+  template <class T> T NAME(T value, STANDIN_SITE) {             \
+    const standin::Lanes* lanes = standin::share(value, site);   \
+    uint rest = lanes->active;                                   \
+    T a = *(const T*)lanes->values[__builtin_ctz(rest)];         \
+    while (rest &= rest - 1) {                                   \
+      const T b = *(const T*)lanes->values[__builtin_ctz(rest)]; \
+      a = COMBINED;                                              \
+    }                                                            \
+    return a;                                                    \
   }
 STANDIN_REDUCTION(simd_sum, a + b)
 STANDIN_REDUCTION(simd_max, max(a, b))
@@ -73,21 +75,22 @@ using simdgroup_float8x8 = simdgroup_matrix<float, 8>;
 using simdgroup_half8x8 = simdgroup_matrix<half, 8>;
 using simdgroup_bfloat8x8 = simdgroup_matrix<bfloat, 8>;
 
-template <class T, int Rows, int Columns = Rows> simdgroup_matrix<T, Rows, Columns> make_filled_simdgroup_matrix(T value) {
+template <class T, int Rows, int Columns = Rows>
+simdgroup_matrix<T, Rows, Columns> make_filled_simdgroup_matrix(T value) {
   return {vec<T, 2>(value)};
 }
 
-#define STANDIN_MATRIX_MOVE(NAME, MATRIX, SPACE, MOVE)                                                             \
-  template <class T>                                                                                               \
-  __attribute__((noinline)) void NAME(simdgroup_matrix<T, 8> MATRIX, SPACE T* memory, ulong stride = 8,            \
-                                      ulong2 origin = 0, bool transposed = false, STANDIN_SITE) {                  \
-    memory += origin.y * stride + origin.x;                                                                        \
-    const uint lane = standin_matrix_access(ulong(memory), stride, site);                                          \
-    for (uint i = 0; i < 2; ++i) {                                                                                 \
-      const uint row = standin::row(lane), column = standin::column(lane) + i;                                     \
-      SPACE T& element = memory[transposed ? column * stride + row : row * stride + column];                       \
-      MOVE;                                                                                                        \
-    }                                                                                                              \
+#define STANDIN_MATRIX_MOVE(NAME, MATRIX, SPACE, MOVE)                                                  \
+  template <class T>                                                                                    \
+  __attribute__((noinline)) void NAME(simdgroup_matrix<T, 8> MATRIX, SPACE T* memory, ulong stride = 8, \
+                                      ulong2 origin = 0, bool transposed = false, STANDIN_SITE) {       \
+    memory += origin.y * stride + origin.x;                                                             \
+    const uint lane = standin_matrix_access(ulong(memory), stride, site);                               \
+    for (uint i = 0; i < 2; ++i) {                                                                      \
+      const uint row = standin::row(lane), column = standin::column(lane) + i;                          \
+      SPACE T& element = memory[transposed ? column * stride + row : row * stride + column];            \
+      MOVE;                                                                                             \
+    }                                                                                                   \
   }
 STANDIN_MATRIX_MOVE(simdgroup_load, &matrix, const device, matrix.standin_pair[i] = element)
 STANDIN_MATRIX_MOVE(simdgroup_load, &matrix, const threadgroup, matrix.standin_pair[i] = element)
@@ -97,7 +100,8 @@ STANDIN_MATRIX_MOVE(simdgroup_store, matrix, threadgroup, element = matrix.stand
 template <class D, class A, class B, class C>
 void simdgroup_multiply_accumulate(simdgroup_matrix<D, 8>& d, simdgroup_matrix<A, 8> a, simdgroup_matrix<B, 8> b,
                                    simdgroup_matrix<C, 8> c, STANDIN_SITE) {
-  const float2 sum = standin_multiply_accumulate(float2(a.standin_pair), float2(b.standin_pair), float2(c.standin_pair), site);
+  const float2 sum =
+      standin_multiply_accumulate(float2(a.standin_pair), float2(b.standin_pair), float2(c.standin_pair), site);
   d.standin_pair = __builtin_convertvector(sum, vec<D, 2>);
 }
 

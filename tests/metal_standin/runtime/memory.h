@@ -28,7 +28,8 @@ struct Mark {
 
   static Mark now(Clock clock, int line) {
     const uint thread = current->index;
-    return {threadgroup_number, threadgroup_clocks[clock], simdgroups[thread / 32].clocks[clock], ushort(thread), ushort(line)};
+    return {threadgroup_number, threadgroup_clocks[clock], simdgroups[thread / 32].clocks[clock], ushort(thread),
+            ushort(line)};
   }
 
   bool same_simdgroup(const Mark& other) const {
@@ -93,13 +94,16 @@ ulong threadgroup_variable(int id, ulong bytes, int item_bytes, const char* name
     Cell& cell = region.cells[i];
     if (shared && cell.write.threadgroup != threadgroup_number) cell = {};  // left by an earlier threadgroup
     if (!cell.write.happened_before(fenced))
-      fail(site, "race on byte %ld of %s: no barrier since the write at line %d", i << shift, region.name, cell.write.line);
+      fail(site, "race on byte %ld of %s: no barrier since the write at line %d", i << shift, region.name,
+           cell.write.line);
     if (write) {
       if (!cell.read.happened_before(met))
-        fail(site, "race on byte %ld of %s: no barrier since the read at line %d", i << shift, region.name, cell.read.line);
+        fail(site, "race on byte %ld of %s: no barrier since the read at line %d", i << shift, region.name,
+             cell.read.line);
       cell = {fenced, {}};
     } else {
-      if (!cell.write.threadgroup && !region.initialised) fail(site, "uninitialised read of byte %ld of %s", i << shift, region.name);
+      if (!cell.write.threadgroup && !region.initialised)
+        fail(site, "uninitialised read of byte %ld of %s", i << shift, region.name);
       Mark read = met;
       if (!cell.read.happened_before(met)) read.absorb(cell.read);
       cell.read = read;
@@ -115,9 +119,12 @@ ulong threadgroup_variable(int id, ulong bytes, int item_bytes, const char* name
   const long offset = address - address_of(index);
   if (offset < region.begin || offset + bytes > region.end)
     fail(site, "out of bounds: byte %ld of %s, which ends at %ld", offset, region.name, region.end);
-  if (address & (alignment - 1)) fail(site, "misaligned: byte %ld of %s, taken to be a multiple of %lu", offset, region.name, alignment);
-  if (region.writable) check_order(region, offset, bytes, write, site);
-  else if (write) fail(site, "write to the input %s", region.name);
+  if (address & (alignment - 1))
+    fail(site, "misaligned: byte %ld of %s, taken to be a multiple of %lu", offset, region.name, alignment);
+  if (region.writable)
+    check_order(region, offset, bytes, write, site);
+  else if (write)
+    fail(site, "write to the input %s", region.name);
   return region.data + offset;
 }
 
@@ -126,7 +133,8 @@ void release_regions() {
   for (Region* region = regions; region < regions + region_count; ++region) {
     if (region->writable && !region->initialised && region->space == kDevice)
       for (long i = 0; i < (region->end - region->begin) / region->item_bytes && !*error; ++i)
-        if (!region->cells[i].write.threadgroup) snprintf(error, sizeof error, "%s[%ld] was never written", region->name, i);
+        if (!region->cells[i].write.threadgroup)
+          snprintf(error, sizeof error, "%s[%ld] was never written", region->name, i);
     free(region->cells);
   }
   region_count = 0;

@@ -61,7 +61,8 @@ extern "C" void standin_record(Evaluate evaluate, const char* call, mx::array** 
     shapes.push_back(outputs[i]->shape());
     dtypes.push_back(outputs[i]->dtype());
   }
-  const auto results = mx::array::make_arrays(shapes, dtypes, std::make_shared<PythonKernel>(evaluate, call), arguments);
+  const auto results =
+      mx::array::make_arrays(shapes, dtypes, std::make_shared<PythonKernel>(evaluate, call), arguments);
   for (int i = 0; i < output_count; ++i) *outputs[i] = results[i];
 }
 

@@ -49,14 +49,17 @@ struct Dispatch {
 const Dispatch* running;
 Argument values[kMaxParameters];  // the attributes, then the buffers
 
-Argument position(ulong index, Argument size) { return {index % size.x, index / size.x % size.y, index / size.x / size.y}; }
+Argument position(ulong index, Argument size) {
+  return {index % size.x, index / size.x % size.y, index / size.x / size.y};
+}
 
 void thread_main() {
   const uint index = current->index;
   const Argument local = position(index, values[kThreadsPerThreadgroup]), group = values[kThreadgroupPositionInGrid];
   const uint* size = running->threadgroup;
   values[kThreadPositionInThreadgroup] = local;
-  values[kThreadPositionInGrid] = {group.x * size[0] + local.x, group.y * size[1] + local.y, group.z * size[2] + local.z};
+  values[kThreadPositionInGrid] = {group.x * size[0] + local.x, group.y * size[1] + local.y,
+                                   group.z * size[2] + local.z};
   values[kThreadIndexInThreadgroup] = {index};
   values[kThreadIndexInSimdgroup] = {index % 32};
   values[kSimdgroupIndexInThreadgroup] = {index / 32};
@@ -137,7 +140,8 @@ Pair standin_multiply_accumulate(Pair a, Pair b, Pair c, Site site) {
 uint standin_matrix_access(ulong address, ulong stride, Site site) {
   const Lanes& lanes = meet(Wait::kMatrixAccess, Argument{address, stride}, site);
   const auto& first = *(const Argument*)lanes.values[0];
-  if (first.x != address || first.y != stride) fail(site, "divergent matrix operation: %s", "the lanes give different addresses");
+  if (first.x != address || first.y != stride)
+    fail(site, "divergent matrix operation: %s", "the lanes give different addresses");
   return lanes.caller;
 }
 
@@ -149,8 +153,10 @@ void standin_threadgroup_barrier(int flags, Site site) {
 }
 
 // What clang's checks for undefined behaviour call.
-#define UNDEFINED(NAME, MESSAGE) \
-  void __ubsan_handle_##NAME##_minimal_abort() { fail(current->site.file ? current->site : Site{"start", 0}, "%s, somewhere after", MESSAGE); }
+#define UNDEFINED(NAME, MESSAGE)                                                                 \
+  void __ubsan_handle_##NAME##_minimal_abort() {                                                 \
+    fail(current->site.file ? current->site : Site{"start", 0}, "%s, somewhere after", MESSAGE); \
+  }
 UNDEFINED(out_of_bounds, "out of bounds: an index into an array")
 UNDEFINED(add_overflow, "signed overflow in a sum")
 UNDEFINED(sub_overflow, "signed overflow in a difference")
@@ -161,6 +167,7 @@ UNDEFINED(divrem_overflow, "integer division by zero")
 // float to bfloat, to the nearest even. clang expects its own runtime library to have this.
 __bf16 __truncsfbf2(float value) {
   const uint bits = __builtin_bit_cast(uint, value);
-  return __builtin_bit_cast(__bf16, ushort(value != value ? bits >> 16 | 64 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+  return __builtin_bit_cast(__bf16,
+                            ushort(value != value ? bits >> 16 | 64 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
 }

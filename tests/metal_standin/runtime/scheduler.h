@@ -106,7 +106,8 @@ void multiply_accumulate(Lanes& lanes) {
 #pragma unroll
     for (uint i = 0; i < 8; ++i) c.rows[i] = __builtin_elementwise_fma(Row(a.rows[i][k]), b.rows[k], c.rows[i]);
 #pragma unroll
-  for (uint lane = 0; lane < 32; ++lane) ((MatrixOperands*)lanes.values[lane])->c = c.pairs[row(lane)][column(lane) / 2];
+  for (uint lane = 0; lane < 32; ++lane)
+    ((MatrixOperands*)lanes.values[lane])->c = c.pairs[row(lane)][column(lane) / 2];
 }
 
 bool same_place(const Fiber& a, const Fiber& b) { return a.wait == b.wait && a.site.line == b.site.line; }
@@ -129,8 +130,10 @@ void run_simdgroup(SimdGroup& group, Fiber* lanes, uint count) {
       const Fiber* leader = nullptr;
       for (uint lane = 0; lane < count; ++lane) {
         const Fiber& fiber = lanes[lane];
-        if (fiber.wait == Wait::kFinished) active &= ~(1u << lane);
-        else if (!leader) leader = &fiber;
+        if (fiber.wait == Wait::kFinished)
+          active &= ~(1u << lane);
+        else if (!leader)
+          leader = &fiber;
         else if (!same_place(fiber, *leader))
           return report(fiber, fiber.site, "divergent barrier or SIMD-group function: thread %u is at line %d",
                         leader->index, leader->site.line);
@@ -141,9 +144,11 @@ void run_simdgroup(SimdGroup& group, Fiber* lanes, uint count) {
       shared.active = active;
       ++group.clocks[kAnyMeeting];
       if (leader->wait == Wait::kSimdBarrier) {
-        ++group.clocks[kDeviceFence], ++group.clocks[kThreadgroupFence];  // whatever its flags: MLX's kernels rely on that
+        ++group.clocks[kDeviceFence],
+            ++group.clocks[kThreadgroupFence];  // whatever its flags: MLX's kernels rely on that
       } else if (leader->wait != Wait::kShare) {
-        if (active != ~0u) return report(*leader, leader->site, "divergent matrix operation: %s", "it needs all 32 lanes");
+        if (active != ~0u)
+          return report(*leader, leader->site, "divergent matrix operation: %s", "it needs all 32 lanes");
         if (leader->wait == Wait::kMultiply) multiply_accumulate(shared);
       }
       if (active != ran) break;
@@ -169,7 +174,8 @@ void run_threadgroup(uint threads, void (*thread_main)()) {
     while (leader < fibers + threads && leader->wait != Wait::kBarrier) ++leader;
     if (*error || leader == fibers + threads) return;
     for (uint i = 0; i < threads; ++i)
-      if (!same_place(fibers[i], *leader)) return report(fibers[i], leader->site, "divergent barrier: %s", "not reached");
+      if (!same_place(fibers[i], *leader))
+        return report(fibers[i], leader->site, "divergent barrier: %s", "not reached");
     ++threadgroup_clocks[kAnyMeeting];
     threadgroup_clocks[kDeviceFence] += leader->flags & 1;
     threadgroup_clocks[kThreadgroupFence] += leader->flags >> 1 & 1;

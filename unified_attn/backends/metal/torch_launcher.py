@@ -44,8 +44,14 @@ def run(dispatch: Dispatch) -> list[torch.Tensor]:
 
 def _contiguous(array: Any) -> torch.Tensor:
     if isinstance(array, np.ndarray):
-        return torch.tensor(array).to(device.torch_device(), non_blocking=True)
-    return torch.Tensor.contiguous(array)
+        return _table(array.tobytes(), array.dtype)
+    return array.contiguous()
+
+
+@functools.lru_cache(maxsize=64)
+def _table(contents: bytes, dtype: np.dtype[Any]) -> torch.Tensor:
+    """An upload waits for the GPU, so a table from the host is uploaded once."""
+    return torch.tensor(np.frombuffer(contents, dtype), device=device.torch_device())
 
 
 def _allocate(output: Output, *, zeroed: bool) -> torch.Tensor:

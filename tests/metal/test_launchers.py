@@ -1,0 +1,121 @@
+"""What the launchers promise: views are read in place, new lengths compile nothing, and float64 is refused."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import unified_attn as ua
+from tests.metal_standin import ON_A_MAC, dispatch
+from unified_attn.backends.metal import mlx_launcher
+
+from .helpers import assert_close, graph_of, normal, standin_only
+
+ROOT = Path(__file__).parents[2]
+VIEWS = {"Slice", "Transpose", "Broadcast", "ExpandDims", "Squeeze", "StopGradient", "CustomTransforms"}
+
+
+def decode_step(ops, x, cache, length):
+    q = ops.rope(x, offset=length - 1)
+    out = ops.attention(q, cache[0, :, :, :length], cache[1, :, :, :length], causal=True)
+    return (
+        out,
+        ops.softmax(cache[0, 0, 0, :length, 0]),
+        ops.mse_loss(cache[0, 0, 0, :length, 0], cache[1, 0, 0, :length, 1]),
+    )
+
+
+def test_a_growing_length_compiles_nothing_new():
+    x, cache = normal((1, 4, 1, 32)), normal((2, 1, 2, 200, 32), seed=1)
+    decode_step(ua, mx.array(x), mx.array(cache), 1)
+    compiled = mlx_launcher.compiled.cache_info().misses
+    for length in (2, 7, 8, 9, 33, 64, 65, 199):
+        for got, want in zip(
+            decode_step(ua, mx.array(x), mx.array(cache), length), decode_step(ua.oracle, x, cache, length), strict=True
+        ):
+            assert_close(got, want)
+    assert mlx_launcher.compiled.cache_info().misses == compiled
+
+
+@standin_only
+def test_mlx_writes_one_shader_for_arrays_on_both_sides_of_eight_elements(monkeypatch):
+    shaders = []
+    monkeypatch.setattr(dispatch, "observers", [shaders.append])
+    for length in (1, 7, 8):
+        x = normal((length,))
+        assert_close(ua.softmax(mx.array(x)), ua.oracle.softmax(x))
+    assert len(shaders) == 3
+    assert len(set(shaders)) == 1
+
+
+def test_mlx_views_reach_the_kernels_without_a_copy():
+    fused, cache = mx.array(normal((1, 5, 8, 32))), mx.array(normal((2, 1, 2, 64, 32), seed=1))
+    q, k, v = fused[:, :, 2:6].swapaxes(1, 2), cache[0, :, :, :40], cache[1, :, :, :40]
+    mx.eval(q, k, v)
+    for result in (ua.attention(q, k, v), ua.rope(q)):
+        assert set(graph_of(result)) - VIEWS == {"CustomKernel"}
+
+
+def test_pytorch_views_reach_the_kernels_without_a_copy_or_a_sync():
+    torch = pytest.importorskip("torch")
+    device = "mps" if ON_A_MAC else "cpu"
+    fused, cache = (torch.tensor(normal(shape), device=device) for shape in [(1, 5, 8, 32), (2, 1, 2, 64, 32)])
+    q, k, v = fused[:, :, 2:6].transpose(1, 2), cache[0, :, :, :40], cache[1, :, :, :40]
+    calls = [
+        lambda: ua.attention(q, k, v, backend="metal"),
+        lambda: ua.rope(q, out=q, backend="metal"),
+        lambda: ua.softmax(k[0, 0], backend="metal"),
+        lambda: ua.mse_loss(k[0, 0], v[0, 0], backend="metal"),
+    ]
+    for call in calls:
+        call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for call in calls:
+            call()
+    operators = {event.name for event in profile.events()}
+    assert "aten::empty_strided" in operators
+    assert not operators & {"aten::copy_", "aten::clone", "aten::_to_copy", "aten::item"}
+
+
+@pytest.mark.parametrize("upload", [np.asarray, lambda x: mx.array(x, mx.float64)], ids=["numpy", "mlx"])
+@pytest.mark.parametrize(("op", "count"), [(ua.softmax, 1), (ua.rope, 1), (ua.mse_loss, 2), (ua.attention, 3)])
+def test_float64_is_refused_with_what_would_work(upload, op, count):
+    arrays = [upload(normal((4, 8), np.float64))] * count
+    with pytest.raises(ua.UnsupportedError, match=r"float64.*use float32.*backend='cpu'"):
+        op(*arrays, backend="metal")
+    assert op(*arrays, backend="cpu").dtype == arrays[0].dtype
+
+
+def test_numpy_float64_goes_to_another_backend_unless_metal_was_asked_for():
+    assert ua.plan(ua.softmax, np.zeros(3)).backend != "metal"
+    assert ua.plan(ua.softmax, mx.zeros(3)).backend == "metal"
+
+
+def run_python(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
+
+
+def test_the_command_runs_a_script_with_its_arguments(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, numpy, unified_attn as ua\n"
+        "print(ua.softmax(numpy.zeros(int(sys.argv[1]), 'float32'), backend='metal').tolist())\n"
+        "sys.exit(3)\n"
+    )
+    result = run_python("-m", "tests.metal_standin", script, "4")
+    assert (result.returncode, result.stdout) == (3, "[0.25, 0.25, 0.25, 0.25]\n")
+
+
+@standin_only
+def test_the_standin_undoes_itself():
+    program = """
+import mlx.core as mx, unified_attn as ua
+from tests.metal_standin import installed
+with installed():
+    print(ua.plan(ua.softmax, mx.ones(3)).backend, ua.softmax(mx.ones(1)).item())
+print(ua.plan(ua.softmax, mx.ones(3)).backend, ua.softmax(mx.ones(1)).item(), "metal" in ua.available_backends())
+"""
+    assert run_python("-c", program).stdout == "metal 1.0\ncpu 1.0 False\n"
