@@ -47,6 +47,8 @@ MISTAKES = {
         ({"num_heads": 3}, ValueError, "num_heads 3 8"),
         ({"num_heads": 2.5}, TypeError, "num_heads integer 2.5"),
         ({"scale": float("nan")}, ValueError, "scale finite nan"),
+        ({"scale": 1e300}, ValueError, "scale float32 1e+300"),
+        ({"softcap": 1e-50}, ValueError, "softcap float32 1e-50"),
         ({"scale": "1"}, TypeError, "scale number '1'"),
         ({"causal": "no"}, TypeError, "causal False 'no'"),
         ({"q_offset": [1, 2, 3]}, ValueError, "q_offset (2,) (3,)"),

@@ -116,10 +116,7 @@ class MLX(NumPy):
         return np.array(x)
 
     def view(self, buffer, offset, shape, strides):
-        forward = [abs(s) for s in strides]
-        start = offset + sum(s * (n - 1) for s, n in zip(strides, shape, strict=True) if s < 0)
-        flips = tuple(slice(None, None, -1 if s < 0 else 1) for s in strides)
-        return self.xp.as_strided(buffer, shape, forward, start)[flips]
+        return self.xp.as_strided(buffer, shape, strides, offset)
 
     def release_memory(self):
         self.xp.clear_cache()

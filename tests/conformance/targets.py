@@ -1,7 +1,7 @@
 """A target is a backend, the array library that calls it and, on CUDA, the attention path that is forced."""
 
 import contextlib
-import functools
+import importlib
 import os
 import sys
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import unified_attn as ua
 from unified_attn import dispatch
+from unified_attn.backends import backend_named
 
 from . import libraries
 
@@ -64,19 +64,34 @@ class Target:
     def serves(self, dtype):
         return self.backend != "metal" or dtype != np.float64
 
+    def kernels_built(self):
+        if self.backend == "cpu":
+            pytest.skip("the cpu backend compiles nothing")
+        module, cache = {"cuda": ("cuda.driver", "_loaded"), "metal": ("metal.mlx_launcher", "compiled")}[self.backend]
+        return getattr(importlib.import_module(f"unified_attn.backends.{module}"), cache).cache_info().misses
+
     def put(self, x):
         """The library's array with the values, strides and offset of the NumPy view `x`."""
-        if self.backend == "metal" and x.dtype == np.float64:
+        return self._put(x)[0]
+
+    def _put(self, x):
+        """Also returns the buffer that the array is a view of."""
+        if not self.serves(x.dtype):
             pytest.skip("Metal has no float64")
         root = x
         while isinstance(root.base, np.ndarray):
             root = root.base
-        reversed_ = any(stride < 0 for stride in x.strides) and not self.library.takes_negative_strides
-        if (x.flags.c_contiguous and x.size == root.size) or x.size == 0 or reversed_:
-            return self.library.upload(np.array(x, order="C"))
+        is_reversed = min(x.strides, default=0) < 0
+        is_whole = x.flags.c_contiguous and x.size == root.size
+        if is_whole or x.size == 0 or (is_reversed and not self.library.takes_negative_strides):
+            array = self.library.upload(np.array(x, order="C"))
+            return array, array
+        flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in x.strides)
+        x = x[(*flips, ...)]
         buffer = self.library.upload(root.ravel(order="K").view(x.dtype))
         strides = tuple(stride // x.itemsize for stride in x.strides)
-        return self.library.view(buffer, (address(x) - address(root)) // x.itemsize, x.shape, strides)
+        view = self.library.view(buffer, (address(x) - address(root)) // x.itemsize, x.shape, strides)
+        return view[flips] if is_reversed else view, buffer
 
     def get(self, result):
         if result is None:
@@ -96,8 +111,8 @@ class Target:
                 return [put(item) for item in x]
             if not isinstance(x, np.ndarray):
                 return x
-            array = self.put(x)
-            inputs.append((array, self.library.download(array).tobytes()))
+            array, buffer = self._put(x)
+            inputs.append((buffer, self.library.download(buffer).tobytes()))
             return array
 
         args, options = [put(x) for x in args], {name: put(x) for name, x in options.items()}
@@ -116,15 +131,6 @@ def load_library(spec):
     if not getattr(library.xp, device).is_available():
         pytest.skip(f"this PyTorch has no {device} device")
     return library
-
-
-@functools.cache
-def why_absent(backend):
-    try:
-        ua.plan(ua.softmax, np.zeros(1, np.float32), backend=backend)
-    except ua.BackendUnavailableError as error:
-        return str(error)
-    return None
 
 
 @contextlib.contextmanager
@@ -148,7 +154,7 @@ def opened(name):
             from tests import metal_standin
 
             stack.enter_context(metal_standin.installed())
-        if reason := why_absent(spec.backend):
+        if reason := backend_named(spec.backend).absence():
             pytest.skip(reason)
         pytest.importorskip(spec.library, reason=f"{spec.library} is not installed")
         if spec.cuda_path:

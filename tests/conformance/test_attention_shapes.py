@@ -103,6 +103,15 @@ def test_decoding(target, shape):
     check_attention(target, *shape.arrays(FLOAT16), causal=True)
 
 
+def test_a_growing_cache_does_not_compile_at_each_step(target):
+    arrays = one_head(1, 400).arrays(FLOAT16)[:3]
+    (q, k, v), before = map(target.put, arrays), target.kernels_built()
+    for length in range(1, 401):
+        out = ua.attention(q, k[:, :, :length], v[:, :, :length], causal=True, backend=target.backend)
+    assert_close(target.get(out), oracle.attention(*arrays), FORWARD[FLOAT16])
+    assert target.kernels_built() - before <= 4
+
+
 def test_few_queries_against_many_keys(target):
     check_attention(target, *one_head(50, 1500).arrays(FLOAT16))
 

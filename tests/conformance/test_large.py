@@ -143,13 +143,11 @@ def test_many_repeats_give_the_same_bits(target, names):
         gradients = ua.attention_backward(
             dout, q, k, v, out, lse, backend=target.backend, **options, **backward_options
         )
-        return [x for x in (out, lse, *gradients) if x is not None]
+        return target.get((out, lse, *gradients))
 
     first = run()
     for _ in range(2 if target.backend == "cpu" else 100):
-        for again, expected in zip(run(), first, strict=True):
-            if not (again == expected).all():  # compared on the device, and fetched only to show a difference
-                assert_same_bits(target.get(again), target.get(expected))
+        assert_same_bits(run(), first)
 
 
 @pytest.mark.usefixtures("roomy")

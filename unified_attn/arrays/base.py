@@ -160,4 +160,5 @@ def signature_of(x: Any) -> Hashable:
     if library.name != "numpy":
         return library, library.spec(x)
     array = np.asarray(x)
-    return type(x), array.shape, array.strides, array.dtype
+    signature: tuple[Any, ...] = type(x), array.shape, array.strides, array.dtype
+    return signature

@@ -1,6 +1,5 @@
 """Checks of the options that are plain Python values."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -14,18 +13,19 @@ def integer(name: str, value: Any) -> int:
     return int(value)
 
 
-def real(name: str, value: Any) -> float:
+def real(name: str, value: Any, dtype: str = "float64") -> float:
+    """`dtype` is the type in which kernels will hold it."""
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, got {value!r}")
+    if not abs(value if isinstance(value, int) else float(value)) <= float(np.finfo(dtype).max):
+        raise ValueError(f"{name} must be finite in {dtype}, got {value!r}")
     return float(value)
 
 
-def positive(name: str, value: Any) -> float:
-    number = real(name, value)
-    if number <= 0:
-        raise ValueError(f"{name} must be positive, got {value!r}")
+def positive(name: str, value: Any, dtype: str = "float64") -> float:
+    number = real(name, value, dtype)
+    if number < float(np.finfo(dtype).tiny):
+        raise ValueError(f"{name} must be positive in {dtype}, got {value!r}")
     return number
 
 
