@@ -1,0 +1,105 @@
+"""RoPE on CUDA (`cuda/rope.cu`)."""
+
+import ctypes
+import math
+from ctypes import c_int32, c_int64, c_uint64
+from typing import TYPE_CHECKING, Any
+
+from ...angles import turns_of_base
+from ...arrays import Library
+from ...dtypes import accumulator
+from ...problems import SCALAR, RopeOperands, RopeProblem, Spec, dense_strides
+from ..base import Launch
+from .attention.params import Strided
+from .attention.passes import ceil_div
+from .compiler import Module
+from .device import Device
+from .packets import packet_width, strides_of
+
+if TYPE_CHECKING:
+    from .driver import Gpu
+
+_THREADS = 256
+_PACKETS_IN_FLIGHT = 4
+_HEADS_PER_THREAD = 8
+_BASE_PAIRS = 128  # half of the 4 KB that a launch can carry. A wider rotation takes several launches
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        *((name, Strided) for name in ("x", "out", "cos", "sin")),
+        *((name, c_uint64) for name in ("freqs", "positions", "offsets")),
+        *((name, c_int64) for name in ("offset", "position_batch_stride", "batch", "heads", "tokens", "groups")),
+        *((name, c_int32) for name in ("rotary_dim", "backward", "token_major")),
+    )
+
+
+def _groups(heads: int, chunks: int, in_flight: int, device: Device) -> int:
+    """Groups of heads. Large ones share the cost of their angles, but a small call needs threads to fill the GPU."""
+    to_fill = ceil_div(2048 * device.sms, chunks)
+    return max(ceil_div(heads, _HEADS_PER_THREAD), min(ceil_div(heads, in_flight), to_fill))
+
+
+def prepare(problem: RopeProblem, library: Library, gpu: "Gpu") -> Launch:
+    specs, pairs = problem.operands, problem.rotary_dim // 2
+    batch, heads, tokens, dim = shape = specs.x.shape
+    destination = specs.out or Spec(shape, problem.dtype, dense_strides(shape, problem.token_major))
+    width = math.gcd(packet_width(specs.x, destination), dim, problem.rotary_dim if problem.interleaved else pairs)
+    packets = 1 if problem.interleaved and width > 1 else 2
+    chunk_pairs, in_flight, source = packets * width // 2, _PACKETS_IN_FLIGHT // packets, specs.cos or specs.freqs
+    turning = pairs // chunk_pairs
+    chunks = turning + (dim - problem.rotary_dim) // width
+    base_pairs = 1 if source else _BASE_PAIRS
+    module = Module.of(
+        "rope.cu",
+        Element=problem.dtype,
+        Source=source.dtype if source else "int64",
+        TABLES=specs.cos is not None,
+        FREQS=specs.freqs is not None,
+        BASE_PAIRS=base_pairs,
+        INTERLEAVED=problem.interleaved,
+        WIDTH=width,
+        HEADS_IN_FLIGHT=in_flight,
+        THREADS=_THREADS,
+    )
+
+    groups = _groups(heads, batch * tokens * chunks, in_flight, gpu.device)
+    params = _Params(batch=batch, heads=heads, tokens=tokens, groups=groups, rotary_dim=problem.rotary_dim)
+    params.backward, params.token_major = problem.backward, problem.token_major
+    params.position_batch_stride = strides_of(specs.positions)[0] if specs.positions else 0
+    x, out = params.x, params.out
+    x.strides, out.strides = strides_of(specs.x), strides_of(destination)
+    pointers = [(params, name, name) for name in ("freqs", "positions") if getattr(specs, name)]
+    if specs.offset not in (None, SCALAR):
+        pointers.append((params, "offsets", "offset"))
+    for name in ("cos", "sin") if specs.cos else ():
+        first, *rest = strides_of(getattr(specs, name))
+        getattr(params, name).strides = (first, 0, *rest)
+        pointers.append((getattr(params, name), "data", name))
+
+    starts = [0] if source else list(range(0, turning, base_pairs // chunk_pairs))
+    launches = []
+    for start, end in zip(starts, [*starts[1:], chunks], strict=True):
+        turns = (c_int64 * (2 * base_pairs))()
+        if not source:
+            words = turns_of_base(problem.base, problem.rotary_dim)[start * chunk_pairs :][:base_pairs].ravel()
+            turns[: len(words)] = words.tolist()
+        blocks = ceil_div(batch * tokens * groups * (end - start), _THREADS)
+        launches.append(
+            gpu.kernel(module, "rope", blocks, _THREADS, (params, (c_int32 * 2)(start, end - start), turns))
+        )
+    allocate = library.allocator(shape, problem.dtype, problem.token_major)
+    address, stream, scalar_offset = library.address, library.stream, specs.offset is SCALAR
+
+    def run(operands: RopeOperands) -> tuple[Any]:
+        result = allocate() if operands.out is None else operands.out
+        x.data, out.data = address(operands.x), address(result)
+        if scalar_offset:
+            params.offset = operands.offset
+        for holder, field, name in pointers:
+            setattr(holder, field, address(getattr(operands, name)))
+        for launch in launches:
+            launch(stream())
+        return (result,)
+
+    return Launch(run, "rope", accumulator(problem.dtype))

@@ -1,0 +1,161 @@
+"""Softmax on CUDA (`cuda/softmax.cu`): how a row is spread over threads."""
+
+import ctypes
+from ctypes import c_int32, c_int64, c_uint32, c_uint64
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ...arrays import Library
+from ...dtypes import accumulator, itemsize
+from ...problems import SoftmaxOperands, SoftmaxProblem, Spec, dense_strides
+from ..base import Launch
+from .attention.params import Strided
+from .attention.passes import ceil_div
+from .compiler import Module
+from .device import Device
+from .packets import power_of_two_from, strides_of
+
+if TYPE_CHECKING:
+    from .driver import Gpu
+
+_WARP = 32
+_MAX_THREADS = 1024
+_MAX_CLUSTER = 8  # the most that every GPU with clusters grants
+_SMALL_BLOCK = 128
+_LINE_BYTES = 128
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (
+        *((name, Strided) for name in ("x", "dy", "out")),
+        ("summaries", c_uint64),
+        *((name, c_int64) for name in ("rows", "length", "inner")),
+        ("pieces", c_uint32),
+        ("alignment", c_int32),
+    )
+
+
+class Layout(NamedTuple):
+    """The names are those of the kernel."""
+
+    width: int
+    ragged: bool
+    columns: int
+    items: int
+    team: int
+    pieces: int = 1
+    split: bool = False
+
+    @property
+    def in_warp(self) -> bool:
+        return self.team * self.columns <= _WARP
+
+    @property
+    def threads(self) -> int:
+        return _SMALL_BLOCK if self.in_warp else self.team * self.columns
+
+    @property
+    def name(self) -> str:
+        return "split" if self.split else "cluster" if self.pieces > 1 else "warp" if self.in_warp else "block"
+
+
+def _destination(problem: SoftmaxProblem) -> Spec:
+    x = problem.operands.x
+    return problem.operands.out or Spec(x.shape, x.dtype, dense_strides(x.shape))
+
+
+def _access(problem: SoftmaxProblem) -> tuple[int, bool, int]:
+    """The width, whether rows are ragged, and the columns."""
+    x, width = problem.operands.x, 16 // itemsize(problem.dtype)
+    _, length, inner = x.shape
+    specs = [spec for spec in (x, problem.operands.dy, _destination(problem)) if spec]
+    phases = {strides_of(spec)[0] % width for spec in specs}
+    if inner == 1 and len(phases) == 1 and all(spec.aligned and strides_of(spec)[1] == 1 for spec in specs):
+        ragged = phases != {0} or length % width != 0
+        if not ragged or length >= _WARP * width:  # else the team has too few threads for the edges
+            return width, ragged, 1
+    _, along, across = map(abs, strides_of(x))
+    return 1, False, min(power_of_two_from(inner), _WARP) if across <= along or length == 1 else 1
+
+
+def choose(problem: SoftmaxProblem, device: Device) -> Layout:
+    """The number of rows plays no part, so a row's result does not depend on the batch around it."""
+    width, ragged, columns = _access(problem)
+    packets = problem.operands.x.shape[1] // width
+    # 32 of a thread's 64 registers hold data. float64's exp needs more of them for itself.
+    cramped = problem.dtype == "float64" or (problem.backward and width > 1 and device.arch < 80)  # no stash
+    most_items = 4 if cramped else 8 if width > 1 else 16
+    lanes = _WARP // columns
+    if packets <= lanes * (4 if width > 1 else most_items):
+        fewest = 1 if width > 1 else min(4, power_of_two_from(packets))
+        team = lanes if ragged else min(power_of_two_from(ceil_div(packets, 2 if width > 1 else 4)), lanes)
+        return Layout(width, ragged, columns, max(power_of_two_from(ceil_div(packets, team)), fewest), team)
+
+    def spread(items: int, pieces: int, split: bool = False) -> Layout:
+        team = max(ceil_div(packets, items * pieces * lanes), 2) * lanes
+        return Layout(width, ragged, columns, items, team, pieces, split)
+
+    usual = min(most_items, 4 if width > 1 else 16)
+    most_pieces = _MAX_CLUSTER if device.arch >= 90 else 1
+    # Several blocks on an SM keep its memory traffic going while one of them reduces.
+    for items, threads in ((usual, 256), (most_items, 256), (most_items, 512), (most_items, _MAX_THREADS)):
+        pieces = power_of_two_from(ceil_div(packets * columns, items * threads))
+        layout = spread(items, pieces)
+        if pieces <= (1 if items < most_items else most_pieces) and _stash_bytes(problem, layout) < device.shared_bytes:
+            return layout
+    return spread(usual, ceil_div(packets * columns, usual * 256), split=True)
+
+
+def _stash_bytes(problem: SoftmaxProblem, layout: Layout) -> int:
+    """Registers have no room for eight packets of both y and dy."""
+    return layout.threads * layout.items * 16 if problem.backward and layout.width > 1 and layout.items > 4 else 0
+
+
+def prepare(problem: SoftmaxProblem, library: Library, gpu: "Gpu") -> Launch:
+    layout, specs, wide = choose(problem, gpu.device), problem.operands, accumulator(problem.dtype)
+    outer, length, inner = specs.x.shape
+    rows, threads, stash_bytes = outer * inner, layout.threads, _stash_bytes(problem, layout)
+    module = Module.of(
+        "softmax.cu",
+        Element=problem.dtype,
+        BACKWARD=problem.backward,
+        WIDTH=layout.width,
+        RAGGED=layout.ragged,
+        COLUMNS=layout.columns,
+        ITEMS=layout.items,
+        TEAM=layout.team if layout.in_warp else 0,
+        CLUSTER=1 if layout.split else layout.pieces,
+        SPLIT=layout.split,
+        STASH=stash_bytes > 0,
+    )
+    params = _Params(rows=rows, length=length, inner=inner, pieces=layout.pieces)
+    # Whole cache lines for each warp, where the team has a thread for each element that this leaves over.
+    params.alignment = _LINE_BYTES // itemsize(problem.dtype) if layout.team >= _LINE_BYTES else layout.width
+    x, dy, out = params.x, params.dy, params.out
+    for array, spec in ((x, specs.x), (dy, specs.dy or specs.x), (out, _destination(problem))):
+        array.strides = strides_of(spec)
+
+    blocks = ceil_div(rows, threads // layout.team) * layout.pieces
+    if layout.split:
+        merging = ("merge_pieces", ceil_div(rows * _WARP, _SMALL_BLOCK), _SMALL_BLOCK)
+        steps = [("summarise_pieces", blocks, threads), merging, ("finish_pieces", blocks, threads)]
+    else:
+        steps = [("softmax_in_clusters" if layout.pieces > 1 else "softmax", blocks, threads)]
+    launches = [gpu.kernel(module, *step, (params,), stash_bytes) for step in steps]
+    allocate, address, stream = library.allocator(specs.x.shape, problem.dtype), library.address, library.stream
+    allocate_summaries = library.allocator((rows, layout.pieces, 2), wide)
+    split = layout.split
+
+    def run(operands: SoftmaxOperands) -> tuple[Any]:
+        result = allocate() if operands.out is None else operands.out
+        x.data, out.data = address(operands.x), address(result)
+        if operands.dy is not None:
+            dy.data = address(operands.dy)
+        if split:
+            summaries = allocate_summaries()
+            params.summaries = address(summaries)
+        for launch in launches:
+            launch(stream())
+        return (result,)
+
+    workspace_bytes = rows * layout.pieces * 2 * itemsize(wide) if split else 0
+    return Launch(run, f"softmax_{layout.name}", wide, workspace_bytes)
