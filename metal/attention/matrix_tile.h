@@ -1,0 +1,123 @@
+// A tile of kTileColumns tokens in threadgroup memory, and its two products with a slab, on simdgroup_matrix.
+//
+// The order of a sum's terms is free, and so is the order of a result's columns. So 16 elements of the head dim make
+// two 8 x 8 matrices in whichever way lets a lane read vectors, and a tile is stored once, as it lies in device memory,
+// for both products.
+#pragma once
+
+#include "attention/slab.h"
+
+namespace ua {
+
+// a * b + c for 8 x 8 matrices, of which each lane gives and gets two elements.
+template <class A, class B>
+UA_INLINE float2 multiply_accumulate(A a0, A a1, B b0, B b1, float2 c) {
+  simdgroup_matrix<A, 8, 8> left;
+  simdgroup_matrix<B, 8, 8> right;
+  simdgroup_matrix<float, 8, 8> addend, sum;
+  left.thread_elements()[0] = a0;
+  left.thread_elements()[1] = a1;
+  right.thread_elements()[0] = b0;
+  right.thread_elements()[1] = b1;
+  addend.thread_elements()[0] = c.x;
+  addend.thread_elements()[1] = c.y;
+  simdgroup_multiply_accumulate(sum, left, right, addend);
+  return float2(sum.thread_elements()[0], sum.thread_elements()[1]);
+}
+
+// Keeps the compiler from starting all the loads of an unrolled loop at once, which would spill registers.
+UA_INLINE void pace_loads() { simdgroup_barrier(mem_flags::mem_none); }
+
+constexpr int row_quads(int dim) { return quads_per_lane(dim) * kQuadStep / 4; }
+
+// 16 bytes between rows spread the eight rows that a SIMD group reads together over the memory's banks.
+constexpr int pitch_quads(int dim) { return row_quads(dim) + 16 / int(sizeof(Quad)); }
+
+template <int Dim>
+struct MatrixTile {
+  struct Memory {
+    Quad quads[kTileColumns * pitch_quads(Dim)];
+    float2 partial_scores[kParts > 1 ? kThreads * kScores / 2 : 1];
+  };
+
+  threadgroup Memory* memory;
+  Thread t;
+
+  // All threads copy. The caller puts a barrier on either side.
+  UA_INLINE void load(Rows<Dim> rows) thread {
+    constexpr int kWidth = row_quads(Dim), kQuads = kTileColumns * kWidth;
+    if (Dim % 4 == 0 && rows.stride == 1 && rows.count >= kTileColumns) {
+      UA_UNROLL for (int first = 0; first < kQuads; first += kThreads) {
+        const int row = (first + t.index) / kWidth, dim = (first + t.index) % kWidth * 4;
+        if (first + kThreads > kQuads && row >= kTileColumns) continue;
+        const bool padding = 4 * kWidth > Dim && dim >= Dim;
+        *quad(row, dim) = padding ? Quad(T(0.0f)) : load_quad(rows.data + row * rows.pitch + dim);
+      }
+    } else {
+      for (int i = t.index; i < kQuads; i += kThreads) {
+        *quad(i / kWidth, i % kWidth * 4) = rows.quad(i / kWidth, i % kWidth * 4);
+      }
+    }
+  }
+
+  // The product of the lane's row with each token. With kParts > 1 all threads must call it, once for each `load`.
+  UA_INLINE Scores dot(const thread Operand<Dim>& operand) const thread {
+    const Seat seat = Seat::of(t);
+    const int first_dim = t.simdgroup % kParts * 16 + seat.row % 8 * 2;
+    float2 sums[kScores / 2] = {};
+    UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
+      pace_loads();
+      const Quad own = operand.at[c];
+      UA_UNROLL for (int n = 0; n < kScores / 2; ++n) {
+        const vec<T, 2> even = pair(8 * n + seat.column, first_dim + c * kQuadStep);
+        const vec<T, 2> odd = pair(8 * n + seat.column + 1, first_dim + c * kQuadStep);
+        sums[n] = multiply_accumulate<T, T>(own[0], own[2], even[0], odd[0], sums[n]);
+        sums[n] = multiply_accumulate<T, T>(own[1], own[3], even[1], odd[1], sums[n]);
+      }
+    }
+    if (kParts > 1) add_parts(sums);
+    Scores scores;
+    UA_UNROLL for (int e = 0; e < kScores; ++e) scores.at[e] = sums[e / 2][e % 2];
+    return scores;
+  }
+
+  // total = total * shrink + the tokens, weighted. In float32 a tile is summed apart and then added, which keeps the
+  // rounding error of a long row within the contract.
+  UA_INLINE void accumulate(thread Accumulator<Dim>& total, Scores weights, float shrink = 1.0f) const thread {
+    constexpr bool kApart = sizeof(T) == 4;
+    const Seat seat = Seat::of(t);
+    UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
+      pace_loads();
+      const float4 start = kApart ? float4(0.0f) : total.at[c] * shrink;
+      float2 low = start.xy, high = start.zw;
+      UA_UNROLL for (int n = 0; n < kScores / 2; ++n) {
+        const Quad values = *quad(8 * n + seat.row % 8, seat.dim + c * kQuadStep);
+        low = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[0], values[1], low);
+        high = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[2], values[3], high);
+      }
+      total.at[c] = kApart ? fma(total.at[c], float4(shrink), float4(low, high)) : float4(low, high);
+    }
+  }
+
+ private:
+  UA_INLINE threadgroup Quad* quad(int row, int dim) const thread {
+    return memory->quads + row * pitch_quads(Dim) + (dim >> 2);
+  }
+
+  UA_INLINE vec<T, 2> pair(int row, int dim) const thread {
+    return ((const threadgroup vec<T, 2>*)quad(row, 0))[dim >> 1];
+  }
+
+  // Every SIMD group of a slab adds the parts in the same order, so all go on with the same bits.
+  UA_INLINE void add_parts(thread float2* sums) const thread {
+    UA_UNROLL for (int n = 0; n < kScores / 2; ++n) memory->partial_scores[n * kThreads + t.index] = sums[n];
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const threadgroup float2* parts = memory->partial_scores + t.simdgroup / kParts * kParts * kLanes + t.lane;
+    UA_UNROLL for (int n = 0; n < kScores / 2; ++n) {
+      sums[n] = parts[n * kThreads];
+      UA_UNROLL for (int part = 1; part < kParts; ++part) sums[n] += parts[n * kThreads + part * kLanes];
+    }
+  }
+};
+
+}  // namespace ua

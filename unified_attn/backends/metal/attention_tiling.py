@@ -1,0 +1,139 @@
+"""How attention is cut up for Metal's kernels: pure functions of the problem. `metal/attention/slab.h` has the terms."""
+
+from typing import NamedTuple
+
+from ...errors import UnsupportedError
+from ...problems import AttentionProblem
+from .launch import LANES, ceil_div
+
+MAX_THREADS = 256  # what a kernel may count on however many registers it takes
+MAX_SHARED_BYTES = 32 * 1024
+MAX_MATRIX_DIM = 256  # at 512, two float32 tiles of eight tokens are already more than threadgroup memory holds
+MAX_DECODING_QUERIES = 8  # one token, or the few of speculative decoding
+MAX_SEGMENTS = 64  # with 8 KV heads, six threadgroups for each core of the largest GPU, and little to combine
+
+_SLAB_ROWS = 8
+_TILE_ROWS = 32  # as in MLX's kernel: more would waste more on the diagonal and on short sequences
+_RESIDENT_REGISTERS = 64  # half of a thread's 128; scores, addresses and the matrices in flight need the rest
+_SHARED_BYTES_PER_THREAD = 104  # MLX's kernel takes 76 at head dim 64 and 116 at 128. More would cost occupancy
+_COLUMNS = (32, 16, 8)
+
+
+class Tiling(NamedTuple):
+    matrix: bool
+    rows: int
+    columns: int
+    parts: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows // (_SLAB_ROWS if self.matrix else 1) * self.parts * LANES
+
+    @property
+    def constants(self) -> dict[str, bool | int]:
+        return {"kMatrix": self.matrix, "kTileRows": self.rows, "kTileColumns": self.columns, "kParts": self.parts}
+
+    def padded(self, dim: int) -> int:
+        step = 16 * self.parts
+        return ceil_div(dim, step) * step
+
+
+_PLAIN = Tiling(matrix=False, rows=4, columns=LANES, parts=1)
+
+
+class Footprint(NamedTuple):
+    """What a kernel on the matrix path keeps for each of its rows, and the two tiles that pass by."""
+
+    item_bytes: int
+    operands: tuple[int, ...]  # the widths of its rows of inputs
+    accumulators: tuple[int, ...]  # and of results
+    tiles: tuple[int, int]
+
+    @classmethod
+    def of(cls, kernel: str, dtype: str, head_dim: int, value_dim: int) -> "Footprint":
+        both = head_dim, value_dim
+        operands, accumulators = {
+            "forward": ((head_dim,), (value_dim,)),
+            "dq": (both, (head_dim,)),
+            "dkv": (both, both),
+            "dbias": (both, ()),
+        }[kernel]
+        return cls(4 if dtype == "float32" else 2, operands, accumulators, both)
+
+    def operand_registers(self, tiling: Tiling) -> int:
+        return sum(map(tiling.padded, self.operands)) * self.item_bytes // (16 * tiling.parts)
+
+    def accumulator_registers(self, tiling: Tiling) -> int:
+        return sum(map(tiling.padded, self.accumulators)) // (4 * tiling.parts)
+
+    def shared_bytes(self, tiling: Tiling) -> int:
+        """At least `sizeof(Shared)`, and within 64 bytes of it."""
+        tiles = sum(tiling.columns * (tiling.padded(dim) * self.item_bytes + 16) for dim in self.tiles)
+        partial_scores = 2 * 4 * tiling.parts * tiling.rows * tiling.columns if tiling.parts > 1 else 0
+        return tiles + partial_scores + 64
+
+
+def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
+    """The fewest parts whose rows fit in registers, and then the widest tile that leaves room for other threadgroups.
+
+    A tile of few rows gets more parts, so that four SIMD groups still share the loading.
+    """
+    if max(footprint.tiles) > MAX_MATRIX_DIM:
+        return _PLAIN
+    for parts in (1, 2, 4):
+        tiling = Tiling(True, min(rows, MAX_THREADS // LANES // parts * _SLAB_ROWS), _COLUMNS[-1], parts)
+        registers = footprint.operand_registers(tiling) + footprint.accumulator_registers(tiling)
+        if registers <= _RESIDENT_REGISTERS and tiling.threads >= 4 * LANES:
+            break
+    budget = _SHARED_BYTES_PER_THREAD * tiling.threads
+    widths = (tiling._replace(columns=columns) for columns in _COLUMNS)
+    return next((wider for wider in widths if footprint.shared_bytes(wider) <= budget), tiling)
+
+
+def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
+    footprint = Footprint.of(kernel, problem.dtype, problem.head_dim, problem.value_dim)
+    if kernel == "forward" and problem.tiles:
+        return _as_asked(footprint, problem.tiles.block_q, problem.tiles.block_kv)
+    if kernel == "forward" and is_decoding(problem):
+        rows = problem.group * problem.q_len
+        return choose(footprint, next((size for size in (8, 16) if rows <= size), _TILE_ROWS))
+    return choose(footprint)
+
+
+def _as_asked(footprint: Footprint, rows: int, columns: int) -> Tiling:
+    chosen = choose(footprint)
+    if not chosen.matrix:
+        raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {MAX_MATRIX_DIM}: leave it out")
+    sizes = (8, 16, 32, 64)
+    tilings = [chosen._replace(rows=rows, columns=columns) for rows in sizes for columns in sizes]
+    fitting = [x for x in tilings if x.threads <= MAX_THREADS and footprint.shared_bytes(x) <= MAX_SHARED_BYTES]
+    asked = chosen._replace(rows=rows, columns=columns)
+    if asked not in fitting:
+        choices = ", ".join(f"({x.rows}, {x.columns})" for x in fitting)
+        raise UnsupportedError(f"tiles ({rows}, {columns}) do not fit this dtype and head dim on Metal: use {choices}")
+    return fitting[fitting.index(asked)]
+
+
+def is_decoding(problem: AttentionProblem) -> bool:
+    """It may not depend on the batch or the number of keys: a sequence's bits would change with them."""
+    return problem.q_len <= MAX_DECODING_QUERIES and not problem.packed
+
+
+def min_segment_keys(tiling: Tiling) -> int:
+    """Whole tiles, and enough of them that a segment's float32 results are a sixteenth of the 16-bit cache it reads."""
+    return 16 * max(tiling.rows, _SLAB_ROWS)
+
+
+def segments(problem: AttentionProblem, tiling: Tiling) -> int:
+    """The most that any sequence of a decoding problem can be cut into."""
+    left, right = problem.window
+    keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + problem.q_len)
+    return min(ceil_div(keys, min_segment_keys(tiling)), MAX_SEGMENTS)
+
+
+def row_tiles(problem: AttentionProblem, rows: int, tiling: Tiling) -> int:
+    """The slots that `locate_tile` deals out for so many rows of one KV head."""
+    tiles = ceil_div(rows, tiling.rows) + (problem.batch if problem.packed else 0)
+    if tiles * tiling.threads >= 2**31:
+        raise UnsupportedError(f"a KV head has {rows} rows of queries or keys, too many for one Metal grid: split them")
+    return tiles
