@@ -94,6 +94,7 @@ struct Head {
 
   // What is kept must still be multiplied by `p.keep_scale`, which is cheapest on the result.
   INLINE bool kept(int i, int j) const { return !DROPOUT || bits.at(i, j) >= p.drop_below; }
+  INLINE Wide through_dropout(Wide dweight, bool kept) const { return !DROPOUT ? dweight : kept ? dweight * p.keep_scale : 0; }
 
   // ---- A slab of scores.
 

@@ -15,7 +15,7 @@ struct Params {
   Strided<Element> q, k, v, out, dout, dq, dk, dv;
   Strided<const u8> mask;
   Strided<const BiasElement> bias;
-  Strided<Wide> dbias;
+  Strided<BiasElement> dbias;
   Wide *lse, *dlse, *delta;  // [B, H, Tq]; lse (forward) and dlse may be null
   const Wide *alibi_slopes, *sinks;
   KeySpan* mask_spans;

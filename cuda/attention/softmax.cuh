@@ -25,33 +25,47 @@ struct OnlineSoftmax {
   // size the shift would show, and at last overflow, so the top is subtracted first.
   static constexpr float LARGEST_FUSED_TOP = 4096;
 
-  float top[2] = {-INF, -INF};  // the largest logit so far
+  float top[2] = {-INF, -INF};  // the logit whose weight is 1
   float sum[2] = {0, 0};        // this lane's share; the quad adds up once, at the end
 
-  // Logits become weights. What was accumulated with earlier weights must be multiplied by `shrink`.
-  template <int N> INLINE void update(const Params& p, Slab<N>& scores, float (&shrink)[2]) {
+  // Logits become weights. What was accumulated with earlier weights must be multiplied by `shrink`, unless the result
+  // is false: then that is 1 for the whole warp. Weights may reach 2^HEADROOM before the top follows the largest logit,
+  // which with a few bits of headroom is rare after a row's first slab.
+  template <int HEADROOM = 0, int N> INLINE bool update(const Params& p, Slab<N>& scores, float (&shrink)[2]) {
     const float unit = logit_unit_log2(p);
-    float highest[2] = {top[0], top[1]}, base[2], shift[2];
-    UNROLL for (int e = 0; e < scores.SIZE; ++e) highest[scores.half_of(e)] = max(highest[scores.half_of(e)], scores.at[e]);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      highest[half] = reduce_lanes<4>(highest[half], Max());
-      base[half] = highest[half] == -INF ? 0 : highest[half];  // -inf - -inf would be NaN
-      shrink[half] = fast_exp2((top[half] - base[half]) * unit);
-      shift[half] = base[half] * unit;
-      top[half] = highest[half];
-      sum[half] *= shrink[half];
-    }
-    if (__any_sync(ALL_LANES, max(abs(shift[0]), abs(shift[1])) > LARGEST_FUSED_TOP)) {
+    float highest[2] = {scores.at[0], scores.at[2]};
+    UNROLL for (int e = 1; e < scores.SIZE; ++e) highest[scores.half_of(e)] = max(highest[scores.half_of(e)], scores.at[e]);
+    float shift[2] = {top[0] * unit, top[1] * unit};
+    auto outgrows = [&](int half) { return (highest[half] - top[half]) * unit > HEADROOM; };
+    auto settled = [&](int half) { return !outgrows(half) & (abs(shift[half]) <= LARGEST_FUSED_TOP); };
+
+    shrink[0] = shrink[1] = 1;
+    const bool unsettled = __any_sync(ALL_LANES, !(settled(0) & settled(1)));
+    if (unsettled) {
+      float base[2];
       UNROLL for (int half = 0; half < 2; ++half) {
+        highest[half] = reduce_lanes<4>(highest[half], Max());
+        if (outgrows(half)) {
+          shrink[half] = fast_exp2((top[half] - highest[half]) * unit);
+          sum[half] *= shrink[half];
+          top[half] = highest[half];
+        }
+        base[half] = top[half] == -INF ? 0 : top[half];  // -inf - -inf would be NaN
+        shift[half] = base[half] * unit;
         if (abs(shift[half]) > LARGEST_FUSED_TOP) shift[half] = 0;
-        else base[half] = 0;  // a row's bits must not depend on its neighbours
+        else base[half] = 0;
       }
-      UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] -= base[scores.half_of(e)];
+      if (__any_sync(ALL_LANES, base[0] != 0 || base[1] != 0))
+        UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] -= base[scores.half_of(e)];
     }
+    constexpr bool APART = sizeof(Element) > 2;  // one chain of additions over all keys is too rough for float32
+    float slab_sum[2] = {APART ? 0 : sum[0], APART ? 0 : sum[1]};
     UNROLL for (int e = 0; e < scores.SIZE; ++e) {
       scores.at[e] = fast_exp2(fmaf(scores.at[e], unit, -shift[scores.half_of(e)]));
-      sum[scores.half_of(e)] += scores.at[e];
+      slab_sum[scores.half_of(e)] += scores.at[e];
     }
+    UNROLL for (int half = 0; half < 2; ++half) sum[half] = APART ? sum[half] + slab_sum[half] : slab_sum[half];
+    return unsettled;
   }
 
   // For the lane's row `half`, which is query i.
@@ -73,3 +87,6 @@ INLINE float weight_shift(float lse) {
 INLINE float weight_of(const Params& p, float logit, float shift) {
   return SCALED_LOGITS ? fast_exp(logit - shift) : fast_exp2(fmaf(logit, p.scale_log2, -shift));
 }
+
+INLINE double weight_shift(double lse) { return lse == -INF ? INF : lse; }
+INLINE double weight_of(const Params& p, double logit, double shift) { return exp(__dmul_rn(logit, logit_unit(p)) - shift); }

@@ -53,6 +53,13 @@ INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 // Until no more than the newest PENDING groups of this thread are under way. Other threads' copies need a barrier too.
 template <int PENDING = 0> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
+// A barrier after which all that the block's threads have started to copy is there.
+INLINE void wait_for_all_copies() {
+  commit_copies();
+  wait_for_copies();
+  __syncthreads();
+}
+
 // ROWS x COLUMNS 16-bit elements in shared memory, both multiples of 16. The 16-byte vectors of each row are permuted so
 // that the same vector of 8 successive rows lies in 8 different groups of banks.
 template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {

@@ -7,6 +7,7 @@ from ....errors import UnsupportedError
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
+from . import mma, plain
 from .pipeline import Pipeline
 from .repack import prepare_in_vectors
 
@@ -23,7 +24,7 @@ class Family(Protocol):
 
 
 # The most specialised first.
-FAMILIES: tuple[Family, ...] = ()
+FAMILIES: tuple[Family, ...] = (mma, plain)
 
 
 def family_for(problem: AttentionProblem, device: Device) -> Family:

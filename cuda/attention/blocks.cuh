@@ -1,0 +1,58 @@
+// Which tile of which head a block owns, for kernels with one block for each tile. blocks.py is the host's side.
+#pragma once
+#include "attention/options.cuh"
+
+// Blocks take `together` heads at a time, few enough to share the L2 cache, and go through their tiles side by side.
+// `heads` counts those of all batch elements, and `tiles` those of one such head.
+struct BlockOrder { int tiles, heads, together; };
+
+struct Block {
+  Sequence sequence;
+  int head;
+  int first;    // query or key. It may lie beyond the sequence's rows
+  int earlier;  // the number of the block with the tile before this one in the order; negative if there is none
+};
+
+// Under a causal mask the last queries and the first keys have the most work, so they come first.
+template <int TILE, bool KEYS> INLINE Block locate_block(const Params& p, const BlockOrder& order, int number) {
+  const int first_head = number / (order.together * order.tiles) * order.together;
+  const int side_by_side = min(order.together, order.heads - first_head), rest = number - first_head * order.tiles;
+  const int head = first_head + rest % side_by_side, rank = rest / side_by_side, heads = KEYS ? p.kv_heads : p.heads;
+  const int slot = head / heads * order.tiles + (KEYS ? rank : order.tiles - 1 - rank);
+  const TilePlace place = locate_tile<TILE>(p, KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, KEYS ? p.kv_len : p.q_len, slot);
+  return {Sequence::of(p, place.sequence), head % heads, place.first, rank > 0 ? number - side_by_side : -1};
+}
+template <int TILE> INLINE Block query_block(const Params& p, const BlockOrder& order, int number) {
+  return locate_block<TILE, false>(p, order, number);
+}
+template <int TILE> INLINE Block key_block(const Params& p, const BlockOrder& order, int number) {
+  return locate_block<TILE, true>(p, order, number);
+}
+
+// Whether any of `count` keys from key j are in the span.
+INLINE bool overlaps(const KeySpan& span, int j, int count) { return max(span.begin, j) < min(span.end, j + count); }
+
+// The rows of one head from some token on. `count` may be more than a tile has, or negative.
+template <class T> struct Rows {
+  T* first;
+  i64 stride;
+  int count;
+
+  INLINE T* operator[](int row) const { return first + row * stride; }
+};
+
+// Those that may be read.
+template <class T> INLINE Rows<T> query_rows(const Sequence& sequence, const Strided<T>& x, int head, int i) {
+  return {sequence.query_row(x, head, i), x.strides[2], sequence.q_len - i};
+}
+template <class T> INLINE Rows<T> key_rows(const Sequence& sequence, const Strided<T>& x, int head, int j) {
+  return {sequence.key_row(x, head, j), x.strides[2], sequence.kv_len - j};
+}
+
+// Those that must be written.
+template <class T> INLINE Rows<T> query_results(const Sequence& sequence, const Strided<T>& x, int head, int i) {
+  return {sequence.query_row(x, head, i), x.strides[2], sequence.q_rows - i};
+}
+template <class T> INLINE Rows<T> key_results(const Sequence& sequence, const Strided<T>& x, int head, int j) {
+  return {sequence.key_row(x, head, j), x.strides[2], sequence.kv_rows - j};
+}

@@ -1,0 +1,57 @@
+// How the blocks of the mma.sync backward pass, which own keys, add up dq between them.
+#pragma once
+#include "attention/mma_tiles.cuh"
+
+// float32 sums for all rows of dq, in the order of `row_index`, zero at the start. Each 8 rows lie together, as lines of
+// 8 x 4 that hold what the lanes of a warp have in one register of a slab.
+template <int COLUMNS> struct DqSums {
+  float* data;
+
+  INLINE float* row(i64 index) const { return data + index / 8 * (8 * COLUMNS) + index % 8 * 4; }
+
+  // Adds the first `rows` rows of slabs that lie one below the other.
+  template <int SLABS, int N> INLINE void add(i64 first_row, int rows, int column, const Slab<N> (&slabs)[SLABS]) const {
+    float* own = row(first_row + slab_first_row()) + 8 * column + lane_index() % 4;
+    UNROLL for (int half = 0; half < 2 * SLABS; ++half) {
+      if (slab_first_row() + 8 * half >= rows) break;
+      UNROLL for (int line = 0; line < N / 4; ++line) {
+        const float x = slabs[half / 2].at[line / 2 * 4 + half % 2 * 2 + line % 2];
+        asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(own + half * 8 * COLUMNS + 32 * line), "f"(x) : "memory");
+      }
+    }
+  }
+
+  // Columns `column` to `column + 7` of a row.
+  INLINE void read(i64 index, int column, float (&to)[8]) const {
+    const auto even = Vector<float>::load(row(index) + 8 * column), odd = Vector<float>::load(row(index) + 8 * column + 32);
+    UNROLL for (int e = 0; e < 8; ++e) to[e] = (e % 2 ? odd : even).at[e / 2];
+  }
+};
+
+// Makes the sums repeat bit for bit: a block adds to a tile of dq only after the block with the keys before its own has.
+// All blocks pass the tiles in one order, and each publishes the mark of the last that it has added to.
+//
+// Blocks are numbered as they start, wait only for a lower number, and end by publishing the highest mark. So whatever
+// else shares the GPU, and whatever the lengths hold, the block that is waited for is running or done.
+struct Turns {
+  static constexpr int FINISHED = 0x7fffffff;
+  int* counters;  // zero at the start: the blocks that have started, and then each block's mark
+
+  // Called once, by all threads. `scratch` is in shared memory.
+  INLINE int number_block(int& scratch) const {
+    if constexpr (!ORDERED) return blockIdx.x;
+    if (threadIdx.x == 0) scratch = atomicAdd(counters, 1);
+    __syncthreads();
+    return scratch;
+  }
+
+  // Between all threads' additions and this there must be a barrier.
+  INLINE void publish(int block, int mark) const {
+    if constexpr (ORDERED) asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
+  }
+
+  // Between this and all threads' additions there must be a barrier. `seen` is the last mark read from that block.
+  INLINE void wait_for(int block, int mark, int& seen) const {
+    while (ORDERED && seen < mark) asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counters + 1 + block) : "memory");
+  }
+};

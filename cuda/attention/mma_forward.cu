@@ -1,0 +1,78 @@
+// Attention on mma.sync.
+//
+// A block owns BLOCK_Q queries of one head and walks their keys, BLOCK_KV at a time. A warp owns whole rows, so its
+// weights go from one product to the next in registers. Shared memory has the queries and one tile each of keys and
+// values: values arrive during the product with the keys, and the next keys during the product with the values. Each of
+// the two barriers says that one of these has arrived and that all warps have done with the other.
+#include "attention/mma_tiles.cuh"
+
+constexpr int THREADS = 32 * WARPS, SLABS = BLOCK_Q / WARPS / 16;
+constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
+
+// Weights may reach 2^HEADROOM, which in their unit is still within float16.
+constexpr int HEADROOM = 4;
+constexpr float WEIGHT_UNIT = 0x1p-11f;
+
+struct Shared {
+  OperandTile<BLOCK_Q, HEAD_COLUMNS> q;
+  OperandTile<BLOCK_KV, HEAD_COLUMNS> k;
+  OperandTile<BLOCK_KV, VALUE_COLUMNS> v;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES, "mma_tiles.py must mirror Shared");
+extern __shared__ Shared shared_memory[];
+
+KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
+mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_constant__ Inputs split_inputs) {
+  Shared& shared = *shared_memory;
+  const Inputs in = split_inputs.or_own(p);
+  const Block block = query_block<BLOCK_Q>(p, order, blockIdx.x);
+  const Sequence& sequence = block.sequence;
+  if (block.first >= sequence.q_rows) return;
+  const Head head = Head::of(p, sequence, block.head);
+  const KeySpan span = head.keys_for(block.first, BLOCK_Q);
+  const int kv_head = head.kv_index(), own_rows = threadIdx.x / 32 * 16 * SLABS, own_queries = block.first + own_rows;
+
+  Slab<VALUE_COLUMNS> out[SLABS] = {};
+  OnlineSoftmax softmax[SLABS];
+
+  if (span.begin < span.end) {
+    int j = span.begin / BLOCK_KV * BLOCK_KV;
+    shared.q.fetch<THREADS>(query_rows(sequence, in.q.parts, head.index, block.first), HEAD_DIM);
+    shared.k.fetch<THREADS>(key_rows(sequence, in.k.parts, kv_head, j), HEAD_DIM);
+    const float q_unit = in.q.query_unit(sequence, head.index, block.first);
+
+    for (; j < span.end; j += BLOCK_KV) {
+      const float k_unit = in.k.key_unit(sequence, kv_head, j), v_unit = in.v.key_unit(sequence, kv_head, j);
+      wait_for_all_copies();
+      shared.v.fetch<THREADS>(key_rows(sequence, in.v.parts, kv_head, j), VALUE_DIM);
+      Slab<BLOCK_KV> scores[SLABS];
+      multiply<ceil_div(HEAD_DIM, 16) * 16>(scores, shared.q.rows(own_rows), shared.k.rows(), q_unit * k_unit);
+
+      wait_for_all_copies();
+      if (j + BLOCK_KV < span.end) shared.k.fetch<THREADS>(key_rows(sequence, in.k.parts, kv_head, j + BLOCK_KV), HEAD_DIM);
+      auto place = [&](int s) { return QueriesByKeys::of(own_queries + 16 * s, j); };
+      UNROLL for (int s = 0; s < SLABS; ++s) head.to_logits(scores[s], place(s));
+      if (!span.is_solid(j, BLOCK_KV))
+        UNROLL for (int s = 0; s < SLABS; ++s) head.hide(scores[s], place(s));
+      Operand<BLOCK_KV> weights[SLABS];
+      UNROLL for (int s = 0; s < SLABS; ++s) {
+        float shrink[2];
+        if (softmax[s].update<HEADROOM>(p, scores[s], shrink)) out[s].scale_rows(shrink);
+        head.drop(scores[s], place(s));
+        weights[s] = Operand<BLOCK_KV>::of(scores[s], WEIGHT_UNIT);
+      }
+      add_product<BLOCK_KV>(out, [&](int row, int key) { return weights[row / 16].piece(key); }, shared.v.columns(), WEIGHT_UNIT * v_unit);
+    }
+  }
+
+  UNROLL for (int s = 0; s < SLABS; ++s) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int i = own_queries + 16 * s + slab_first_row() + 8 * half;
+      const RowEnd end = softmax[s].finish(head, half, i);
+      UNROLL for (int e = 0; e < out[s].SIZE; ++e)  // a row past the length may have met NaN in the bias
+        if (out[s].half_of(e) == half) out[s].at[e] = RAGGED && i >= sequence.q_len ? 0 : out[s].at[e] * end.factor;
+      if (p.lse && i < sequence.q_rows && lane_index() % 4 == 0) p.lse[sequence.row_index(p, head.index, i)] = end.lse;
+    }
+    write_slab(query_results(sequence, p.out, head.index, block.first), VALUE_DIM, own_rows + 16 * s, 0, out[s]);
+  }
+}

@@ -1,0 +1,141 @@
+// Products of tiles without tensor cores, in the wide type, for head dims of any size.
+//
+// A block's threads form a 16 x 16 square, and each has 4 columns of ROWS / 16 rows of a tile. Operands pass through
+// shared memory 64 columns at a time. A product has a barrier before it writes there and one before it reads.
+#pragma once
+#include "attention/blocks.cuh"
+#include "attention/softmax.cuh"
+
+constexpr int PLAIN_THREADS = 256, PLAIN_COLUMNS = 64;
+
+template <int ROWS> struct PlainTile {
+  static constexpr int OWN_ROWS = ROWS / 16;
+  Wide at[OWN_ROWS][4] = {};
+
+  static INLINE int row(int r) { return threadIdx.x / 16 * OWN_ROWS + r; }
+
+  // Both spread a warp's reads over all banks: the first is for tiles of scores, the second for tiles of results.
+  static INLINE int score_column(int c) { return threadIdx.x % 16 + 16 * c; }
+  static INLINE int result_column(int c) { return threadIdx.x % 16 * 4 + c; }
+
+  template <class Visit> static INLINE void each(Visit visit) {
+    UNROLL for (int r = 0; r < OWN_ROWS; ++r)
+      UNROLL for (int c = 0; c < 4; ++c) visit(r, c);
+  }
+
+  INLINE void operator+=(const PlainTile& other) { each([&](int r, int c) { at[r][c] += other.at[r][c]; }); }
+};
+
+// ROWS x DIM sums of weighted rows.
+template <int ROWS, int DIM> struct PlainResult {
+  static constexpr int TILES = ceil_div(DIM, PLAIN_COLUMNS);
+  using Tile = PlainTile<ROWS>;
+  Tile tiles[TILES];
+
+  INLINE void scale_row(int r, Wide factor) {
+    UNROLL for (Tile& tile : tiles)
+      UNROLL for (Wide& x : tile.at[r]) x *= factor;
+  }
+
+  INLINE void write(Rows<Element> to, Wide factor = 1) const {
+    UNROLL for (int t = 0; t < TILES; ++t)
+      Tile::each([&](int r, int c) {
+        const int d = t * PLAIN_COLUMNS + Tile::result_column(c);
+        if (Tile::row(r) < to.count && d < DIM) to[Tile::row(r)][d] = narrow<Element>(tiles[t].at[r][c] * factor);
+      });
+  }
+};
+
+// Lives in shared memory. Each 64 terms are summed apart and then added, which keeps long float32 sums accurate.
+template <int ROWS> struct alignas(16) PlainProducts {
+  using Tile = PlainTile<ROWS>;
+  static constexpr int STEP = Vector<Wide>::SIZE, PITCH = PLAIN_COLUMNS + STEP;
+  Wide left[ROWS][PITCH], right[PLAIN_COLUMNS][PITCH];
+
+  // rows * transpose(columns)
+  template <int DIM> INLINE Tile scores(Rows<Element> rows, Rows<Element> columns) {
+    Tile sum;
+    _Pragma("unroll 1") for (int first = 0; first < DIM; first += PLAIN_COLUMNS) {
+      __syncthreads();
+      stage<DIM>(left, rows, first);
+      stage<DIM>(right, columns, first);
+      __syncthreads();
+      Tile part;
+      _Pragma("unroll 2") for (int d = 0; d < min(DIM - first, PLAIN_COLUMNS); d += STEP)
+        Tile::each([&](int r, int c) {
+          const auto a = Vector<Wide>::load(&left[Tile::row(r)][d]), b = Vector<Wide>::load(&right[Tile::score_column(c)][d]);
+          UNROLL for (int e = 0; e < STEP; ++e) part.at[r][c] += a.at[e] * b.at[e];
+        });
+      sum += part;
+    }
+    return sum;
+  }
+
+  // result += weights * values
+  template <int DIM> INLINE void add_weighted(PlainResult<ROWS, DIM>& result, const Tile& weights, Rows<Element> values) {
+    UNROLL for (int t = 0; t < result.TILES; ++t) {
+      __syncthreads();
+      if (t == 0) Tile::each([&](int r, int c) { left[Tile::row(r)][Tile::score_column(c)] = weights.at[r][c]; });
+      stage<DIM>(right, values, t * PLAIN_COLUMNS);
+      __syncthreads();
+      Tile part;
+      _Pragma("unroll 1") for (int j = 0; j < min(values.count, PLAIN_COLUMNS); j += STEP)
+        Tile::each([&](int r, int c) {
+          const auto a = Vector<Wide>::load(&left[Tile::row(r)][j]);
+          UNROLL for (int e = 0; e < STEP; ++e)
+            part.at[r][c] += a.at[e] * Vector<Wide>::load(&right[j + e][Tile::result_column(c / STEP * STEP)]).at[c % STEP];
+        });
+      result.tiles[t] += part;
+    }
+  }
+
+ private:
+  // Columns `first` to `first + 63`, with zeros for what the rows lack.
+  template <int DIM, int COUNT> static INLINE void stage(Wide (&to)[COUNT][PITCH], Rows<Element> from, int first) {
+    constexpr int WIDTH = Vector<Element>::SIZE, PER_ROW = PLAIN_COLUMNS / WIDTH;
+    UNROLL for (int top = 0; top < COUNT; top += PLAIN_THREADS / PER_ROW) {
+      const int row = top + threadIdx.x / PER_ROW, d = threadIdx.x % PER_ROW * WIDTH;
+      if (row >= COUNT) break;
+      Vector<Element> narrow_values{};
+      if (row < from.count && first + d < DIM) narrow_values = Vector<Element>::load(from[row] + first + d);
+      UNROLL for (int e = 0; e < WIDTH; ++e) to[row][d + e] = widen(narrow_values.at[e]);
+    }
+  }
+};
+
+// What the backward pass knows of a tile of scores. All three are 0 for a key that is hidden.
+template <int ROWS> struct PlainGradients {
+  using Tile = PlainTile<ROWS>;
+  Tile weights;  // those that dropout keeps, not yet rescaled
+  Tile dlogits;  // the gradient of the bias
+  Tile dscores;  // the gradient of scale * q·k
+
+  // For the tile whose first query is i and first key j. Without DERIVATIVES only `weights` is of use.
+  template <bool KEYS_ON_ROWS, bool DERIVATIVES = true>
+  static INLINE PlainGradients of(PlainProducts<ROWS>& products, const Head& head, int i, int j) {
+    const Params& p = head.p;
+    const Sequence& sequence = head.sequence;
+    auto scores = [&](auto dim, const Strided<Element>& by_query, const Strided<Element>& by_key) {
+      const auto queries = query_rows(sequence, by_query, head.index, i), keys = key_rows(sequence, by_key, head.kv_index(), j);
+      return products.template scores<dim.value>(KEYS_ON_ROWS ? keys : queries, KEYS_ON_ROWS ? queries : keys);
+    };
+    const Tile qk = scores(Constant<HEAD_DIM>(), p.q, p.k);
+    const Tile dweights = DERIVATIVES ? scores(Constant<VALUE_DIM>(), p.dout, p.v) : Tile();
+
+    PlainGradients result;
+    Tile::each([&](int r, int c) {
+      const int query = i + (KEYS_ON_ROWS ? Tile::score_column(c) : Tile::row(r));
+      const int key = j + (KEYS_ON_ROWS ? Tile::row(r) : Tile::score_column(c));
+      if (!head.visible(query, key)) return;
+      const i64 row = sequence.row_index(p, head.index, query);
+      Wide cap_slope = 1;
+      const Wide logit = head.logit(qk.at[r][c], head.bias(query, key), query, key, cap_slope);
+      const Wide weight = weight_of(p, logit, weight_shift(p.lse[row]));
+      const bool kept = head.kept(query, key);
+      result.weights.at[r][c] = kept ? weight : 0;
+      result.dlogits.at[r][c] = weight * (head.through_dropout(dweights.at[r][c], kept) - p.delta[row]);
+      result.dscores.at[r][c] = result.dlogits.at[r][c] * cap_slope;
+    });
+    return result;
+  }
+};

@@ -1,0 +1,50 @@
+// Splits float32 q, k, v and dout into the parts and units that mma_tiles.cuh describes.
+//
+// A block takes SPLIT_TOKENS tokens of one head of one array, and holds them in registers while it finds their unit.
+// What lies past the lengths is neither read nor written.
+#include "attention/mma_tiles.cuh"
+
+template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units) {
+  constexpr int VECTORS = whole_vectors(DIM) / 4, TURNS = ceil_div(SPLIT_TOKENS * VECTORS, THREADS);
+  const int rows = min(from.count, SPLIT_TOKENS);
+  auto each = [&](auto visit) {
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+      const int n = turn * THREADS + threadIdx.x;
+      if (n / VECTORS < rows) visit(turn, n / VECTORS, n % VECTORS * 4);
+    }
+  };
+  Vector<float> values[TURNS] = {};
+  each([&](int turn, int row, int d) {
+    if (d < DIM) values[turn] = Vector<float>::load(from[row] + d);
+  });
+
+  float largest = 0;  // of the finite ones: an infinity or NaN spoils only the sums that it is in
+  UNROLL for (const Vector<float>& vector : values)
+    UNROLL for (float x : vector.at) largest = max(largest, abs(x) < INF ? abs(x) : 0);
+  const float unit = unit_for(reduce_block<THREADS>(largest, Max())), factor = inverse_of(unit);
+
+  if (int(threadIdx.x) < rows) *units[threadIdx.x] = unit;
+  each([&](int turn, int row, int d) {
+    const float* x = values[turn].at;
+    const auto left = PairOfParts::of(x[0] * factor, x[1] * factor), right = PairOfParts::of(x[2] * factor, x[3] * factor);
+    UNROLL for (int n = 0; n < PARTS; ++n)
+      *reinterpret_cast<uint2*>(parts[row] + n * whole_vectors(DIM) + d) = {left.part[n], right.part[n]};
+  });
+}
+
+// The blocks for k come first, then those for v, q and, in the backward pass, dout.
+KERNEL __launch_bounds__(THREADS)
+split(const __grid_constant__ Params p, BlockOrder key_order, BlockOrder query_order, const __grid_constant__ Inputs in) {
+  const int key_blocks = key_order.tiles * key_order.heads, query_blocks = query_order.tiles * query_order.heads;
+  if (const int number = blockIdx.x - 2 * key_blocks; number < 0) {
+    const Block block = key_block<SPLIT_TOKENS>(p, key_order, blockIdx.x % key_blocks);
+    auto rows = [&](const auto& x) { return key_rows(block.sequence, x, block.head, block.first); };
+    if (blockIdx.x < key_blocks) split_tile<HEAD_DIM>(rows(p.k), rows(in.k.parts), rows(in.k.units));
+    else split_tile<VALUE_DIM>(rows(p.v), rows(in.v.parts), rows(in.v.units));
+  } else {
+    const Block block = query_block<SPLIT_TOKENS>(p, query_order, number % query_blocks);
+    auto rows = [&](const auto& x) { return query_rows(block.sequence, x, block.head, block.first); };
+    if (number < query_blocks) split_tile<HEAD_DIM>(rows(p.q), rows(in.q.parts), rows(in.q.units));
+    else split_tile<VALUE_DIM>(rows(p.dout), rows(in.dout.parts), rows(in.dout.units));
+  }
+}
