@@ -1,29 +1,28 @@
 """Runs a kernel of `metal/` on MLX arrays or PyTorch tensors, whichever it is given."""
 
+import ctypes
+import functools
 import importlib
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
+from ...arrays import library_of
+from ...errors import UnsupportedError
 from ...problems import dense_strides
 from .shader import Member, Shader
 
 Array = Any
 Scalar = int | float | np.integer[Any]
+_Described = tuple[str, object, int]  # an array's name, dtype (None if it is absent) and number of axes
 
 LANES = 32  # threads in a SIMD group
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
-
-
-def dtype_name(dtype: object) -> str:
-    """A dtype of any library by its NumPy name, such as "float16"."""
-    return str(dtype).rpartition(".")[2]
 
 
 class Output(NamedTuple):
@@ -42,11 +41,10 @@ class Output(NamedTuple):
 class Dispatch(NamedTuple):
     shader: Shader
     inputs: list[Array]  # one for each of `shader.inputs`
-    outputs: list[Output]  # the empty ones too, which the shader lacks
+    outputs: list[Output]
     words: list[int]
     grid: tuple[int, int, int]  # in threads
     threads: int
-    zeroed: bool
 
 
 class Launcher(Protocol):
@@ -71,7 +69,6 @@ class Kernel:
         scalars: Mapping[str, Scalar],
         groups: tuple[int, int, int],
         threads: int,
-        zeroed: bool = False,
     ) -> list[Array]:
         """Queue `groups` threadgroups of `threads` threads, and give the outputs, with None for None.
 
@@ -80,58 +77,68 @@ class Kernel:
 
         - `views` are read in place as `View<const T>`, and take two of Metal's 31 buffers each;
         - `buffers` are made contiguous and read as `const device T*`; they may be NumPy arrays;
-        - `outputs` are written as `View<T>`, and start as zeros if `zeroed`;
+        - `outputs` are written as `View<T>`, every element of them;
         - of `scalars`, an int is an `int`, a float a `float`, and a NumPy integer keeps its type.
 
-        An array that is None is a null pointer to floats.
+        An array that is None is a null pointer to floats. No array may be empty.
         """
         arrays = {**views, **(buffers or {})}
-        members = [_input_member(name, array, is_view=name in views) for name, array in arrays.items()]
-        members += [_output_member(name, output) for name, output in outputs.items()]
-        types = tuple((name, _scalar_dtype(value)) for name, value in scalars.items())
-        shader = Shader(self.file, self.function, self.shared, tuple(constants.items()), tuple(members), types)
-
+        shader = _shader(
+            self,
+            tuple(constants.items()),
+            tuple([(name, None, 0) if x is None else (name, x.dtype, x.ndim) for name, x in arrays.items()]),
+            len(views),
+            tuple([(name, None, 0) if x is None else (name, x.dtype, len(x.shape)) for name, x in outputs.items()]),
+            tuple(zip(scalars, map(type, scalars.values()), strict=True)),
+        )
+        inputs = [x for x in arrays.values() if x is not None]
         wanted = [output for output in outputs.values() if output is not None]
-        words = [stride for output in wanted if math.prod(output.shape) for stride in output.strides]
-        words += [_word(value) for value in scalars.values()]
-        inputs = [arrays[member.name] for member in shader.inputs]
+        words = [stride for output in wanted for stride in output.strides]
+        words += map(_word, scalars.values())
         grid = (groups[0] * threads, groups[1], groups[2])
-        launcher = _launcher(next(array for array in views.values() if array is not None))
-        results = iter(launcher.run(Dispatch(shader, inputs, wanted, words, grid, threads, zeroed)))
+        launcher = _launcher(library_of(inputs[0]).name)
+        results = iter(launcher.run(Dispatch(shader, inputs, wanted, words, grid, threads)))
         return [None if output is None else next(results) for output in outputs.values()]
 
 
-def _launcher(array: Array) -> Launcher:
-    library = "mlx" if type(array).__module__.startswith("mlx.") else "torch"
+@functools.cache
+def _launcher(library: str) -> Launcher:
     return cast(Launcher, importlib.import_module(f".{library}_launcher", __package__))
 
 
-def _input_member(name: str, array: Array | None, *, is_view: bool) -> Member:
-    if array is None:
-        return Member(name, "float32", 0 if is_view else None, is_output=False, is_bound=False)
-    axes = array.ndim if is_view else None
-    return Member(name, dtype_name(array.dtype), axes, is_output=False, is_bound=0 not in array.shape)
+@functools.cache
+def _shader(
+    kernel: Kernel,
+    constants: tuple[tuple[str, bool | int | str], ...],
+    inputs: tuple[_Described, ...],
+    views: int,
+    outputs: tuple[_Described, ...],
+    scalars: tuple[tuple[str, type], ...],
+) -> Shader:
+    """The first `views` inputs are views."""
+
+    def member(name: str, dtype: object, axes: int | None, is_output: bool) -> Member:
+        element = "float32" if dtype is None else str(dtype).rpartition(".")[2]  # of "torch.float16", say
+        return Member(name, element, axes, is_output, is_bound=dtype is not None)
+
+    members = [member(name, dtype, axes if i < views else None, False) for i, (name, dtype, axes) in enumerate(inputs)]
+    members += [member(*output, True) for output in outputs]
+    types = tuple((name, _scalar_dtype(kind)) for name, kind in scalars)
+    return Shader(kernel.file, kernel.function, kernel.shared, constants, tuple(members), types)
 
 
-def _output_member(name: str, output: Output | None) -> Member:
-    if output is None:
-        return Member(name, "float32", 0, is_output=True, is_bound=False)
-    return Member(name, output.dtype, len(output.shape), is_output=True, is_bound=0 not in output.shape)
-
-
-def _scalar_dtype(value: Scalar) -> str:
-    if isinstance(value, np.integer):
-        return str(value.dtype)
-    return "float32" if isinstance(value, float) else "int32"
+def _scalar_dtype(kind: type) -> str:
+    if issubclass(kind, np.integer):
+        return np.dtype(kind).name
+    return "float32" if issubclass(kind, float) else "int32"
 
 
 def _word(value: Scalar) -> int:
     """The signed 64-bit integer that carries a scalar."""
+    if isinstance(value, int):
+        if not -(2**31) <= value < 2**31:
+            raise UnsupportedError(f"a size of {value} is too large for the Metal kernels: split the call")
+        return int(value)
     if isinstance(value, float):
-        with np.errstate(over="ignore"):
-            return int(np.float32(value).view(np.uint32))
-    if isinstance(value, np.integer):
-        return int(value.astype(np.int64))
-    if not -(2**31) <= value < 2**31:
-        raise OverflowError(f"the Metal kernels count in 32 bits here, and {value} does not fit")
-    return int(value)
+        return int.from_bytes(ctypes.c_float(value), "little")
+    return ctypes.c_int64(int(value)).value

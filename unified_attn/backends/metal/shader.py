@@ -33,7 +33,7 @@ class Member(NamedTuple):
     dtype: str
     axes: int | None  # None for a plain pointer
     is_output: bool
-    is_bound: bool  # absent and empty arrays take no buffer, and are null
+    is_bound: bool  # an absent array takes no buffer, and is null
 
     @property
     def buffer(self) -> str:
@@ -44,7 +44,7 @@ class Member(NamedTuple):
         return METAL_TYPES[self.dtype] if self.is_output else f"const {METAL_TYPES[self.dtype]}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shader:
     """All that the text of a kernel depends on. No size or stride is among it.
 
@@ -59,7 +59,7 @@ class Shader:
     members: tuple[Member, ...]
     scalars: tuple[tuple[str, str], ...]  # name and dtype
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[Member]:
         return [member for member in self.members if member.is_bound and not member.is_output]
 

@@ -28,17 +28,14 @@ def compiled(shader: Shader) -> Any:
 
 
 def run(dispatch: Dispatch) -> list[torch.Tensor]:
-    results = [_allocate(output, zeroed=dispatch.zeroed or 0 in dispatch.grid) for output in dispatch.outputs]
-    filled = [result for result in results if result.numel()]
-    if not filled or 0 in dispatch.grid:
-        return results
+    results = [_allocate(output) if output.into is None else output.into for output in dispatch.outputs]
     arguments: list[Any] = []
     for member, array in zip(dispatch.shader.inputs, dispatch.inputs, strict=True):
         arguments.append(array if member.axes is not None else _contiguous(array))
         if member.axes:
             arguments.append(array.stride())
-    words = dispatch.words or [0]  # PyTorch refuses an empty list
-    compiled(dispatch.shader)(*arguments, words, *filled, threads=dispatch.grid, group_size=(dispatch.threads, 1, 1))
+    kernel = compiled(dispatch.shader)
+    kernel(*arguments, dispatch.words, *results, threads=dispatch.grid, group_size=(dispatch.threads, 1, 1))
     return results
 
 
@@ -54,9 +51,6 @@ def _table(contents: bytes, dtype: np.dtype[Any]) -> torch.Tensor:
     return torch.tensor(np.frombuffer(contents, dtype), device=device.torch_device())
 
 
-def _allocate(output: Output, *, zeroed: bool) -> torch.Tensor:
-    result: torch.Tensor | None = output.into
-    if result is None:
-        dtype = getattr(torch, output.dtype)
-        result = torch.empty_strided(output.shape, output.strides, dtype=dtype, device=device.torch_device())
-    return result.zero_() if zeroed else result
+def _allocate(output: Output) -> torch.Tensor:
+    dtype = getattr(torch, output.dtype)
+    return torch.empty_strided(output.shape, output.strides, dtype=dtype, device=device.torch_device())
