@@ -7,7 +7,7 @@ from ....errors import UnsupportedError
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
-from . import mma, plain
+from . import decode, mma, plain, short
 from .pipeline import Pipeline
 from .repack import prepare_in_vectors
 
@@ -24,7 +24,7 @@ class Family(Protocol):
 
 
 # The most specialised first.
-FAMILIES: tuple[Family, ...] = (mma, plain)
+FAMILIES: tuple[Family, ...] = (decode, short, mma, plain)
 
 
 def family_for(problem: AttentionProblem, device: Device) -> Family:

@@ -1,0 +1,174 @@
+"""The host's side of `small_forward.cu` and `small_backward.cu`, which the decode and short families tile."""
+
+import ctypes
+import math
+from typing import NamedTuple
+
+from ....dtypes import itemsize
+from ....problems import AttentionProblem
+from ..compiler import Module
+from ..device import Device
+from .bias_gradient import add_bias_gradient
+from .passes import add_delta, add_mask_spans, ceil_div
+from .pipeline import Pipeline
+
+_COMBINE_THREADS = 128
+_LONE_WARPS = 4  # teams of one warp in a block
+_MOST_ROWS = 2**24  # of a call with splits: the kernels that add them up count elements in 32 bits
+
+
+def fits(problem: AttentionProblem, device: Device, widest: int) -> bool:
+    """What both kernels ask of any problem. `widest` is the largest head dim that the caller has registers for."""
+    return (
+        device.arch >= 80
+        and problem.dtype != "float64"
+        and problem.tiles is None
+        and not problem.packed
+        and max(problem.head_dim, problem.value_dim) <= widest
+        and problem.batch * problem.heads * problem.q_len < 2**31
+    )
+
+
+def may_split(problem: AttentionProblem) -> bool:
+    return problem.batch * problem.heads * problem.q_len < _MOST_ROWS
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _dims(problem: AttentionProblem) -> tuple[int, int]:
+    return 16 * ceil_div(problem.head_dim, 16), 16 * ceil_div(problem.value_dim, 16)
+
+
+def key_bytes(problem: AttentionProblem) -> int:
+    """Of one key and its value in shared memory."""
+    return sum(_dims(problem)) * itemsize(problem.dtype)
+
+
+def _teams(warps: int, team_bytes: int, device: Device) -> int:
+    return min(_LONE_WARPS, device.shared_bytes // team_bytes) if warps == 1 else 1
+
+
+def _module(pipeline: Pipeline, source: str, teams: int, team_bytes: int, blocks: int, **more: int) -> Module:
+    head_dim, value_dim = _dims(pipeline.problem)
+    more["BLOCKS"] = max(blocks, 1)
+    sizes = {"HEAD_DIM": head_dim, "VALUE_DIM": value_dim, "TEAMS": teams, "SHARED_BYTES": teams * team_bytes}
+    return pipeline.module(source, **sizes, COMBINE_THREADS=_COMBINE_THREADS, **more)
+
+
+class ForwardTiling(NamedTuple):
+    row_warps: int  # of 16 rows each
+    key_warps: int
+    warp_keys: int
+    stages: int
+    registers: int = 256
+    least_keys: int | None = None  # of a split; None if the kernel never splits
+    most_splits: int = 1
+
+    def shared_bytes(self, problem: AttentionProblem) -> int:
+        queries = 16 * self.row_warps * _dims(problem)[0] * itemsize(problem.dtype)
+        return queries + self.stages * self.key_warps * self.warp_keys * key_bytes(problem)
+
+    def can_hand_over(self, problem: AttentionProblem) -> bool:
+        """Whether the ring of tiles has room for the registers of all warps but those of the first keys."""
+        registers = (self.key_warps - 1) * self.row_warps * 32 * (_dims(problem)[1] // 2 + 4)
+        return 4 * registers <= self.stages * self.key_warps * self.warp_keys * key_bytes(problem)
+
+    def row_tiles(self, problem: AttentionProblem) -> int:
+        """Of one sequence."""
+        return problem.kv_heads * ceil_div(problem.group * problem.q_len, 16 * self.row_warps)
+
+
+class _ForwardSplits(ctypes.Structure):
+    _fields_ = (
+        ("outs", ctypes.c_uint64),
+        ("totals", ctypes.c_uint64),
+        ("most", ctypes.c_int32),
+        ("least_keys", ctypes.c_int32),
+    )
+
+
+def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
+    problem, warps = pipeline.problem, tiling.row_warps * tiling.key_warps
+    team_bytes = tiling.shared_bytes(problem)
+    teams = _teams(warps, team_bytes, pipeline.gpu.device)
+    module = _module(
+        pipeline,
+        "small_forward.cu",
+        teams,
+        team_bytes,
+        2048 // (tiling.registers * warps * teams),
+        GROUP=problem.group,
+        ROW_WARPS=tiling.row_warps,
+        KEY_WARPS=tiling.key_warps,
+        WARP_KEYS=tiling.warp_keys,
+        STAGES=tiling.stages,
+        SPLIT=tiling.least_keys is not None,
+    )
+    splits = _ForwardSplits(most=1, least_keys=tiling.least_keys or 1)
+    if tiling.least_keys:
+        splits.most = min(tiling.most_splits, ceil_div(reach(problem), tiling.least_keys))
+    add_mask_spans(pipeline)
+    grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.most
+    pipeline.kernel(module, "small_forward", grid, 32 * warps * teams, [splits], teams * team_bytes)
+    if splits.most > 1:
+        rows = problem.batch * problem.heads * problem.q_len
+        pipeline.scratch((rows, splits.most, problem.value_dim), "float32", splits, "outs")
+        pipeline.scratch((rows, splits.most, 2), "float32", splits, "totals")
+        blocks = ceil_div(rows * ceil_div(_dims(problem)[1], 32), _COMBINE_THREADS // 32)
+        pipeline.kernel(module, "combine_splits", blocks, _COMBINE_THREADS, [splits], early=True)
+
+
+def reach(problem: AttentionProblem) -> int:
+    """The most keys that the queries of a sequence can see between them."""
+    left, right = problem.window
+    return problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + problem.q_len)
+
+
+class BackwardTiling(NamedTuple):
+    key_warps: int  # of 16 keys each
+    queries: int  # in a step
+    stages: int
+    registers: int = 256
+
+    def shared_bytes(self, problem: AttentionProblem) -> int:
+        size = itemsize(problem.dtype)
+        stage = self.queries * (key_bytes(problem) + _dims(problem)[1] * size + 8)
+        return 16 * self.key_warps * (key_bytes(problem) + self.queries * size) + self.stages * stage
+
+    def splits(self, problem: AttentionProblem) -> int:
+        return ceil_div(problem.kv_len, 16 * self.key_warps)
+
+
+class _BackwardSplits(ctypes.Structure):
+    _fields_ = (("dqs", ctypes.c_uint64), ("count", ctypes.c_int32))
+
+
+def add_backward(pipeline: Pipeline, tiling: BackwardTiling) -> None:
+    problem, splits = pipeline.problem, _BackwardSplits(count=tiling.splits(pipeline.problem))
+    team_bytes = tiling.shared_bytes(problem)
+    teams = _teams(tiling.key_warps, team_bytes, pipeline.gpu.device)
+    module = _module(
+        pipeline,
+        "small_backward.cu",
+        teams,
+        team_bytes,
+        2048 // (tiling.registers * tiling.key_warps * teams),
+        KEY_WARPS=tiling.key_warps,
+        QUERIES=tiling.queries,
+        STAGES=tiling.stages,
+        SPLIT=splits.count > 1,
+    )
+    grid = ceil_div(problem.batch * problem.kv_heads, teams), splits.count
+    pipeline.kernel(module, "small_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
+    if splits.count > 1:
+        dq = problem.operands.q.shape
+        pipeline.scratch((*dq, splits.count), "float32", splits, "dqs")
+        blocks = ceil_div(math.prod(dq), _COMBINE_THREADS)
+        pipeline.kernel(module, "sum_splits", blocks, _COMBINE_THREADS, [splits], early=True)
+    if problem.operands.sinks or problem.wants_dbias:
+        add_delta(pipeline)
+    if problem.wants_dbias:
+        add_mask_spans(pipeline)
+        add_bias_gradient(pipeline)
