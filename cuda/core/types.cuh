@@ -12,6 +12,7 @@ struct bf16 { u16 bits; };
 
 #define INLINE __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define KERNEL extern "C" __global__ void
 
 constexpr float INF = __builtin_bit_cast(float, 0x7f800000);

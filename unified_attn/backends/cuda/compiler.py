@@ -42,7 +42,7 @@ class Binary(NamedTuple):
 
 def _options(target: int) -> list[str]:
     suffix = "a" if target == 90 else ""  # wgmma and setmaxnreg exist on Hopper alone
-    return [f"--gpu-architecture=sm_{target}{suffix}", "--std=c++20", "-default-device", "--ptxas-options=--verbose"]
+    return [f"--gpu-architecture=sm_{target}{suffix}", "--std=c++20", "-default-device", "--diag-suppress=177", "--ptxas-options=--verbose"]
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:

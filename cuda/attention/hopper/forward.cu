@@ -1,0 +1,162 @@
+// Attention forward on Hopper. A consumer warpgroup owns 64 queries and walks the keys STEP at a time.
+//
+// Shared memory holds a ring of Q tiles for each consumer, and one ring of K tiles and one of V tiles for all. Each
+// ring has its own fetching warp. In its turn a consumer starts this step's Q·Kᵀ and the previous step's P·V, and then
+// does the softmax while those and the other consumers' products run. "Previous" reaches across tiles of queries: a
+// tile's last P·V and its store happen in the first step of the next, so the tensor cores never drain.
+#include "attention/hopper/bias.cuh"
+#include "attention/hopper/store.cuh"
+#include "attention/softmax.cuh"
+#include "core/wgmma.cuh"
+
+using QueryTile = Panels<64, HEAD_DIM>;
+using KeyTile = Panels<STEP, HEAD_DIM>;
+using ValueTile = Panels<STEP, VALUE_DIM>;
+
+struct Shared {
+  QueryTile q[CONSUMERS][OWN_STAGES];
+  KeyTile k[STAGES];
+  ValueTile v[VALUE_STAGES];
+  BiasStorage bias;
+  Ring<OWN_STAGES> q_ring[CONSUMERS];
+  Ring<STAGES> k_ring;
+  Ring<VALUE_STAGES> v_ring;
+  BiasRings bias_rings;
+  WorkQueue queue;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+INLINE void fetch_queries(const Params& p, const TensorMap& map, const TensorMap& bias_map, Shared& shared) {
+  Cursor<OWN_STAGES> next;
+  BiasFetcher bias;
+  shared.queue.for_each(p, [&](const Work& work) {
+    if (work.idle()) return;
+    auto rows = [&](int consumer) { return query_rows(p, map, work.sequence, work.head, work.first + 64 * consumer); };
+    if constexpr (OWN_STAGES == 1 && !OWN_IN_REGISTERS) UNROLL for (int c = 0; c < CONSUMERS; ++c) rows(c).template prefetch<QueryTile>();
+    UNROLL for (int c = 0; c < CONSUMERS; ++c) Writer<QueryTile, OWN_STAGES>{shared.q_ring[c], shared.q[c], next}.fill(rows(c));
+    next.advance();
+    if constexpr (STAGED_BIAS)
+      NO_UNROLL for (int key = work.span.begin; key < work.span.end; key += STEP) bias.fetch(p, bias_map, shared.bias, shared.bias_rings, work, work.head, key);
+  });
+}
+
+template <class Writer> INLINE void fetch_keys(const Params& p, const TensorMap& map, WorkQueue& queue, Writer writer) {
+  queue.for_each(p, [&](const Work& work) {
+    const int kv_head = work.head / p.group;
+    NO_UNROLL for (int key = work.span.begin; key < work.span.end; key += STEP) writer.fill(key_rows(p, map, work.sequence, kv_head, key));
+  });
+}
+
+// Writes the lse of a lane's rows, the upper of which is query i, and says where their output goes.
+INLINE ResultRows finish_rows(const Head& head, const OnlineSoftmax& softmax, int i) {
+  const Params& p = head.p;
+  ResultRows rows{head.sequence.query_row(p.out, head.index, i), head.sequence.q_rows - i};
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const RowEnd end = softmax.finish(head, half, i + 8 * half);
+    rows.factor[half] = end.factor;
+    if (p.lse && lane_index() % 4 == 0 && 8 * half < rows.rows_left) p.lse[head.sequence.row_index(p, head.index, i + 8 * half)] = end.lse;
+  }
+  return rows;
+}
+
+INLINE void attend(const Params& p, Shared& shared, int consumer) {
+  Reader<QueryTile, OWN_STAGES> queries{shared.q_ring[consumer], shared.q[consumer]};
+  Reader<KeyTile, STAGES> keys{shared.k_ring, shared.k};
+  Reader<ValueTile, VALUE_STAGES> values{shared.v_ring, shared.v};
+  BiasReader bias{consumer};
+  const Turns<TAKE_TURNS ? CONSUMERS : 1> turns(consumer);
+  const int warp_row = threadIdx.x / 32 % 4 * 16;
+
+  Slab<VALUE_DIM> out;
+  HalfSlab<STEP> weights;  // of the previous step, not yet in `out`
+  ResultRows previous_rows;
+  bool started = false;
+  auto store = [&](const ResultRows& rows) { rows.store(out, p.out.strides[2], p.value_dim); };
+
+  shared.queue.for_each(p, [&](const Work& work) {
+    const Head head = Head::of(p, work.sequence, work.head);
+    const int slab_row = work.first + 64 * consumer + warp_row;
+    OnlineSoftmax softmax;
+    if (work.idle()) {
+      finish_rows(head, softmax, slab_row + slab_first_row()).store(Slab<VALUE_DIM>{}, p.out.strides[2], p.value_dim);
+      return;
+    }
+
+    const QueryTile& q_tile = queries.take();
+    HalfSlab<HEAD_DIM> q_slab;
+    if constexpr (OWN_IN_REGISTERS) q_slab = q_tile.slab<HEAD_DIM>(warp_row);
+
+    // `then(grew, shrink)` may use `out`, which by then has everything up to the previous step.
+    auto step = [&](int key, auto has_previous, auto then) {
+      Slab<STEP> scores, cap_slopes;
+      const KeyTile& k_tile = keys.take();
+      turns.wait();
+      if constexpr (OWN_IN_REGISTERS) wgmma::start_times_transposed<Element, HEAD_DIM>(scores, q_slab, k_tile);
+      else wgmma::start_times_transposed<Element, HEAD_DIM>(scores, q_tile, k_tile);
+      if constexpr (has_previous.value) wgmma::start_adding<Element>(out, weights, values.take());
+      turns.pass();
+
+      wgmma::finish<has_previous.value>(scores);
+      keys.release();
+      if (OWN_IN_REGISTERS ? key == work.span.begin : key + STEP >= work.span.end) queries.release();
+      const auto place = QueriesByKeys::of(slab_row, key);
+      bias.to_logits(shared.bias, shared.bias_rings, head, scores, place, cap_slopes);
+      if (!work.span.is_solid(key, STEP)) head.hide(scores, place);
+      float shrink[2];
+      const bool grew = softmax.update<HEADROOM>(p, scores, shrink);
+      head.drop(scores, place);
+
+      if constexpr (has_previous.value) {
+        wgmma::pin(scores);
+        if constexpr (KEEP_ORDER) values.keep_order();
+        wgmma::finish<0>(out, weights);
+        values.release();
+      }
+      weights = to_half<Element>(scores);
+      then(grew, shrink);
+    };
+
+    if (started) step(work.span.begin, Constant<true>(), [&](bool, auto&) { store(previous_rows); });
+    else step(work.span.begin, Constant<false>(), [](bool, auto&) {});
+    started = true;
+    out.fill(0);
+    NO_UNROLL for (int key = work.span.begin + STEP; key < work.span.end; key += STEP)
+      step(key, Constant<true>(), [&](bool grew, auto& shrink) { if (grew) out.scale_rows(shrink); });
+    previous_rows = finish_rows(head, softmax, slab_row + slab_first_row());
+  });
+
+  if (!started) return;
+  wgmma::start_adding<Element>(out, weights, values.take());
+  wgmma::finish<0>(out);
+  store(previous_rows);
+}
+
+KERNEL __launch_bounds__(THREADS, 1) attention_forward(
+    const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ TensorMap q_map,
+    const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap bias_map) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  const int warp = warp_index();
+  if (threadIdx.x == 0) {
+    UNROLL for (auto& ring : shared.q_ring) ring.init(1, 4);
+    shared.k_ring.init(1, CONSUMER_WARPS);
+    shared.v_ring.init(1, CONSUMER_WARPS);
+    shared.bias_rings.init();
+    shared.queue.init();
+    publish_barriers();
+  }
+  if (threadIdx.x == 32) prefetch_map(q_map), prefetch_map(k_map), prefetch_map(v_map);
+  __syncthreads();
+  wait_for_earlier_grid();
+
+  if (warp < 4) {
+    if constexpr (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 0) shared.queue.run_scheduler(p, schedule);
+    else if (warp == 1) fetch_queries(p, q_map, bias_map, shared);
+    else if (warp == 2) fetch_keys(p, k_map, shared.queue, Writer<KeyTile, STAGES>{shared.k_ring, shared.k});
+    else fetch_keys(p, v_map, shared.queue, Writer<ValueTile, VALUE_STAGES>{shared.v_ring, shared.v});
+  } else {
+    if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
+    attend(p, shared, warp / 4 - 1);
+  }
+}

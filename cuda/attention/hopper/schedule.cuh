@@ -1,0 +1,114 @@
+// How the Hopper kernels divide their work. A block stays on its SM and takes one tile after another: a tile of
+// queries, which then meets keys, or (OWNS_KEYS) a tile of keys, which meets queries. Each of its CONSUMERS warpgroups
+// owns 64 rows of the tile. One more warpgroup has a warp that schedules and three that fetch.
+#pragma once
+#include "attention/options.cuh"
+#include "core/tma.cuh"
+
+constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, THREADS = 128 * (CONSUMERS + 1);
+
+// The register file holds 512 for each thread of one warpgroup.
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232;
+
+struct Schedule {
+  int heads;          // of the whole batch, or of all packed sequences together
+  int tiles;          // of each of them
+  int section_heads;  // these many heads fit in L2, and hand out their tiles together, longest first
+  u32* tickets;       // a counter, where tiles differ in length; null if they are dealt out in turn
+};
+
+struct Work {
+  Sequence sequence;
+  int head;      // a KV head if OWNS_KEYS; negative when nothing is left
+  int first;     // own row
+  KeySpan span;  // the other side's rows: keys, or (begin and end alone) queries
+
+  INLINE bool idle() const { return span.end <= span.begin; }
+};
+
+// The queries that see any of a tile's keys, through any head of its group. A warp calls it together.
+INLINE Range queries_for(const Params& p, const Sequence& sequence, int kv_head, int first) {
+  const Range by_position = sequence.queries_for(first, OWN_TILE);
+  if constexpr (!MASK) return by_position;
+  Range seen{by_position.end, 0};
+  for (int head = kv_head * p.group; head < (kv_head + 1) * p.group; ++head)
+    for (int i = (by_position.begin / SPAN_ROWS + lane_index()) * SPAN_ROWS; i < by_position.end; i += 32 * SPAN_ROWS) {
+      const KeySpan keys = Head{p, sequence, head}.keys_for(i, SPAN_ROWS);
+      if (keys.begin < first + OWN_TILE && keys.end > first) seen = {min(seen.begin, i), max(seen.end, i + SPAN_ROWS)};
+    }
+  return {max(reduce_lanes(seen.begin, Min()), by_position.begin), min(reduce_lanes(seen.end, Max()), by_position.end)};
+}
+
+INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket) {
+  const u32 section_tiles = schedule.section_heads * schedule.tiles, within = ticket % section_tiles;
+  const u32 first_head = ticket / section_tiles * schedule.section_heads;
+  const u32 width = min(schedule.section_heads, schedule.heads - first_head);
+  const u32 head = first_head + within % width, heads = OWNS_KEYS ? p.kv_heads : p.heads;
+  const int tile = OWNS_KEYS ? within / width : schedule.tiles - 1 - within / width;  // causal work is longest there
+
+  TilePlace place{int(head / heads), tile * OWN_TILE};
+  if constexpr (PACKED) place = locate_tile<OWN_TILE>(p, OWNS_KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, OWNS_KEYS ? p.kv_len : p.q_len, tile);
+  Work work{Sequence::of(p, place.sequence), int(head % heads), place.first};
+  if constexpr (OWNS_KEYS) {
+    const Range queries = queries_for(p, work.sequence, work.head, work.first);
+    work.span = {queries.begin, queries.end};
+  } else {
+    work.span = Head{p, work.sequence, work.head}.keys_for(work.first, OWN_TILE);
+  }
+  if (!work.idle()) work.span.begin &= ~7;  // a tile of the bias must start on a 16-byte boundary
+  return work;
+}
+
+// Word by word, so that the compiler knows all of it to be the same across the warp. Unused words cost nothing.
+template <class T> INLINE T from_first_lane_whole(const T& x) {
+  struct Words { int at[sizeof(T) / 4]; } words = __builtin_bit_cast(Words, x);
+  UNROLL for (int w = 0; w < sizeof(T) / 4; ++w) words.at[w] = from_first_lane(words.at[w]);
+  return __builtin_bit_cast(T, words);
+}
+
+// The next tile is drawn once every warp has started on the one before, so that no block hoards any.
+struct WorkQueue {
+  Ring<1> ring;
+  Work slots[1];
+
+  INLINE void init() { ring.init(1, CONSUMER_WARPS + 3); }
+
+  INLINE void run_scheduler(const Params& p, const Schedule& schedule) {
+    Writer<Work, 1> writer{ring, slots};
+    const u32 count = schedule.heads * schedule.tiles;
+    bool more = true;
+    for (u32 round = 0; more; ++round)
+      writer.fill([&](Work& slot, Barrier& full) {
+        u32 ticket = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        if (round > 0 && schedule.tickets) ticket = gridDim.x + from_first_lane(lane_index() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
+        more = ticket < count;
+        const Work work = more ? work_of(p, schedule, ticket) : Work{.head = -1};
+        if (elected()) slot = work, full.arrive();
+      });
+  }
+
+  // Every other warp goes through all of the block's work.
+  template <class Do> INLINE void for_each(const Params& p, Do body) {
+    Reader<Work, 1> reader{ring, slots};
+    while (true) {
+      Work work = from_first_lane_whole(reader.take());
+      if constexpr (!RAGGED && !OFFSET) work.sequence = Sequence::of(p, work.sequence.index);  // constants need no registers
+      reader.release();
+      if (work.head < 0) return;
+      body(work);
+    }
+  }
+};
+
+// A map's axes are (column, row, end, head, batch). For ragged sequences `row` and `end` both step by one token, and
+// the map begins `tokens` rows before the array. Setting `end` to the sequence's end then puts that on the map's edge,
+// so whatever follows a sequence is read as zeros, NaN or not.
+INLINE TileSource rows_of(const TensorMap& map, int tokens, int start, int length, int row, int head, int batch) {
+  return {map, {0, RAGGED ? tokens - length + row : row, RAGGED ? start + length : 0, head, batch}};
+}
+INLINE TileSource query_rows(const Params& p, const TensorMap& map, const Sequence& s, int head, int i) {
+  return rows_of(map, p.q_len, s.q_start, s.q_len, i, head, s.batch());
+}
+INLINE TileSource key_rows(const Params& p, const TensorMap& map, const Sequence& s, int head, int j) {
+  return rows_of(map, p.kv_len, s.k_start, s.kv_len, j, head, s.batch());
+}

@@ -1,0 +1,106 @@
+// Hand-overs between the warps of a Hopper block: barriers in shared memory, and rings of buffers guarded by them.
+#pragma once
+#include "core/slab.cuh"
+
+// True in one lane of a converged warp.
+INLINE bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+struct Barrier {
+  u64 state;
+
+  INLINE void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)); }
+  INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+  // The phase also stays open until copies have delivered this many bytes.
+  INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  INLINE void wait(u32 phase) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra.uni AGAIN; }" ::"r"(shared_address(this)), "r"(phase) : "memory");
+  }
+};
+
+// Between initialising barriers and the __syncthreads after which the copy engine may use them.
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// `full[s]` opens when the writers have filled slot s, `empty[s]` when every reading warp has released it.
+// The slots are apart from the barriers, as tiles want a 1024-byte boundary.
+template <int STAGES> struct Ring {
+  Barrier full[STAGES], empty[STAGES];
+
+  INLINE void init(int writers, int reading_warps) {
+    UNROLL for (int s = 0; s < STAGES; ++s) full[s].init(writers), empty[s].init(reading_warps);
+  }
+};
+
+template <int STAGES> struct Cursor {
+  u32 count = 0;  // modulo two laps, which is all that a barrier's phase tells apart
+
+  INLINE int stage() const { return count % STAGES; }
+  INLINE u32 phase() const { return count / STAGES; }
+  INLINE void advance() { count = count + 1 == 2 * STAGES ? 0 : count + 1; }
+};
+
+template <class Slot, int STAGES> struct Writer {
+  Ring<STAGES>& ring;
+  Slot (&slots)[STAGES];
+  Cursor<STAGES> next;
+
+  // `write(slot, barrier)` must see to one arrival on the barrier.
+  template <class Write> INLINE void fill(Write write) {
+    ring.empty[next.stage()].wait(next.phase() ^ 1);
+    write(slots[next.stage()], ring.full[next.stage()]);
+    next.advance();
+  }
+};
+
+// A warp takes slots in order and releases them in the same order. It may hold several.
+template <class Slot, int STAGES> struct Reader {
+  Ring<STAGES>& ring;
+  Slot (&slots)[STAGES];
+  Cursor<STAGES> next, oldest;
+
+  INLINE Slot& take() {
+    const int stage = next.stage();
+    ring.full[stage].wait(next.phase());
+    next.advance();
+    return slots[stage];
+  }
+  INLINE Slot& held() const { return slots[oldest.stage()]; }
+
+  // Waits for a slot that is already held. That returns at once, but it is a loop, and ptxas moves nothing across a
+  // loop. Otherwise it lifts the wait for a product above the arithmetic that was meant to run beside the product.
+  INLINE void keep_order() const { ring.full[oldest.stage()].wait(oldest.phase()); }
+
+  INLINE void release() {
+    if (elected()) ring.empty[oldest.stage()].arrive();
+    oldest.advance();
+  }
+};
+
+// Warpgroups take turns at the tensor cores, in a circle, so that one multiplies while the others do the rest.
+template <int WARPGROUPS> struct Turns {
+  int mine;  // hardware barrier 1 + mine admits this warpgroup; 0 is __syncthreads's
+
+  INLINE explicit Turns(int warpgroup) : mine(warpgroup) {
+    if (mine == WARPGROUPS - 1) pass();
+  }
+  INLINE void wait() const {
+    if constexpr (WARPGROUPS > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + mine) : "memory");
+  }
+  INLINE void pass() const {
+    if constexpr (WARPGROUPS > 1) asm volatile("bar.arrive %0, 256;" ::"r"(mine == WARPGROUPS - 1 ? 1 : 2 + mine) : "memory");
+  }
+};
+
+// A warpgroup sets its registers a thread; what one gives up another can take.
+template <int REGISTERS> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
