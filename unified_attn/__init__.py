@@ -1,5 +1,8 @@
 """Attention, softmax, RoPE and MSE, forward and backward, on Metal, CUDA and NumPy behind one API."""
 
+import importlib as _importlib
+from typing import Any as _Any
+
 from . import oracle
 from .backends import available_backends
 from .errors import BackendUnavailableError, UnsupportedError
@@ -32,3 +35,10 @@ __all__ = [
     "varlen_attention",
     "varlen_attention_backward",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """The drop-ins import their framework, so each is loaded when it is first named."""
+    if name in ("mlx", "torch", "transformers"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

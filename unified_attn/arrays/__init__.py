@@ -1,5 +1,6 @@
 """One adapter per array library. An adapter is imported only once its library's array has been seen."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,11 @@ _finders: dict[type, Callable[[Any], Library]] = {}
 
 def library_of(x: Any) -> Library:
     """The library and device that hold `x`. Lists, and whatever is no array at all, count as NumPy's."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(x, torch.Tensor):
+        from .torch import traced_library_of  # Dynamo must not see the table below: each new entry would recompile
+
+        return traced_library_of(x)
     find = _finders.get(type(x))
     if find is None:
         find = _finders[type(x)] = _finder(type(x))
@@ -24,7 +30,7 @@ def _finder(kind: type) -> Callable[[Any], Library]:
     if ("torch", "Tensor") in ancestors:
         from . import torch
 
-        return torch.library_of
+        return torch.finder(kind)
     if ("cupy", "ndarray") in ancestors:
         from . import cupy
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from ..dtypes import numpy_dtype
 from ..errors import UnsupportedError
 from ..problems import Shape, Spec, dense_strides
-from . import torch_autograd
+from . import torch_autocast, torch_autograd
 from .base import Operation, StridedLibrary, signature_of
 
 _BACKENDS = {"cuda": "cuda", "mps": "metal", "cpu": "cpu"}
+_count_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
 
 class TorchTensors(StridedLibrary):
@@ -29,6 +30,10 @@ class TorchTensors(StridedLibrary):
         self.backends = (_BACKENDS[device.type],)
 
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
+        if torch.is_autocast_enabled(self.device):
+            operands = torch_autocast.cast(op.name, operands, self.device)
+        if _count_dispatch_modes() or _is_jit_tracing():  # they see ops, and a bare launch is none
+            return _call_op(op, operands, options, backend)
         return torch_autograd.call(self, op, operands, options, backend)
 
     def signature(self, operands: Sequence[Any]) -> Hashable:
@@ -100,8 +105,42 @@ class TorchTensors(StridedLibrary):
         return torch._C._cuda_getCurrentRawStream(self.index)  # the public `current_stream` takes 5 µs
 
 
-on_device = functools.cache(TorchTensors)
+class TracedTensors(TorchTensors):
+    """Tensors whose memory is out of reach: under Dynamo, on the meta device, or of a subclass that sees every op."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.torch_device = device
+        self.device = device.type
+        self.index = device.index or 0
+
+    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
+        if self.device != "meta" and torch.is_autocast_enabled(self.device):
+            operands = torch_autocast.cast(op.name, operands, self.device)
+        return _call_op(op, operands, options, backend)
+
+    def spec(self, x: Any) -> Spec:
+        return Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."))
+
+
+def _call_op(op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
+    from .torch_ops import call
+
+    return call(op, operands, options, backend)
+
+
+@functools.cache
+def on_device(device: torch.device) -> TorchTensors:
+    return TracedTensors(device) if device.type == "meta" else TorchTensors(device)
 
 
 def library_of(x: Any) -> TorchTensors:
     return on_device(x.device)
+
+
+def traced_library_of(x: Any) -> TracedTensors:
+    return TracedTensors(x.device)
+
+
+def finder(kind: Any) -> Callable[[Any], TorchTensors]:
+    """`library_of` for the tensors of one class."""
+    return library_of if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else traced_library_of

@@ -31,7 +31,7 @@ def _stacked(name: str, parts: Any) -> Any:
         raise ValueError(f"{name} must hold at least one array, got none")
     library = library_of(parts[0])
     for part in parts[1:]:
-        if library_of(part) is not library or getattr(part, "dtype", None) != getattr(parts[0], "dtype", None):
+        if str(library_of(part)) != str(library) or getattr(part, "dtype", None) != getattr(parts[0], "dtype", None):
             raise TypeError(f"{name} must hold arrays of one library, device and dtype")
         if np.shape(part) != np.shape(parts[0]):
             shapes = f"{tuple(np.shape(parts[0]))} and {tuple(np.shape(part))}"

@@ -1,0 +1,130 @@
+"""Our ops among PyTorch's eager machinery."""
+
+import subprocess
+import sys
+
+import pytest
+
+import unified_attn as ua
+
+from .tensors import assert_close, assert_equal, on_each_device, randn, torch, with_gradients
+
+QKV = [(2, 2, 20, 16)] * 3
+
+
+def test_drop_ins_load_only_when_named():
+    program = """
+import sys, unified_attn as ua
+assert not {"torch", "mlx", "cupy", "transformers"} & set(sys.modules)
+assert not hasattr(ua, "jax")
+ua.torch.scaled_dot_product_attention
+assert "torch" in sys.modules and not {"mlx", "transformers", "torch._dynamo"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@on_each_device
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(dtype, device):
+    q, k, v = randn(*QKV, device=device)
+
+    def under_autocast(q, k, v):
+        with torch.autocast(device, dtype):
+            return ua.attention(q, k.to(dtype), v)
+
+    expected = with_gradients(lambda *qkv: ua.attention(*(x.to(dtype) for x in qkv)), q, k, v)
+    assert_equal(with_gradients(under_autocast, q, k, v), expected)
+    with torch.autocast(device, dtype):
+        half = q.detach().to(dtype)
+        assert ua.softmax(half).dtype == ua.mse_loss(half, half, reduction="none").dtype == torch.float32
+        assert ua.rope(half).dtype == ua.softmax(half, out=half).dtype == dtype
+        assert ua.attention(q.double(), k.double(), v.double()).dtype == torch.float64
+
+
+@on_each_device
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_drops_the_same_weights_again(reentrant, device):
+    from torch.utils.checkpoint import checkpoint
+
+    def layer(q, k, v):
+        return ua.attention(ua.rope(q), k, v, causal=True, dropout=0.3).square()
+
+    def gradients(function):
+        inputs = randn(*QKV, device=device)
+        torch.manual_seed(1)
+        function(*inputs).sum().backward()
+        return [x.grad for x in inputs]
+
+    assert_equal(gradients(lambda *qkv: checkpoint(layer, *qkv, use_reentrant=reentrant)), gradients(layer))
+
+
+@on_each_device
+def test_inference_mode(device):
+    q, k, v = randn(*QKV, device=device)
+    expected = ua.softmax(ua.attention(q, k, v))
+    with torch.inference_mode():
+        out = ua.attention(q, k, v)
+        assert ua.softmax(out, out=out) is out
+    assert out.is_inference()
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ua.attention(x, x, x),
+        lambda x: ua.softmax(x),
+        lambda x: ua.mse_loss(x, torch.zeros_like(x)),
+        lambda x: ua.merge_attention(x, x[..., 0])[0],
+    ],
+    ids=["attention", "softmax", "mse", "merge"],
+)
+def test_a_second_derivative_raises(function):
+    (x,) = randn((2, 5, 8))
+    (gradient,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+    with pytest.raises(ua.UnsupportedError, match="second derivatives"):
+        (gradient.square().sum() + x.sum()).backward()
+
+
+def test_rope_is_linear_and_has_every_derivative():
+    assert torch.autograd.gradgradcheck(ua.rope, randn((3, 4), dtype=torch.float64))
+
+
+def test_a_forward_mode_derivative_raises():
+    (x,) = randn((5, 8), grad=False)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ua.UnsupportedError, match="forward-mode"):
+        ua.softmax(torch.autograd.forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize("name", ["alibi_slopes", "freqs", "cos", "sin"])
+def test_a_constant_that_requires_a_gradient_raises(name):
+    (x,) = randn((2, 5, 8), grad=False)
+    options = {"alibi_slopes": torch.ones(2)} if name == "alibi_slopes" else {"freqs": torch.ones(4)}
+    options = {"cos": torch.ones(5, 4), "sin": torch.ones(5, 4)} if name in ("cos", "sin") else options
+    options[name].requires_grad_()
+
+    def call():
+        return ua.attention(x, x, x, **options) if name == "alibi_slopes" else ua.rope(x, **options)
+
+    with pytest.raises(ua.UnsupportedError, match=f"{name} requires a gradient"):
+        call()
+    with torch.no_grad():
+        assert call().shape == x.shape
+
+
+def test_changes_between_forward_and_backward():
+    q, k, v = randn(*QKV)
+    lengths = [20, 7]
+    expected = torch.autograd.grad(ua.attention(q, k, v, kv_lengths=lengths).sum(), k)
+    out = ua.attention(q, k, v, kv_lengths=lengths)
+    lengths[1] = 20
+    assert_equal(torch.autograd.grad(out.sum(), k, retain_graph=True), expected)
+    out.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_result_that_backward_does_not_need_may_be_written_to():
+    (x,) = randn((2, 5, 3, 8))
+    expected = with_gradients(lambda x: ua.rope(x, layout="bthd") * 2, x)
+    assert_equal(with_gradients(lambda x: ua.rope(x, layout="bthd").mul_(2), x), expected)
