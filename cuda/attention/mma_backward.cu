@@ -27,6 +27,7 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "mma_tiles.py must mirror Shared")
 extern __shared__ Shared shared_memory[];
 
 // A warp's share of a ROWS x COLUMNS result: as small as can be, and then as square, which takes the fewest loads.
+// Its sides are such that it can start at a `SharedTile::Origin`.
 template <int ROWS, int COLUMNS> struct Share {
   struct Shape { int slabs, pieces; };
   static constexpr Shape SHAPE = [] {
@@ -34,8 +35,8 @@ template <int ROWS, int COLUMNS> struct Share {
     auto cost = [](Shape shape) { return 64 * shape.slabs * shape.pieces + shape.slabs + shape.pieces; };
     for (int slabs = 1; slabs <= ROWS / 16; ++slabs)
       for (int pieces = 1; pieces <= COLUMNS / 16; ++pieces) {
-        const bool divides = ROWS / 16 % slabs == 0 && COLUMNS / 16 % pieces == 0;
-        if (divides && ROWS * COLUMNS <= 256 * slabs * pieces * WARPS && cost({slabs, pieces}) < cost(best)) best = {slabs, pieces};
+        auto divides = [](int part, int whole) { return whole % part == 0 && (part == whole || 4 % part == 0 || part % 4 == 0); };
+        if (divides(slabs, ROWS / 16) && divides(pieces, COLUMNS / 16) && ROWS * COLUMNS <= 256 * slabs * pieces * WARPS && cost({slabs, pieces}) < cost(best)) best = {slabs, pieces};
       }
     return best;
   }();
@@ -49,7 +50,7 @@ template <int ROWS, int COLUMNS> struct Share {
 
   template <class Tile> INLINE void store(Tile& tile, float unit) const {
     if (exists())
-      UNROLL for (int s = 0; s < SLABS; ++s) tile.store(row() + 16 * s, column(), Operand<WIDTH>::of(slabs[s], unit));
+      UNROLL for (int s = 0; s < SLABS; ++s) tile.store({u32(row()), u32(column())}, 16 * s, Operand<WIDTH>::of(slabs[s], unit));
   }
 
   INLINE void write(Rows<Element> to, int dim, float factor) {

@@ -12,6 +12,7 @@ template <int COLUMNS> struct DqSums {
   // Adds the first `rows` rows of slabs that lie one below the other.
   template <int SLABS, int N> INLINE void add(i64 first_row, int rows, int column, const Slab<N> (&slabs)[SLABS]) const {
     float* own = row(first_row + slab_first_row()) + 8 * column + lane_index() % 4;
+    asm("" : "+l"(own));  // or each address is computed afresh
     UNROLL for (int half = 0; half < 2 * SLABS; ++half) {
       if (slab_first_row() + 8 * half >= rows) break;
       UNROLL for (int line = 0; line < N / 4; ++line) {

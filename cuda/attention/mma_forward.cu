@@ -61,7 +61,7 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
         head.drop(scores[s], place(s));
         weights[s] = Operand<BLOCK_KV>::of(scores[s], WEIGHT_UNIT);
       }
-      add_product<BLOCK_KV>(out, [&](int row, int key) { return weights[row / 16].piece(key); }, shared.v.columns(), WEIGHT_UNIT * v_unit);
+      add_product<BLOCK_KV>(out, [&](auto, int row, int key) { return weights[row / 16].piece(key); }, shared.v.columns(), WEIGHT_UNIT * v_unit);
     }
   }
 

@@ -86,35 +86,38 @@ template <int ROWS, int COLUMNS> struct OperandTile {
       part[n].template fetch<THREADS>(from.first + n * whole_vectors(dim), from.stride, from.count, dim);
   }
 
-  template <int N> INLINE void store(int row, int column, const Operand<N>& operand) {
-    UNROLL for (int n = 0; n < PARTS; ++n) part[n].store(row, column, operand.part[n]);
+  using Origin = SharedTile<ROWS, COLUMNS>::Origin;
+
+  template <int N> INLINE void store(Origin origin, int row, const Operand<N>& operand) {
+    UNROLL for (int n = 0; n < PARTS; ++n) part[n].store(row, 0, operand.part[n], origin);
   }
 
   // The tile from row `first` on, or its transpose from column `first` on, as a factor for `multiply_add`.
-  INLINE auto rows(int first = 0) const {
-    return [=, this](int row, int depth) { return piece<false>(first + row, depth); };
+  INLINE auto rows(u32 first = 0) const {
+    return [=, this](auto right, int row, int depth) { return piece<false, right.value>(row, depth, {first, 0}); };
   }
-  INLINE auto columns(int first = 0) const {
-    return [=, this](int column, int depth) { return piece<true>(depth, first + column); };
+  INLINE auto columns(u32 first = 0) const {
+    return [=, this](auto right, int column, int depth) { return piece<true, right.value>(depth, column, {0, first}); };
   }
 
  private:
-  template <bool TRANSPOSED> INLINE Operand<16> piece(int row, int column) const {
+  template <bool TRANSPOSED, bool RIGHT> INLINE Operand<16> piece(int row, int column, Origin origin) const {
     Operand<16> piece;
-    UNROLL for (int n = 0; n < PARTS; ++n) piece.part[n] = part[n].template piece<TRANSPOSED>(row, column);
+    UNROLL for (int n = 0; n < PARTS; ++n) piece.part[n] = part[n].template piece<TRANSPOSED, RIGHT>(row, column, origin);
     return piece;
   }
 };
 
 // ---- A warp's products.
 
-// sum += left * transpose(right), over DEPTH columns. A factor is a function from (row, column) to the piece there.
+// sum += left * transpose(right), over DEPTH columns. A factor is a function from (whether it is the right one, row,
+// column) to the piece there.
 template <int DEPTH, int SLABS, int N, class Left, class Right> INLINE void multiply_add(Slab<N> (&sum)[SLABS], Left left, Right right) {
   UNROLL for (int depth = 0; depth < DEPTH; depth += 16) {
     Operand<16> a[SLABS];
-    UNROLL for (int s = 0; s < SLABS; ++s) a[s] = left(16 * s, depth);
+    UNROLL for (int s = 0; s < SLABS; ++s) a[s] = left(Constant<false>(), 16 * s, depth);
     UNROLL for (int column = 0; column < N; column += 16) {
-      const Operand<16> b = right(column, depth);
+      const Operand<16> b = right(Constant<true>(), column, depth);
       if constexpr (SPLIT) {
         UNROLL for (int s = 0; s < SLABS; ++s) multiply_add<Half>(sum[s], column, a[s].part[PARTS - 1], b.part[0]);
         UNROLL for (int s = 0; s < SLABS; ++s) multiply_add<Half>(sum[s], column, a[s].part[0], b.part[PARTS - 1]);
@@ -132,7 +135,7 @@ INLINE void add_product(Slab<N> (&sum)[SLABS], Left left, Right right, float uni
     constexpr int WIDTH = N % 32 == 0 ? 32 : 16;
     UNROLL for (int first = 0; first < N; first += WIDTH) {
       Slab<WIDTH> fresh[SLABS] = {};
-      multiply_add<DEPTH>(fresh, left, [&](int column, int depth) { return right(first + column, depth); });
+      multiply_add<DEPTH>(fresh, left, [&](auto side, int column, int depth) { return right(side, first + column, depth); });
       UNROLL for (int s = 0; s < SLABS; ++s)
         UNROLL for (int e = 0; e < WIDTH / 2; ++e) sum[s].at[first / 2 + e] += fresh[s].at[e] * unit;
     }

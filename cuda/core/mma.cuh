@@ -42,9 +42,12 @@ INLINE Piece transposed(const Piece& x) {
 
 // Starts a copy of BYTES (4, 8 or 16) to shared memory. Unless `real`, nothing is read and zeros arrive.
 template <int BYTES = 16> INLINE void copy_async(u32 to, const void* from, bool real = true) {
-  const int read = real ? BYTES : 0;
-  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read) : "memory");
-  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(read) : "memory");
+#define COPY(CACHE)                                                                                               \
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %3, 0; cp.async." CACHE ".shared.global [%0], [%1], %2, skip; }" \
+               ::"r"(to), "l"(from), "n"(BYTES), "r"(u32(real)) : "memory")
+  if constexpr (BYTES == 16) COPY("cg");
+  else COPY("ca");
+#undef COPY
 }
 
 // The copies that this thread has started since the last call become a group.
@@ -69,23 +72,33 @@ template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
 
   static INLINE int index(int row, int vector) { return row * VECTORS + (vector ^ (row & 7) / (8 / PERMUTED)); }
 
-  // The piece whose first element is (row, column), both multiples of 16, or its transpose.
-  template <bool TRANSPOSED = false> INLINE Piece piece(int row, int column) const {
-    const int lane = lane_index(), vector = column / 8;
-    const int own = 16 * (TRANSPOSED ? index(lane % 8 + lane / 16 * 8, lane / 8 % 2) : index(lane % 16, lane / 16));
-    // Split like this, all pieces share four address registers and differ by constants.
-    const int offset = (own ^ 16 * (vector & PERMUTED - 1)) + 16 * (row * VECTORS + (vector & -PERMUTED));
-    Piece piece;
-    load_matrices<TRANSPOSED>(piece.at, shared_address(vectors) + offset);
-    return piece;
+  // A warp's own part of the tile starts at an origin known only at run time. Its row is a multiple of 16, and its column
+  // a multiple of 64 or of a power of two that the part is no wider than.
+  struct Origin { u32 row, column; };
+
+  // The piece whose first element is (row, column), both multiples of 16, or its transpose. One that is to be the RIGHT
+  // operand is loaded in the order in which `mma` wants its registers, which saves moving them.
+  template <bool TRANSPOSED = false, bool RIGHT = false> INLINE Piece piece(int row, int column, Origin origin = {}) const {
+    const int lane = lane_index();
+    const bool across = TRANSPOSED != RIGHT;
+    const u32 own = 16 * index(origin.row + (across ? lane % 8 + lane / 16 * 8 : lane % 16), origin.column / 8 + (across ? lane / 8 % 2 : lane / 16));
+    u32 at[4];
+    load_matrices<TRANSPOSED>(at, shared_address(vectors) + moved(own, row, column / 8));
+    return {at[0], at[RIGHT ? 2 : 1], at[RIGHT ? 1 : 2], at[3]};
   }
 
   // Puts a slab's first element at (row, column), multiples of 16 and 8.
-  template <int N> INLINE void store(int row, int column, const HalfSlab<N>& slab) {
-    UNROLL for (int r = 0; r < slab.SIZE; ++r) {
-      uint4* vector = vectors + (row + r % 2 * 8) * VECTORS + index(slab_first_row(), column / 8 + r / 2);
-      reinterpret_cast<u32*>(vector)[lane_index() % 4] = slab.at[r];
-    }
+  template <int N> INLINE void store(int row, int column, const HalfSlab<N>& slab, Origin origin = {}) {
+    const u32 own = 16 * index(origin.row + slab_first_row(), origin.column / 8) + 2 * slab_first_column();
+    UNROLL for (int r = 0; r < slab.SIZE; ++r)
+      *reinterpret_cast<u32*>(reinterpret_cast<u8*>(vectors) + moved(own, row + r % 2 * 8, column / 8 + r / 2)) = slab.at[r];
+  }
+
+  // A lane's offset in bytes, moved by a multiple of 8 rows and by some vectors. Hiding where `own` came from keeps the
+  // compiler from merging the constants into it, so that all accesses share a few address registers.
+  static INLINE u32 moved(u32 own, int rows, int vector) {
+    asm("" : "+r"(own));
+    return (own ^ 16 * (vector & PERMUTED - 1)) + 16 * (rows * VECTORS + (vector & -PERMUTED));
   }
 
   // Calls `visit(row, vector)` for the share of the first COUNT rows that falls to `thread` of THREADS.
@@ -100,9 +113,15 @@ template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
   // THREADS threads start to copy a matrix of `rows` x `columns` whose rows are `stride` elements apart. The rest of the
   // tile becomes zeros.
   template <int THREADS, class T> INLINE void fetch(const T* from, i64 stride, int rows, int columns, int thread = threadIdx.x) {
-    share_out<THREADS>(thread, [&](int row, int vector) {
-      copy_async(shared_address(vectors + index(row, vector)), from + row * stride + 8 * vector, row < rows && 8 * vector < columns);
-    });
+    constexpr int ROWS_AT_ONCE = THREADS / PERMUTED;
+    const int own_row = u32(thread) / PERMUTED, own_vector = u32(thread) % PERMUTED;
+    from += own_row * stride + 8 * own_vector;
+    UNROLL for (int row = 0; row < ROWS; row += ROWS_AT_ONCE, from += ROWS_AT_ONCE * stride) {
+      if (row + ROWS_AT_ONCE > ROWS && own_row >= ROWS - row) break;
+      const u32 to = shared_address(vectors) + 16 * (index(own_row + row % 8, own_vector) + row / 8 * 8 * VECTORS);
+      UNROLL for (int vector = 0; vector < VECTORS; vector += PERMUTED)
+        copy_async(to + 16 * vector, from + 8 * vector, row < rows - own_row && 8 * (vector + own_vector) < columns);
+    }
   }
 
   // The reverse, for COUNT rows from row `first` (a multiple of 16), of which `rows` are written.
