@@ -77,7 +77,7 @@ INLINE void write_dq(const Params& p, const Splits& splits, const Sequence& sequ
   dq.fill(0);
   UNROLL for (int key = 0; key < KEYS; key += DEPTH<Element>) {
     const Piece dscores = shared.dscores.turned_piece(key, row);
-    UNROLL for (int n = 0; n < COLUMNS; n += 16) add_product<Element>(dq, n, dscores, shared.k.turned_piece(key, column + n));
+    UNROLL for (int n = 0; n < COLUMNS; n += 16) add_product<Element>(dq, n, dscores, shared.k.turned_piece<true>(key, column + n));
   }
   UNROLL for (int half = 0; half < 2; ++half) {
     const int i = step.first + row + slab_first_row() + 8 * half, columns = i < p.q_len ? p.head_dim - column : 0;

@@ -61,10 +61,12 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
   INLINE Vector<T> vector(int row, int n) const { return __builtin_bit_cast(Vector<T>, tile.vectors[Tile::index(row, n)]); }
 
   // 16 rows by DEPTH columns.
-  INLINE Piece piece(int row, int column) const { return tile.piece(row, column * int(sizeof(T)) / 2); }
+  template <bool RIGHT = false> INLINE Piece piece(int row, int column) const {
+    return tile.template piece<false, RIGHT>(row, column * int(sizeof(T)) / 2);
+  }
 
   // The transpose of DEPTH rows by 16 columns.
-  INLINE Piece turned_piece(int row, int column) const {
+  template <bool RIGHT = false> INLINE Piece turned_piece(int row, int column) const {
     if constexpr (SAME<T, float>) {
       Piece piece;
       UNROLL for (int r = 0; r < piece.SIZE; ++r) {
@@ -75,7 +77,7 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
       }
       return piece;
     } else {
-      return tile.template piece<true>(row, column);
+      return tile.template piece<true, RIGHT>(row, column);
     }
   }
 
@@ -87,7 +89,9 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
   }
 
   template <int THREADS> INLINE void fetch(const T* from, i64 stride, int rows, int columns, int thread) {
-    fetch<THREADS>([&](int row) { return from + row * stride; }, rows, columns, thread);
+    const int first = thread / Tile::PERMUTED;  // the thread's other rows are a known number of strides further on
+    const T* own = from + first * stride;
+    fetch<THREADS>([&](int row) { return own + (row - first) * stride; }, rows, columns, thread);
   }
 
   // Fills 16 rows from `row` on.
@@ -112,7 +116,7 @@ INLINE Slab<N> row_products(const SharedMatrix<T, LEFT_ROWS, COLUMNS>& left, int
   sum.fill(0);
   UNROLL for (int k = 0; k < COLUMNS; k += DEPTH<T>) {
     const Piece piece = left.piece(left_row, k);
-    UNROLL for (int n = 0; n < N; n += 16) add_product<T>(sum, n, piece, right.piece(right_row + n, k));
+    UNROLL for (int n = 0; n < N; n += 16) add_product<T>(sum, n, piece, right.template piece<true>(right_row + n, k));
   }
   return sum;
 }
@@ -122,7 +126,7 @@ template <int N, class T, int ROWS, int COLUMNS>
 INLINE void add_weighted_rows(Slab<COLUMNS>& sum, const Slab<N>& weights, const SharedMatrix<T, ROWS, COLUMNS>& right, int row) {
   UNROLL for (int k = 0; k < N; k += DEPTH<T>) {
     const Piece piece = narrowed_piece<T>(weights, k);
-    UNROLL for (int n = 0; n < COLUMNS; n += 16) add_product<T>(sum, n, piece, right.turned_piece(row + k, n));
+    UNROLL for (int n = 0; n < COLUMNS; n += 16) add_product<T>(sum, n, piece, right.template turned_piece<true>(row + k, n));
   }
 }
 
