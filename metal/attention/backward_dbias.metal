@@ -52,9 +52,9 @@ UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgro
 
   const QueriesByKeys own = {own_query + seat.row, own_key + seat.column};
   if (t.simdgroup % kParts != 0 || own.row >= args.dbias_rows) return;
-  device auto* row = args.dbias.at(slice * args.bias_batch + own_batch, own_head, own.row);
+  const int batch = slice * args.bias_batch + own_batch;
   UA_UNROLL for (int e = 0; e < kScores; ++e) {
-    if (own.key(e) < args.dbias_columns) store_as(row + own.key(e), dbias.at[e]);
+    if (own.key(e) < args.dbias_columns) store_as(args.dbias.at(batch, own_head, own.row, own.key(e)), dbias.at[e]);
   }
 }
 

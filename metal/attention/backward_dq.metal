@@ -9,7 +9,7 @@ namespace ua {
 
 UA_INLINE void attention_dq(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
   const Seat seat = Seat::of(t);
-  const QueryTile rows = QueryTile::of(args, int(t.group.x), t);
+  const QueryTile rows = QueryTile::of(args, int(t.group.x), args.tiles, t);
   const Head head = Head::of(args, rows.sequence, rows.head);
   const Operand<kHeadDim> q = rows.load<kHeadDim>(args.q, seat);
   const Operand<kValueDim> dout = rows.load<kValueDim>(args.dout, seat);
@@ -19,17 +19,15 @@ UA_INLINE void attention_dq(const thread Arguments& args, Thread t, threadgroup 
 
   Tiles tiles = Tiles::of(shared, t);
   Accumulator<kHeadDim> dq = {};
-  bool saw_any = false;
   for (int first = rows.keys.begin; first < rows.keys.end; first += kTileColumns) {
     const QueriesByKeys place = {rows.query, first + seat.column};
     const Sight sight = head.look(args, place);
     if (!tiles.load(k.from(first), v.from(first), sight.any(), shared)) continue;
     const Scores scores = tiles.head.dot(q), dweights = tiles.value.dot(dout);
     tiles.head.accumulate(dq, ScoreGradients::of(args, head, place, sight, terms, scores, dweights).dproducts);
-    saw_any |= sight.any();
   }
 
-  const bool takes_part = row_max(float(saw_any)) != 0.0f;
+  const bool takes_part = rows.query < rows.sequence.q_len;
   if (rows.query < rows.sequence.q_rows) dq.store(rows.row_of(args.dq), takes_part ? args.scale : 0.0f, seat);
 }
 

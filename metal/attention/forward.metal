@@ -21,7 +21,7 @@ UA_INLINE Range segment_of(const thread Arguments& args, Range keys, int segment
 UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
   const int segments = kSplit ? args.segments : 1, segment = int(t.group.x) % segments;
   const Seat seat = Seat::of(t);
-  const QueryTile rows = QueryTile::of(args, int(t.group.x) / segments, t);
+  const QueryTile rows = QueryTile::of(args, int(t.group.x) / segments, args.tiles, t);
   const Range keys = kSplit ? segment_of(args, rows.keys, segment) : rows.keys;
   const Head head = Head::of(args, rows.sequence, rows.head);
   const Operand<kHeadDim> q = rows.load<kHeadDim>(args.q, seat);

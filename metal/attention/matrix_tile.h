@@ -43,20 +43,18 @@ struct MatrixTile {
   threadgroup Memory* memory;
   Thread t;
 
-  // All threads copy. The caller puts a barrier on either side.
+  // All threads copy, each within one row so that it keeps a single address. The caller puts a barrier on either side.
   UA_INLINE void load(Rows<Dim> rows) thread {
-    constexpr int kWidth = row_quads(Dim), kQuads = kTileColumns * kWidth;
-    if (Dim % 4 == 0 && rows.stride == 1 && rows.count >= kTileColumns) {
-      UA_UNROLL for (int first = 0; first < kQuads; first += kThreads) {
-        const int row = (first + t.index) / kWidth, dim = (first + t.index) % kWidth * 4;
-        if (first + kThreads > kQuads && row >= kTileColumns) continue;
-        const bool padding = 4 * kWidth > Dim && dim >= Dim;
-        *quad(row, dim) = padding ? Quad(T(0.0f)) : load_quad(rows.data + row * rows.pitch + dim);
+    constexpr int kWidth = 4 * row_quads(Dim), kRowThreads = kThreads / kTileColumns, kStep = 4 * kRowThreads;
+    const int row = t.index / kRowThreads, first = t.index % kRowThreads * 4;
+    if (Dim % 4 == 0 && rows.stride == 1 && row < rows.count) {
+      const device T* source = rows.data + row * rows.pitch + first;
+      UA_UNROLL for (int step = 0; step < kWidth; step += kStep) {
+        if (step + kStep <= Dim || first + step < Dim) *quad(row, first + step) = load_quad(source + step);
+        else if (first + step < kWidth) *quad(row, first + step) = Quad(T(0.0f));
       }
     } else {
-      for (int i = t.index; i < kQuads; i += kThreads) {
-        *quad(i / kWidth, i % kWidth * 4) = rows.quad(i / kWidth, i % kWidth * 4);
-      }
+      for (int dim = first; dim < kWidth; dim += kStep) *quad(row, dim) = rows.quad(row, dim);
     }
   }
 

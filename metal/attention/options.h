@@ -61,13 +61,11 @@ struct Head {
     }
     if (!(kMask || kBias) || !sight.any()) return sight;
 
-    // A score that is already hidden reads the row's last element in range, so that no load needs a branch.
     const int last = range.end - 1 - place.column;
+    const Scores mask = kMask ? gather(args.mask, place, last) : Scores{};
+    if (kBias) sight.bias = gather(args.bias, place, last);
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
-      const int step = min(Scores::column_of(e), last);
-      if (kMask && !bool(element(args.mask, place, step))) sight.visible &= ~(1u << e);
-      if (kBias) sight.bias.at[e] = float(element(args.bias, place, step));
-      if (sight.bias.at[e] == -INFINITY) sight.visible &= ~(1u << e);
+      if ((kMask && mask.at[e] == 0.0f) || sight.bias.at[e] == -INFINITY) sight.visible &= ~(1u << e);
     }
     return sight;
   }
@@ -96,9 +94,19 @@ struct Head {
   }
 
  private:
+  // The elements of a mask or bias for a lane's scores. Those more than `last` columns on, which are hidden anyway,
+  // repeat that column: no load leaves the array, and none needs a branch of its own.
   template <class Element, bool kKeysOnRows>
-  UA_INLINE Element element(View<const Element> x, SlabPlace<kKeysOnRows> place, int step) const thread {
-    return x.at(sequence.index, index, place.query(0), place.key(0))[step * x.strides[kKeysOnRows ? 2 : 3]];
+  UA_INLINE Scores gather(View<const Element> x, SlabPlace<kKeysOnRows> place, int last) const thread {
+    const device Element* first = x.at(sequence.index, index, place.query(0), place.key(0));
+    const long stride = x.strides[kKeysOnRows ? 2 : 3];
+    Scores values;
+    if (stride == 1 && last >= Scores::column_of(kScores - 1)) {
+      UA_UNROLL for (int e = 0; e < kScores; ++e) values.at[e] = float(first[Scores::column_of(e)]);
+    } else {
+      UA_UNROLL for (int e = 0; e < kScores; ++e) values.at[e] = float(first[min(Scores::column_of(e), last) * stride]);
+    }
+    return values;
   }
 };
 

@@ -100,8 +100,8 @@ struct QueryTile {
   int head, query;  // the lane's
 
   // Later queries see more keys under `causal`, so they start first, and short tiles fill the GPU's last wave.
-  static UA_INLINE QueryTile of(const thread Arguments& args, int number, Thread t) {
-    const TilePlace place = locate_tile(args, args.cu_seqlens_q, args.group, args.tiles - 1 - number, t);
+  static UA_INLINE QueryTile of(const thread Arguments& args, int number, int tiles, Thread t) {
+    const TilePlace place = locate_tile(args, args.cu_seqlens_q, args.group, tiles - 1 - number, t);
     const Sequence sequence = Sequence::of(args, place.sequence);
     const Range keys = sequence.keys_for(place.first_row / args.group, (place.first_row + kTileRows - 1) / args.group);
     const int row = place.first_row + Seat::of(t).row, kv_head = int(t.group.y);

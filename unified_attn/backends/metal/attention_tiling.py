@@ -1,4 +1,4 @@
-"""How attention is cut up for Metal's kernels: pure functions of the problem. `metal/attention/slab.h` has the terms."""
+"""How attention is cut up on Metal: pure functions of the problem. `metal/attention/slab.h` explains the terms."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ _SLAB_ROWS = 8
 _TILE_ROWS = 32  # as in MLX's kernel: more would waste more on the diagonal and on short sequences
 _RESIDENT_REGISTERS = 64  # half of a thread's 128; scores, addresses and the matrices in flight need the rest
 _SHARED_BYTES_PER_THREAD = 104  # MLX's kernel takes 76 at head dim 64 and 116 at 128. More would cost occupancy
+_ROWS = (8, 16, 32, 64)
 _COLUMNS = (32, 16, 8)
 
 
@@ -96,7 +97,7 @@ def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
         return _as_asked(footprint, problem.tiles.block_q, problem.tiles.block_kv)
     if kernel == "forward" and is_decoding(problem):
         rows = problem.group * problem.q_len
-        return choose(footprint, next((size for size in (8, 16) if rows <= size), _TILE_ROWS))
+        return choose(footprint, next((size for size in _ROWS if rows <= size), _ROWS[-1]))
     return choose(footprint)
 
 
@@ -104,8 +105,7 @@ def _as_asked(footprint: Footprint, rows: int, columns: int) -> Tiling:
     chosen = choose(footprint)
     if not chosen.matrix:
         raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {MAX_MATRIX_DIM}: leave it out")
-    sizes = (8, 16, 32, 64)
-    tilings = [chosen._replace(rows=rows, columns=columns) for rows in sizes for columns in sizes]
+    tilings = [chosen._replace(rows=rows, columns=columns) for rows in _ROWS for columns in sorted(_COLUMNS)]
     fitting = [x for x in tilings if x.threads <= MAX_THREADS and footprint.shared_bytes(x) <= MAX_SHARED_BYTES]
     asked = chosen._replace(rows=rows, columns=columns)
     if asked not in fitting:
