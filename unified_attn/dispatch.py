@@ -101,7 +101,20 @@ class Op:
         for name in preferred:
             with contextlib.suppress(UnsupportedError):
                 return Prepared(form, problem, name, _launch(name, library, form, problem))
-        return Prepared(form, problem, last, _launch(last, library, form, problem))
+        launch = _launch(last, library, form, problem)
+        if launch.by_address:
+            form = _without_views(form, library, operands, canonical)
+        return Prepared(form, problem, last, launch)
+
+
+def _without_views(form: Form, library: Library, operands: Sequence[Any], canonical: Sequence[Any]) -> Form:
+    """Drop the steps of operands that stay where they are: each view costs a microsecond or two in every call."""
+
+    def stays(slot: int) -> bool:
+        given, made = operands[slot], canonical[slot]
+        return library_of(given) is library_of(made) is library and library.address(given) == library.address(made)
+
+    return form._replace(steps=tuple(entry for entry in form.steps if not stays(entry[0])))
 
 
 _VARIABLE = "UNIFIED_ATTN_BACKEND"

@@ -17,6 +17,7 @@ class Launch:
     accumulator: str
     workspace_bytes: int = 0
     deterministic: bool = True
+    by_address: bool = False  # `run` takes nothing from an array but its address, and returns none of them
 
 
 class Backend(Protocol):

@@ -89,4 +89,4 @@ class Pipeline:
                 step(stream)
             return tuple(results)
 
-        return Launch(run, kernel, accumulator(problem.dtype), self._workspace_bytes, deterministic)
+        return Launch(run, kernel, accumulator(problem.dtype), self._workspace_bytes, deterministic, by_address=True)
