@@ -5,6 +5,7 @@ from typing import Any as _Any
 
 from . import oracle
 from .backends import available_backends
+from .configs import AttentionConfig
 from .errors import BackendUnavailableError, UnsupportedError
 from .ops.attention import attention, attention_backward, varlen_attention, varlen_attention_backward
 from .ops.merge import merge_attention
@@ -17,6 +18,7 @@ from .tiles import TileConfig
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionConfig",
     "BackendUnavailableError",
     "TileConfig",
     "UnsupportedError",

@@ -1,0 +1,147 @@
+"""Where a benchmark runs: the backend, the library that holds the arrays, and the clock."""
+
+import functools
+import importlib
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from ...arrays import Library, library_of
+from ...backends import available_backends, backend_named
+from ...errors import BackendUnavailableError
+from ...problems import Shape
+
+Call = Callable[[], Any]
+
+_MIN_ROUNDS, _MAX_ROUNDS = 7, 200
+
+
+class Machine:
+    """`home` is the backend's own array library. The arrays are PyTorch's where that can reach the device."""
+
+    def __init__(self, backend: str | None = None, with_torch: bool = True) -> None:
+        self.backend = backend or available_backends()[0]
+        if absence := backend_named(self.backend).absence():
+            raise BackendUnavailableError(f"the {self.backend} backend is unavailable: {absence}")
+        self.home: Library = backend_named(self.backend).home()
+        self.library = self.home
+        if with_torch and self.backend != "metal" and find_spec("torch"):
+            import torch
+
+            if getattr(torch, self.backend).is_available():
+                self.library = library_of(torch.empty(0, device=self.backend))
+        self.xp = namespace(self.library)
+
+    def normal(self, shape: Shape, dtype: str) -> Any:
+        if self.library.name == "torch":
+            values = self.xp.randn(shape, device=self.library.device)
+        else:
+            values = self.xp.random.normal(shape) if self.library.name == "mlx" else self.xp.random.randn(*shape)
+        return self.wait(self.library.astype(self.library.astype(values, "float32"), dtype))
+
+    def at_home(self, x: Any) -> Any:
+        """The same memory as an array of the home library."""
+        if self.library is self.home:
+            return x
+        return namespace(self.home).from_dlpack(x) if self.backend == "cuda" else self.library.to_numpy(x)
+
+    def wait(self, result: Any) -> Any:
+        if self.library.name == "mlx":
+            self.xp.eval(result)
+        elif self.library.device == "mps":
+            self.xp.mps.synchronize()
+        elif self.backend == "cuda":
+            namespace(self.home).cuda.Device().synchronize()
+        return result
+
+    def gradients(
+        self, forward: Callable[..., Any], inputs: Sequence[Any], afresh: bool
+    ) -> Callable[[Any], Any] | None:
+        """From the output's gradient to the inputs', by autograd if there is one. `afresh` repeats the forward pass."""
+        if self.library.name == "mlx":
+            return lambda dout: self.xp.vjp(forward, list(inputs), [dout])[1]
+        if self.library.name != "torch":
+            return None
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        if afresh:
+            return lambda dout: self.xp.autograd.grad(forward(*leaves), leaves, dout)
+        return functools.partial(self.xp.autograd.grad, forward(*leaves), leaves, retain_graph=True)
+
+    def release_memory(self) -> None:
+        if self.backend == "cuda":
+            namespace(self.home).get_default_memory_pool().free_all_blocks()
+
+    @functools.cached_property
+    def _flush(self) -> Call:
+        """Reading a large buffer empties the cache, and unlike writing one leaves no lines to be written back."""
+        cache_bytes = 2**23
+        if self.backend == "cuda":
+            cache_bytes = namespace(self.home).cuda.Device().attributes["L2CacheSize"]
+        return self.wait(self.library.full((cache_bytes,), 1, "float32")).sum
+
+    def _by_wall_clock(self, call: Call) -> tuple[float, float]:
+        """Seconds until the call returns, and until its result is there."""
+        start = time.perf_counter()
+        result = call()
+        returned = time.perf_counter()
+        self.wait(result)
+        return returned - start, time.perf_counter() - start
+
+    def times(self, calls: dict[str, Call], budget: float) -> dict[str, float]:
+        """Median seconds of each call, taken in turns in shuffled order, each from a cold cache."""
+        self.wait(self._flush())
+        trials = {name: min(self._by_wall_clock(call) for _ in range(2)) for name, call in calls.items()}
+        _, flush_seconds = self._by_wall_clock(self._flush)
+        round_seconds = sum(seconds + host + flush_seconds for host, seconds in trials.values())
+        rounds = min(max(int(budget / round_seconds), _MIN_ROUNDS), _MAX_ROUNDS)
+        order = [name for _ in range(rounds) for name in random.sample(list(calls), len(calls))]
+        if self.backend == "cuda":
+            # The GPU is kept flushing until the host has queued the whole call, so that none of the host's time counts.
+            # Half of a flush's wall time is a safe guess at its time on the GPU.
+            flushes = {name: 1 + math.ceil(3 * host / flush_seconds) for name, (host, _) in trials.items()}
+            samples = self._by_events([(calls[name], flushes[name]) for name in order])
+        else:
+            samples = [self._from_cold(calls[name]) for name in order]
+        return {name: statistics.median(s for n, s in zip(order, samples, strict=True) if n == name) for name in calls}
+
+    def _from_cold(self, call: Call) -> float:
+        self.wait(self._flush())
+        return self._by_wall_clock(call)[1]
+
+    def _by_events(self, turns: list[tuple[Call, int]]) -> list[float]:
+        cuda = namespace(self.home).cuda
+        events = [(cuda.Event(), cuda.Event()) for _ in turns]
+        for (call, flushes), (start, end) in zip(turns, events, strict=True):
+            for _ in range(flushes):
+                self._flush()
+            start.record()
+            call()
+            end.record()
+        self.wait(None)
+        return [cuda.get_elapsed_time(start, end) / 1e3 for start, end in events]
+
+    def host_times(self, calls: dict[str, Call]) -> dict[str, float]:
+        """Median seconds that the caller's thread spends in each call, when calls follow each other."""
+
+        def burst(call: Call, count: int = 100) -> float:
+            return self._by_wall_clock(lambda: [call() is None for _ in range(count)])[0] / count
+
+        rounds = [{name: burst(call) for name, call in calls.items()} for _ in range(_MIN_ROUNDS)]
+        return {name: statistics.median(times[name] for times in rounds) for name in calls}
+
+    def peak_bytes(self, call: Call) -> int:
+        """The most memory in use during the call, its inputs included. For PyTorch on CUDA."""
+        vars(self).pop("_flush", None)  # and its buffer with it
+        self.xp.cuda.reset_peak_memory_stats()
+        self.wait(call())
+        return self.xp.cuda.max_memory_allocated()
+
+
+def namespace(library: Library) -> Any:
+    return importlib.import_module("mlx.core" if library.name == "mlx" else library.name)

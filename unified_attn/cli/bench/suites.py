@@ -1,0 +1,211 @@
+"""The benchmark's suites, by name."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+from ...configs import PRESETS, AttentionConfig
+from .attention import Attention
+from .contest import BACKWARD, BOTH, FORWARD, Case
+from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
+from .streaming import Mse, Rope, Softmax
+
+TIME, HOST_TIME, PEAK_MEMORY, FIRST_CALL = "time", "host time", "peak memory", "first call"
+
+
+class Suite(NamedTuple):
+    title: str
+    cases: Sequence[Case]
+    measure: str = TIME
+    cuda_path: str | None = None
+
+
+_BOTH_WAYS = (False, True)
+_DTYPES = ("bfloat16", "float32")
+_ELEMENTS = 2**27
+_UNORDERED = (("deterministic", False),)
+_MIXED_LENGTHS = (4096, 64, 1500, 333, 2900, 128, 777, 4000, 200, 1024, 3100, 90, 2048, 512, 3500, 640, 1900, 1870)
+_EQUAL_LENGTH = 3072  # of the length that a token of the mixed batch has around it on average, the nearest whole tiles
+
+_tuned = partial(Attention, variants=_UNORDERED, cuda_peers=(CUDNN, FLASH))
+_model = partial(_tuned, directions=(FORWARD, BACKWARD, BOTH))
+_option = partial(Attention, directions=(FORWARD, BACKWARD, BOTH), cuda_peers=(CUDNN, EFFICIENT, FLEX))
+_short = partial(Attention, cuda_peers=(CUDNN, FLASH, EFFICIENT, MATH))
+_float32 = partial(Attention, dtype="float32", cuda_peers=(EFFICIENT,))
+_decode = partial(Attention, heads=32, kv_heads=8, dim=128, layout="bhtd", directions=(FORWARD,), memory_bound=True)
+
+_GRID = [
+    _tuned(16384 // tokens, 2048 // dim, tokens, dim, causal)
+    for dim, causal, tokens in product((64, 128, 256), _BOTH_WAYS, (1024, 4096, 16384))
+]
+_SWEPT = sorted([*(2**power for power in range(15)), 96, 192, 384])
+
+SUITES = {
+    "main": Suite("16,384 tokens a batch, hidden size 2048", _GRID),
+    "models": Suite(
+        "Models' shapes",
+        [
+            _model(16, 12, 1024, 64, True, name="GPT-2"),
+            _model(4, 32, 4096, 128, True, kv_heads=8, name="Llama"),
+            _model(8, 12, 1500, 64, dtype="float16", name="Whisper small"),
+        ],
+    ),
+    "off-grid": Suite(
+        "Sizes off the main grid",
+        [
+            _tuned(20, 16, 777, 128, True),
+            _tuned(10, 32, 1500, 64),
+            _tuned(5, 16, 3000, 128),
+            _tuned(5, 32, 3000, 64, True),
+            _tuned(4, 24, 4096, 80, True),
+            _tuned(4, 24, 4096, 96),
+            _tuned(4, 16, 4096, 128, True, "float16"),
+            _tuned(1, 16, 4096, 128, True),
+            _tuned(4, 16, 4096, 128, layout="bhtd"),
+        ],
+    ),
+    "options": Suite(
+        "Masks, bias, dropout and windows",
+        [
+            _option(4, 16, 4096, 128, padded=True),
+            _option(4, 16, 4096, 128, bias=True),
+            _option(4, 16, 4096, 128, dropout=0.1, cuda_peers=(CUDNN, FLASH, EFFICIENT)),
+            _option(2, 16, 8192, 128, True, window=1024),
+        ],
+    ),
+    "packed": Suite(
+        "Packed sequences of 64 to 4096 tokens, beside equal ones",
+        [
+            case
+            for causal in _BOTH_WAYS
+            for case in (
+                Attention(10, 16, _EQUAL_LENGTH, 128, causal, name="equal", cuda_peers=()),
+                Attention(1, 16, sum(_MIXED_LENGTHS), 128, causal, name="mixed", lengths=_MIXED_LENGTHS),
+            )
+        ],
+    ),
+    "mma": Suite(
+        "The kernels for GPUs without wgmma, in 99 KB of shared memory",
+        [replace(case, variants=(), cuda_peers=(FLASH,)) for case in _GRID if case.q_len <= 4096],
+        cuda_path="mma",
+    ),
+    "memory": Suite(
+        "Peak memory, inputs included",
+        [_tuned(1, 16, 131072, 128, True, directions=(BOTH,), cuda_peers=(CUDNN,))],
+        PEAK_MEMORY,
+    ),
+    "float32": Suite(
+        "float32",
+        [_float32(4, 16, 4096, 64), _float32(2, 16, 4096, 128, True), _float32(8, 12, 1500, 64, name="Whisper small")],
+    ),
+    "short": Suite(
+        "Many short sequences",
+        [
+            *(_short(4096, 8, 32, 16, dtype=dtype, name="tabular") for dtype in _DTYPES),
+            *(_short(131072 // tokens, 8, tokens, dim) for tokens, dim in product((8, 64, 128), (16, 32, 64))),
+        ],
+    ),
+    "decode": Suite(
+        "Decoding",
+        [
+            _decode(batch, q_len=rows, kv_len=keys, cuda_peers=(CUDNN, FLASH))
+            for (batch, keys), rows in product(((1, 8192), (1, 131072), (32, 4096)), (1, 4, 8))
+        ],
+    ),
+    "whisper": Suite(
+        "Whisper at batch 1",
+        [
+            Attention(1, 8, 50, 64, dtype="float16", kv_len=1500, name="cross-attention"),
+            Attention(1, 6, 1500, 64, dtype="float16", name="tiny encoder"),
+        ],
+    ),
+    "sweep": Suite(
+        "Sequence lengths at 32,768 tokens a batch",
+        [Attention(32768 // tokens, 8, tokens, dim) for dim, tokens in product((16, 64, 128), _SWEPT)],
+    ),
+    "softmax": Suite(
+        "Softmax of 2^27 elements",
+        [
+            Softmax(_ELEMENTS // length, length, dtype)
+            for dtype, length in product(_DTYPES, (32, 128, 1024, 4096, 32768, 50257, 262144))
+        ],
+    ),
+    "rope": Suite(
+        "RoPE", [Rope((8, 32, 4096, 128), *options) for options in product(_DTYPES, (True, False), ("bhtd", "bthd"))]
+    ),
+    "mse": Suite("MSE of 2^27 elements", [Mse(128, _ELEMENTS // 128, dtype) for dtype in _DTYPES]),
+    "host": Suite(
+        "Host time of small calls",
+        [
+            Attention(2, 4, 256, 64, True, directions=(FORWARD,), cuda_peers=(PYTORCH,)),
+            Attention(2, 4, 32, 64, directions=(FORWARD,), cuda_peers=(PYTORCH,)),
+            Softmax(8, 128, "float32"),
+            Rope((2, 4, 16, 64), "float32"),
+            Mse(8, 128, "float32"),
+        ],
+        HOST_TIME,
+    ),
+    "first-call": Suite(
+        "A process's first call", [Attention(1, 8, 4096, 128, True, directions=(FORWARD, BACKWARD))], FIRST_CALL
+    ),
+}
+_FOR_LARGE_GPUS = tuple(SUITES)
+
+SUITES["laptop"] = Suite(
+    "All ops, at sizes for a laptop's GPU",
+    [
+        *(Attention(1, 8, *sizes, "float16") for sizes in product((1024, 4096), (64, 128), _BOTH_WAYS)),
+        Attention(1, 6, 1500, 64, dtype="float32", name="Whisper tiny"),
+        _decode(1, q_len=1, kv_len=8192, dtype="float16"),
+        *(Softmax(2**24 // length, length, "float16") for length in (128, 4096, 50257)),
+        *(Rope((1, 32, 4096, 128), "float16", interleaved) for interleaved in _BOTH_WAYS),
+        Mse(16, 2**20, "float32"),
+    ],
+)
+SUITES["small"] = Suite(
+    "All ops, at sizes for a CPU",
+    [
+        Attention(1, 12, 512, 64, True, "float32"),
+        _decode(1, q_len=1, kv_len=2048, dtype="float32"),
+        Softmax(1024, 1024, "float32"),
+        Rope((1, 16, 512, 128), "float32"),
+        Mse(4, 2**18, "float32"),
+    ],
+)
+
+DEFAULTS = {"cuda": "main", "metal": "laptop", "cpu": "small"}
+
+
+def preset_usage(preset: str) -> str:
+    return ":".join(filter(None, [preset, ",".join(inspect.signature(getattr(AttentionConfig, preset)).parameters)]))
+
+
+def preset_case(name: str, batch: int, dtype: str) -> Attention:
+    """From a preset of `AttentionConfig`, spelt as `whisper_tiny` or `cross_attention:50,1500,8,64`."""
+    preset, _, text = name.partition(":")
+    if preset not in PRESETS:
+        raise ValueError(f"there is no preset {preset!r}: choose from {', '.join(map(preset_usage, PRESETS))}")
+    make, sizes = getattr(AttentionConfig, preset), text.split(",") if text else []
+    if len(sizes) != len(inspect.signature(make).parameters) or not all(map(str.isdecimal, sizes)):
+        raise ValueError(f"expected {preset_usage(preset)}, got {name!r}")
+    config = make(*map(int, sizes))
+    config.flops(batch)  # refuses a bad batch
+    return Attention(
+        batch, config.num_heads, config.seq_len_q, config.head_dim, config.causal, dtype, kv_len=config.seq_len_kv
+    )
+
+
+def select(names: Sequence[str], batch: int, dtype: str) -> dict[str, Suite]:
+    chosen = {}
+    for name in names:
+        if name in (*SUITES, "all"):
+            chosen |= {each: SUITES[each] for each in (_FOR_LARGE_GPUS if name == "all" else [name])}
+        elif name.partition(":")[0] in PRESETS:
+            chosen[name] = Suite("A preset", [preset_case(name, batch, dtype)])
+        else:
+            known = ", ".join([*SUITES, "all", *map(preset_usage, PRESETS)])
+            raise ValueError(f"there is no suite or preset {name!r}: choose from {known}")
+    return chosen

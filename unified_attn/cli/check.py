@@ -1,0 +1,98 @@
+"""Run each op on each backend, and compare it with the float64 oracle."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import unified_attn as ua
+
+from ..backends import NAMES
+from ..dtypes import FLOATS, accumulator, numpy_dtype
+from .accuracy import relative_error, tolerance
+from .output import table, with_progress
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Check(NamedTuple):
+    backend: str
+    op: str
+    dtype: str
+
+    def __str__(self) -> str:
+        return " ".join(self)
+
+
+def _calls(dtype: str) -> dict[str, Callable[[], Call]]:
+    """Sizes are ragged, and span several tiles. A backward pass gets the oracle's forward results."""
+    generator = np.random.default_rng(0)
+
+    def normal(*shape: int, dtype: str = dtype) -> Any:
+        return generator.standard_normal(shape).astype(numpy_dtype(dtype))
+
+    def attention(backward: bool, *cu_seqlens: list[int]) -> Call:
+        shapes = [(300, 4, 64), (333, 2, 64)] if cu_seqlens else [(1, 4, 300, 64), (1, 2, 333, 64)]
+        dout, q, k, v = (normal(*shape) for shape in shapes for _ in range(2))
+        if not backward:
+            return (q, k, v, *cu_seqlens), {"causal": True}
+        forward: Any = ua.oracle.varlen_attention if cu_seqlens else ua.oracle.attention
+        out, lse = forward(q, k, v, *cu_seqlens, causal=True, return_lse=True)
+        return (dout, q, k, v, out.astype(q.dtype), lse.astype(accumulator(dtype)), *cu_seqlens), {"causal": True}
+
+    packing = [0, 17, 300], [0, 40, 333]
+    return {
+        "attention": lambda: attention(False),
+        "attention_backward": lambda: attention(True),
+        "varlen_attention": lambda: attention(False, *packing),
+        "varlen_attention_backward": lambda: attention(True, *packing),
+        "merge_attention": lambda: ((normal(3, 4, 33, 64), normal(3, 4, 33, dtype=accumulator(dtype))), {}),
+        "softmax": lambda: ((normal(9, 1001),), {}),
+        "softmax_backward": lambda: (
+            (normal(9, 1001), ua.oracle.softmax(normal(9, 1001)).astype(numpy_dtype(dtype))),
+            {},
+        ),
+        "rope": lambda: ((normal(2, 3, 33, 64),), {"offset": 10**7}),
+        "rope_backward": lambda: ((normal(2, 3, 33, 64),), {"offset": 10**7}),
+        "mse_loss": lambda: ((normal(100_003), normal(100_003)), {}),
+        "mse_loss_backward": lambda: ((1.0, normal(1003), normal(1003)), {"reduction": "sum"}),
+    }
+
+
+def _arrays(result: Any) -> list[Any]:
+    return [x for x in result if x is not None] if isinstance(result, tuple) else [result]
+
+
+def _outcome(check: Check) -> list[str]:
+    """The error, the tolerance, the kernel and the verdict."""
+    args, options = _calls(check.dtype)[check.op]()
+    allowed = tolerance(check.dtype, check.op.endswith("backward"))
+    try:
+        plan = ua.plan(getattr(ua, check.op), *args, **options, backend=check.backend)
+        error = relative_error(_arrays(plan(*args)), _arrays(getattr(ua.oracle, check.op)(*args, **options)))
+    except ua.BackendUnavailableError:
+        raise
+    except Exception as failure:  # one broken kernel must not hide the state of the others
+        return ["", f"{allowed:.1e}", "", f"FAILED: {failure!r}"]
+    return [f"{error:.1e}", f"{allowed:.1e}", plan.kernel, "ok" if error <= allowed else "FAILED"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=NAMES, help="default: all that are available")
+    parser.add_argument("--dtype", choices=FLOATS, help="default: all that the backend has")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    checks = [
+        Check(backend, op, dtype)
+        for backend in ([arguments.backend] if arguments.backend else ua.available_backends())
+        for op in _calls("float32")
+        for dtype in ([arguments.dtype] if arguments.dtype else FLOATS)
+        if arguments.dtype or (backend, dtype) != ("metal", "float64")
+    ]
+    rows = [[*check, *_outcome(check)] for check in with_progress(checks, "check")]
+    failures = sum(row[-1] != "ok" for row in rows)
+    print(table(["backend", "op", "dtype", "error", "tolerance", "kernel", "result"], rows))
+    print(f"\n{failures} of {len(rows)} checks FAILED" if failures else f"\nAll {len(rows)} checks passed")
+    return int(failures > 0)
