@@ -69,6 +69,14 @@ class Shape(NamedTuple):
         return normal(dtype, (*q, self.head_dim), (*k, self.head_dim), (*k, value_dim), (*q, value_dim), seed=seed)
 
 
+# Sizes choose the kernel, so each of these is about the smallest that reaches its kind.
+LONG = Shape()
+SMALL = Shape(queries=67, keys=131)  # the kernels of LONG, at less cost
+FEW_QUERIES = Shape(2, 2, 2, 20, 600)  # keys split among blocks, backward too
+DECODING = Shape(3, 8, 2, 2, 300, 128)
+SHORT = Shape(5, 4, 4, 29, 32, 16)
+
+
 def one_head(queries=131, keys=150, head_dim=64, value_dim=None):
     return Shape(1, 1, 1, queries, keys, head_dim, value_dim)
 

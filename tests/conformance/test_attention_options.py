@@ -10,12 +10,27 @@ from unified_attn import oracle
 from unified_attn.problems import MAX_POSITION
 
 from .checks import FORWARD, assert_close, assert_same_bits, check_attention, run_attention
-from .inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, OPTIONS, VIEWS, Shape, int32, normal, one_head, option_values
+from .inputs import (
+    BFLOAT16,
+    DECODING,
+    FEW_QUERIES,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    LONG,
+    OPTIONS,
+    SHORT,
+    SMALL,
+    VIEWS,
+    Shape,
+    int32,
+    normal,
+    one_head,
+    option_values,
+)
 
 pytestmark = pytest.mark.every_path
 
-LONG, DECODING, SHORT = Shape(), Shape(3, 8, 2, 2, 300, 128), Shape(5, 4, 4, 29, 32, 16)
-SMALL = Shape(queries=20, keys=131)
 INT32 = np.iinfo(np.int32)
 
 
@@ -34,6 +49,8 @@ def test_alone(target, name):
         (FLOAT16, one_head(head_dim=256)),
         (FLOAT32, LONG),
         (FLOAT64, LONG),
+        (FLOAT16, LONG._replace(batch=1, queries=144, keys=272)),  # rows of mask and bias on 16-byte boundaries
+        (FLOAT16, FEW_QUERIES),
         (FLOAT16, DECODING),
         (FLOAT16, SHORT),
         (FLOAT32, SHORT),
@@ -146,7 +163,7 @@ def test_alibi_slopes_for_each_sequence(target):
 
 # Masks and biases
 
-BROADCAST_SHAPES = [(131,), (20, 131), (2, 1, 131), (2, 1, 1, 131), (2, 1, 20, 131), (2, 2, 20, 131), (20, 1)]
+BROADCAST_SHAPES = [(131,), (67, 131), (2, 1, 131), (2, 1, 1, 131), (2, 1, 67, 131), (2, 2, 67, 131), (67, 1)]
 
 
 @pytest.mark.parametrize("shape", BROADCAST_SHAPES, ids=str)
@@ -158,6 +175,12 @@ def test_mask_broadcasts(target, shape):
 def test_bias_broadcasts_and_its_gradient_is_summed(target, shape):
     result = check_attention(target, *SMALL.arrays(FLOAT16), bias=normal(FLOAT16, shape, seed=1)[0])
     assert (result.dbias.shape, result.dbias.dtype) == (shape, FLOAT16)
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_mask_and_bias_with_aligned_rows(target, name):
+    shape = one_head(131, 272)
+    check_attention(target, *shape.arrays(FLOAT16), **option_values([name], shape, FLOAT16))
 
 
 @pytest.mark.parametrize("view", ["transposed", "misaligned", "odd-row-pitch", "reversed"])
@@ -201,7 +224,7 @@ def test_wholly_hidden_rows_give_zeros(target, size, name):
 
 
 @pytest.mark.parametrize("name", ["mask", "bias"])
-@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("queries", [1, 67])
 def test_wholly_hidden_leading_tiles(target, queries, name):
     check_attention(target, *one_head(queries, 400).arrays(FLOAT16), **hiding(name, np.arange(400) >= 300))
 
@@ -223,7 +246,7 @@ def test_nan_in_a_hidden_key_does_not_reach_the_output(target, name):
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
 def test_the_most_negative_finite_bias(target, dtype):
-    arrays, bias = SMALL.arrays(dtype), np.zeros((20, 131), dtype)
+    arrays, bias = SMALL.arrays(dtype), np.zeros((67, 131), dtype)
     bias[:, :129:2] = bias[3, :129] = ml_dtypes.finfo(dtype).min
     check_attention(target, *arrays, bias=bias)
     bias[5] = ml_dtypes.finfo(dtype).min
@@ -248,10 +271,11 @@ def nan_past(x, lengths):
         (FLOAT16, LONG, ["q_lengths", "kv_lengths"]),
         (FLOAT16, LONG, OPTIONS),
         (FLOAT32, LONG, OPTIONS),
+        (FLOAT16, FEW_QUERIES, OPTIONS),
         (FLOAT16, DECODING, OPTIONS),
         (FLOAT16, SHORT, OPTIONS),
     ],
-    ids=["lengths-alone", "long", "float32", "decoding", "short"],
+    ids=["lengths-alone", "long", "float32", "few-queries", "decoding", "short"],
 )
 def test_nan_past_the_lengths_affects_nothing(target, dtype, shape, names):
     shape = shape._replace(batch=3)
@@ -318,7 +342,7 @@ def test_sinks_far_from_the_scores(target):
     q, k, v, dout = SMALL._replace(heads=4).arrays(FLOAT16)
     result = run_attention(target, q, k, v, dout, sinks=np.array([-np.inf, -200, 200, 0], FLOAT32))
     assert_close(result.out[:, :2], oracle.attention(q[:, :2], k, v), FORWARD[FLOAT16])
-    assert_close(result.lse[:, 2], np.full((2, 20), 200), FORWARD[FLOAT32])
+    assert_close(result.lse[:, 2], np.full((2, 67), 200), FORWARD[FLOAT32])
     assert not result.out[:, 2].any() and not result.dsinks[:3].any()
 
 

@@ -12,7 +12,7 @@ import unified_attn as ua
 from unified_attn import oracle
 
 from .checks import FORWARD, assert_close, assert_same_bits, check_attention, run_attention
-from .inputs import BFLOAT16, DTYPES, FLOAT16, FLOAT32, VIEWS, Shape, normal, one_head
+from .inputs import BFLOAT16, DTYPES, FEW_QUERIES, FLOAT16, FLOAT32, SMALL, VIEWS, Shape, normal, one_head
 
 pytestmark = pytest.mark.every_path
 
@@ -82,7 +82,7 @@ def test_other_head_dims(target, dtype, head_dim, value_dim):
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (6, 2), (5, 1)])
 def test_grouped_heads(target, heads, kv_heads):
-    check_attention(target, *Shape(2, heads, kv_heads, 40, 130).arrays(FLOAT16), causal=True)
+    check_attention(target, *Shape(2, heads, kv_heads, 67, 130).arrays(FLOAT16), causal=True)
 
 
 @pytest.mark.parametrize(
@@ -112,8 +112,9 @@ def test_a_growing_cache_does_not_compile_at_each_step(target):
     assert target.kernels_built() - before <= 4
 
 
-def test_few_queries_against_many_keys(target):
-    check_attention(target, *one_head(50, 1500).arrays(FLOAT16))
+@pytest.mark.parametrize(("queries", "keys"), [(50, 1500), (64, 257), (20, 131)])
+def test_few_queries_against_many_keys(target, queries, keys):
+    check_attention(target, *one_head(queries, keys).arrays(FLOAT16))
 
 
 @pytest.mark.parametrize(
@@ -152,24 +153,25 @@ def packed(x):
     ],
 )
 def test_layouts(target, convert, options):
-    check_attention(target, *map(convert, Shape(4, 2, 1, 20, 131).arrays(FLOAT16)), **options)
+    check_attention(target, *map(convert, SMALL._replace(batch=4).arrays(FLOAT16)), **options)
 
 
 @pytest.mark.every_library
 @pytest.mark.parametrize("view", VIEWS)
 def test_strides(target, view):
-    check_attention(target, *map(VIEWS[view], Shape(queries=20, keys=131).arrays(FLOAT16)))
+    check_attention(target, *map(VIEWS[view], SMALL.arrays(FLOAT16)))
 
 
 @pytest.mark.parametrize("view", ["transposed", "misaligned", "slice-of-fused", "prefix"])
 @pytest.mark.parametrize(
     ("dtype", "shape", "causal"),
     [
-        (FLOAT32, Shape(queries=20, keys=131), False),
+        (FLOAT32, SMALL, False),
+        (FLOAT16, FEW_QUERIES._replace(batch=1), False),
         (FLOAT16, Shape(2, 8, 2, 1, 133, 128), True),
         (BFLOAT16, Shape(3, 2, 2, 32, 32, 16), False),
     ],
-    ids=["float32", "decoding", "short"],
+    ids=["float32", "few-queries", "decoding", "short"],
 )
 def test_strides_on_the_other_kernels(target, dtype, shape, causal, view):
     check_attention(target, *map(VIEWS[view], shape.arrays(dtype)), causal=causal)
@@ -177,13 +179,13 @@ def test_strides_on_the_other_kernels(target, dtype, shape, causal, view):
 
 @pytest.mark.parametrize("which", range(4), ids=["q", "k", "v", "dout"])
 def test_one_array_in_another_layout(target, which):
-    arrays = Shape(2, 2, 2, 20, 131).arrays(FLOAT16)
+    arrays = SMALL._replace(kv_heads=2).arrays(FLOAT16)
     arrays[which] = VIEWS["transposed" if which == 3 else "outer-axes-swapped"](arrays[which])
     check_attention(target, *arrays)
 
 
 def test_backward_takes_out_and_lse_with_any_strides(target):
-    q, k, v, dout = Shape(queries=20, keys=131).arrays(FLOAT16)
+    q, k, v, dout = SMALL.arrays(FLOAT16)
     result = run_attention(target, q, k, v, dout)
     out, lse = VIEWS["odd-row-pitch"](result.out), VIEWS["transposed"](result.lse)
     gradients = target.call(ua.attention_backward, dout, q, k, v, out, lse)
@@ -193,7 +195,7 @@ def test_backward_takes_out_and_lse_with_any_strides(target):
 
 @pytest.mark.every_library
 def test_broadcast_arrays(target):
-    q, k, v, dout = Shape(2, 2, 2, 20, 131).arrays(FLOAT16)
+    q, k, v, dout = SMALL._replace(kv_heads=2).arrays(FLOAT16)
     k, v = np.broadcast_to(k[:1], k.shape), np.broadcast_to(v[:, :1], v.shape)
     check_attention(target, q, k, v, np.broadcast_to(np.ones((), FLOAT16), dout.shape))
 

@@ -7,11 +7,9 @@ import unified_attn as ua
 from unified_attn import oracle
 
 from .checks import GRADIENT, assert_close, run_attention
-from .inputs import FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, option_values
+from .inputs import FLOAT16, FLOAT32, OPTIONS, SMALL, Shape, int32, normal, option_values
 
 pytestmark = pytest.mark.autograd
-
-SHAPE = Shape(queries=20, keys=131)
 
 
 def gradients(target, function, primals, cotangents):
@@ -27,7 +25,7 @@ def assert_gradients(actual, expected, dtype):
 
 @pytest.mark.parametrize("wanted", [("q", "k", "v", "bias", "sinks"), ("bias",), ("sinks",), ("v",)], ids="-".join)
 def test_attention(target, wanted):
-    shape = SHAPE._replace(heads=8)
+    shape = SMALL._replace(batch=1, heads=8)
     (q, k, v, dout), options = shape.arrays(FLOAT16), option_values(OPTIONS, shape, FLOAT16)
     expected = run_attention(None, q, k, v, dout, **options)
     dlse, arguments = options.pop("dlse"), dict(q=q, k=k, v=v, **options)
@@ -44,7 +42,7 @@ def test_attention(target, wanted):
 
 @pytest.mark.parametrize("result", [0, 1], ids=["out", "lse"])
 def test_the_sum_of_one_result(target, result):
-    q, k, v, dout = SHAPE.arrays(FLOAT16)
+    q, k, v, dout = SMALL.arrays(FLOAT16)
     dout, dlse = np.full(dout.shape, 1 - result), np.full(dout.shape[:3], result)
 
     def function(*arrays):
@@ -80,7 +78,7 @@ def test_varlen_attention(target):
 
 
 def test_merged_attention_has_the_gradients_of_the_whole(target):
-    shape = SHAPE._replace(keys=262)
+    shape = SMALL._replace(keys=262)
     (q, k, v, dout), (dlse,) = shape.arrays(FLOAT32), normal(FLOAT32, shape.scores[:3], seed=1)
 
     def function(q, k, v):

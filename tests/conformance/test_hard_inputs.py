@@ -8,6 +8,7 @@ from .inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Shape
 
 pytestmark = pytest.mark.every_path
 
+# The plain formula below has no grouped heads.
 LONG, DECODING, SHORT = Shape(2, 2, 2, 70, 150), Shape(2, 2, 2, 2, 300), Shape(4, 2, 2, 32, 32, 16)
 every_float32_kernel = pytest.mark.parametrize("shape", [LONG, DECODING, SHORT], ids=["long", "decoding", "short"])
 
@@ -121,7 +122,7 @@ def test_float32_with_batches_and_heads_of_different_scale(target, shape):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("queries", [1, 67])
 def test_float32_over_65536_keys(target, queries):
     q, k, v, dout = Shape(1, 1, 1, queries, 65536).arrays(FLOAT64)
     check_against_the_plain_formula(target, [q, k, v, dout], FLOAT32)

@@ -64,9 +64,20 @@ def test_more_short_sequences_than_a_grid_axis_holds(target, shape, times, axis)
 
 @every_path
 @pytest.mark.usefixtures("roomy")
-@pytest.mark.parametrize(("shape", "axis"), [(Shape(7, 1, 1, 20, 131), 0), (Shape(1, 7, 7, 20, 131), 1)], ids=str)
+@pytest.mark.parametrize(("shape", "axis"), [(Shape(7, 1, 1, 67, 131), 0), (Shape(1, 7, 7, 67, 131), 1)], ids=str)
 def test_more_long_sequences_than_a_grid_axis_holds(target, shape, axis):
     check_repeated_attention(target, shape.arrays(FLOAT16), 10_000, axis)
+
+
+@every_path
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "causal"),
+    [(FLOAT16, 64, False), (FLOAT16, 64, True), (FLOAT16, 128, True), (FLOAT16, 256, True), (FLOAT32, 64, True)],
+    ids=str,
+)
+def test_more_tiles_than_a_gpu_runs_at_once(target, dtype, head_dim, causal):
+    arrays = Shape(3, 2, 1, 300, 333, head_dim).arrays(dtype)
+    check_repeated_attention(target, arrays, 2 if target.backend == "cpu" else 40, causal=causal)
 
 
 @every_path
