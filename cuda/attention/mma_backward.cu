@@ -9,6 +9,8 @@
 // stored; q and dout are free, so that the next ones can arrive during the product for dq.
 #include "attention/mma_dq.cuh"
 #include "attention/mma_gradients.cuh"
+#include "attention/mma_tiles.cuh"
+#include "attention/results.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);

@@ -1,6 +1,6 @@
 // How the blocks of the mma.sync backward pass, which own keys, add up dq between them.
 #pragma once
-#include "attention/mma_tiles.cuh"
+#include "core/slab.cuh"
 
 // float32 sums for all rows of dq, in the order of `row_index`, zero at the start. Each 8 rows lie together, as lines of
 // 8 x 4 that hold what the lanes of a warp have in one register of a slab.

@@ -5,13 +5,10 @@
 // values: values arrive during the product with the keys, and the next keys during the product with the values. Each of
 // the two barriers says that one of these has arrived and that all warps have done with the other.
 #include "attention/mma_tiles.cuh"
+#include "attention/results.cuh"
 
 constexpr int THREADS = 32 * WARPS, SLABS = BLOCK_Q / WARPS / 16;
 constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
-
-// Weights may reach 2^HEADROOM, which in their unit is still within float16.
-constexpr int HEADROOM = 4;
-constexpr float WEIGHT_UNIT = 0x1p-11f;
 
 struct Shared {
   OperandTile<BLOCK_Q, HEAD_COLUMNS> q;
@@ -57,22 +54,13 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
       Operand<BLOCK_KV> weights[SLABS];
       UNROLL for (int s = 0; s < SLABS; ++s) {
         float shrink[2];
-        if (softmax[s].update<HEADROOM>(p, scores[s], shrink)) out[s].scale_rows(shrink);
+        if (softmax[s].update<WEIGHT_HEADROOM>(p, scores[s], shrink)) out[s].scale_rows(shrink);
         head.drop(scores[s], place(s));
-        weights[s] = Operand<BLOCK_KV>::of(scores[s], WEIGHT_UNIT);
+        weights[s] = Operand<BLOCK_KV>::of(scores[s], FORWARD_WEIGHT_UNIT);
       }
-      add_product<BLOCK_KV>(out, [&](auto, int row, int key) { return weights[row / 16].piece(key); }, shared.v.columns(), WEIGHT_UNIT * v_unit);
+      add_product<BLOCK_KV>(out, [&](auto, int row, int key) { return weights[row / 16].piece(key); }, shared.v.columns(), FORWARD_WEIGHT_UNIT * v_unit);
     }
   }
 
-  UNROLL for (int s = 0; s < SLABS; ++s) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int i = own_queries + 16 * s + slab_first_row() + 8 * half;
-      const RowEnd end = softmax[s].finish(head, half, i);
-      UNROLL for (int e = 0; e < out[s].SIZE; ++e)  // a row past the length may have met NaN in the bias
-        if (out[s].half_of(e) == half) out[s].at[e] = RAGGED && i >= sequence.q_len ? 0 : out[s].at[e] * end.factor;
-      if (p.lse && i < sequence.q_rows && lane_index() % 4 == 0) p.lse[sequence.row_index(p, head.index, i)] = end.lse;
-    }
-    write_slab(query_results(sequence, p.out, head.index, block.first), VALUE_DIM, own_rows + 16 * s, 0, out[s]);
-  }
+  UNROLL for (int s = 0; s < SLABS; ++s) write_output(head, softmax[s], own_queries + 16 * s, out[s], VALUE_DIM);
 }

@@ -1,11 +1,11 @@
-// Splits float32 q, k, v and dout into the parts and units that mma_tiles.cuh describes.
+// Splits float32 q, k, v and dout into the parts and units that operands.cuh describes.
 //
 // A block takes SPLIT_TOKENS tokens of one head of one array, and holds them in registers while it finds their unit.
 // What lies past the lengths is neither read nor written.
-#include "attention/mma_tiles.cuh"
+#include "attention/operands.cuh"
 
 template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units) {
-  constexpr int VECTORS = whole_vectors(DIM) / 4, TURNS = ceil_div(SPLIT_TOKENS * VECTORS, THREADS);
+  constexpr int VECTORS = part_columns(DIM) / 4, TURNS = ceil_div(SPLIT_TOKENS * VECTORS, THREADS);
   const int rows = min(from.count, SPLIT_TOKENS);
   auto each = [&](auto visit) {
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
@@ -18,9 +18,9 @@ template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Ro
     if (d < DIM) values[turn] = Vector<float>::load(from[row] + d);
   });
 
-  float largest = 0;  // of the finite ones: an infinity or NaN spoils only the sums that it is in
+  float largest = 0;
   UNROLL for (const Vector<float>& vector : values)
-    UNROLL for (float x : vector.at) largest = max(largest, abs(x) < INF ? abs(x) : 0);
+    UNROLL for (float x : vector.at) largest = larger_finite(largest, x);
   const float unit = unit_for(reduce_block<THREADS>(largest, Max())), factor = inverse_of(unit);
 
   if (int(threadIdx.x) < rows) *units[threadIdx.x] = unit;
@@ -28,13 +28,14 @@ template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Ro
     const float* x = values[turn].at;
     const auto left = PairOfParts::of(x[0] * factor, x[1] * factor), right = PairOfParts::of(x[2] * factor, x[3] * factor);
     UNROLL for (int n = 0; n < PARTS; ++n)
-      *reinterpret_cast<uint2*>(parts[row] + n * whole_vectors(DIM) + d) = {left.part[n], right.part[n]};
+      *reinterpret_cast<uint2*>(parts[row] + n * part_columns(DIM) + d) = {left.part[n], right.part[n]};
   });
 }
 
-// The blocks for k come first, then those for v, q and, in the backward pass, dout.
+// The blocks for k come first, then those for v, q and dout. The grid ends after the last array that is wanted.
 KERNEL __launch_bounds__(THREADS)
 split(const __grid_constant__ Params p, BlockOrder key_order, BlockOrder query_order, const __grid_constant__ Inputs in) {
+  let_next_grid_start();
   const int key_blocks = key_order.tiles * key_order.heads, query_blocks = query_order.tiles * query_order.heads;
   if (const int number = blockIdx.x - 2 * key_blocks; number < 0) {
     const Block block = key_block<SPLIT_TOKENS>(p, key_order, blockIdx.x % key_blocks);

@@ -7,7 +7,7 @@ from ....errors import UnsupportedError
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
-from . import decode, hopper, mma, plain, short
+from . import decode, hopper, mma, plain, short, split_hopper
 from .pipeline import Pipeline
 from .repack import prepare_in_vectors
 
@@ -24,7 +24,7 @@ class Family(Protocol):
 
 
 # The most specialised first.
-FAMILIES: tuple[Family, ...] = (decode, short, hopper, mma, plain)
+FAMILIES: tuple[Family, ...] = (decode, short, hopper, split_hopper, mma, plain)
 
 
 def family_for(problem: AttentionProblem, device: Device) -> Family:

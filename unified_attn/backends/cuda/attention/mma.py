@@ -15,7 +15,7 @@ from .pipeline import Pipeline
 from .split import Inputs, add_split
 
 _FINISH_THREADS = 256
-TUNING = {"PUBLISH_AT": 1, "WAIT_AT": 1}
+TUNING = {"LONGEST_CHAIN": 32, "PUBLISH_AT": 1, "WAIT_AT": 1}
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
@@ -28,7 +28,7 @@ def build(pipeline: Pipeline) -> Launch:
     tiles = mma_tiles.choose(problem, pipeline.gpu.device)
     is_split = problem.dtype == "float32"
     add_mask_spans(pipeline)
-    inputs = add_split(pipeline) if is_split else Inputs()
+    inputs = add_split(pipeline, "dout" if problem.backward else "q") if is_split else Inputs()
     (_add_backward if problem.backward else _add_forward)(pipeline, tiles, inputs)
     name = f"{'mma-split' if is_split else 'mma'} {tiles.block_q}x{tiles.block_kv}"
     return pipeline.launch(name, problem.deterministic or not problem.backward)
@@ -43,6 +43,7 @@ def _module(pipeline: Pipeline, source: str, tiles: mma_tiles.Tiles, **more: int
         SHARED_BYTES=mma_tiles.shared_bytes(problem, tiles),
         **{name.upper(): value for name, value in tiles._asdict().items()},
         **more,
+        **TUNING,
     )
 
 
@@ -54,7 +55,7 @@ def _add_forward(pipeline: Pipeline, tiles: mma_tiles.Tiles, inputs: Inputs) -> 
 
 def _add_backward(pipeline: Pipeline, tiles: mma_tiles.Tiles, inputs: Inputs) -> None:
     problem = pipeline.problem
-    module = _module(pipeline, "mma_backward.cu", tiles, ORDERED=problem.deterministic, **TUNING)
+    module = _module(pipeline, "mma_backward.cu", tiles, ORDERED=problem.deterministic)
     order, rows = key_order(pipeline, tiles.block_kv), math.prod(problem.operands.q.shape[:3])
     add_delta(pipeline)
     add_bias_gradient(pipeline)

@@ -8,7 +8,7 @@ from ....problems import AttentionProblem
 from ..device import Device
 
 MAX_HEAD_DIM = 256
-SPLIT_TOKENS = 128  # as in mma_tiles.cuh
+SPLIT_TOKENS = 128  # as in operands.cuh
 
 
 class Tiles(NamedTuple):

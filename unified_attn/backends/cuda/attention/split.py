@@ -20,19 +20,25 @@ class Inputs(ctypes.Structure):
     _fields_ = tuple((name, _Input) for name in ("q", "k", "v", "dout"))
 
 
-def add_split(pipeline: Pipeline) -> Inputs:
-    """Returns the kernel argument that says where the parts are."""
-    problem, inputs = pipeline.problem, Inputs()
+def part_columns(dim: int) -> int:
+    """As in operands.cuh."""
+    multiple = 8 if dim <= 32 else 64
+    return ceil_div(dim, multiple) * multiple
+
+
+def add_split(pipeline: Pipeline, last: str) -> Inputs:
+    """Split k, v, q and dout, as far as the one named `last`. Returns the kernel argument that locates the parts."""
+    problem, inputs, blocks = pipeline.problem, Inputs(), 0
     by_key, by_query = key_order(pipeline, SPLIT_TOKENS), query_order(pipeline, SPLIT_TOKENS)
-    orders = {"k": by_key, "v": by_key, "q": by_query} | ({"dout": by_query} if problem.backward else {})
-    for name in orders:
+    for name, order in {"k": by_key, "v": by_key, "q": by_query, "dout": by_query}.items():
         *rows, dim = getattr(problem.operands, name).shape
         split = getattr(inputs, name)
-        for array, columns, dtype in ((split.parts, 2 * 8 * ceil_div(dim, 8), "float16"), (split.units, 1, "float32")):
+        for array, columns, dtype in ((split.parts, 2 * part_columns(dim), "float16"), (split.units, 1, "float32")):
             array.strides[:] = dense_strides((*rows, columns))
             pipeline.scratch((*rows, columns), dtype, array, "data")
+        blocks += order.blocks
+        if name == last:
+            break
     module = pipeline.module("split.cu", HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, THREADS=_THREADS)
-    pipeline.kernel(
-        module, "split", sum(order.blocks for order in orders.values()), _THREADS, [by_key, by_query, inputs]
-    )
+    pipeline.kernel(module, "split", blocks, _THREADS, [by_key, by_query, inputs])
     return inputs

@@ -1,0 +1,163 @@
+// float32 attention on Hopper's 16-bit tensor cores, with the split operands of operands.cuh.
+//
+// Work is divided as schedule.cuh says. Keys and values come already split, SPLIT_TOKENS at a time, through a ring
+// each. Queries come as they are, and each warp splits its own 16 in place. A tile's row is its high parts and then its
+// low ones. Products are so long that taking turns at them hides the softmax, so a consumer waits for each at once.
+#include "attention/hopper/schedule.cuh"
+#include "attention/results.cuh"
+#include "core/wgmma.cuh"
+
+constexpr int STEP = SPLIT_TOKENS, HEAD_COLUMNS = part_columns(HEAD_DIM), VALUE_COLUMNS = part_columns(VALUE_DIM);
+using QueryTile = Panels<64, 2 * HEAD_COLUMNS>;
+using KeyTile = Panels<STEP, 2 * HEAD_COLUMNS>;
+using ValueTile = Panels<STEP, 2 * VALUE_COLUMNS>;
+
+struct Shared {
+  QueryTile q[CONSUMERS][1];
+  KeyTile k[STAGES];
+  ValueTile v[STAGES];
+  Ring<1> q_ring[CONSUMERS];
+  Ring<STAGES> k_ring, v_ring;
+  WorkQueue queue;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES, "split_hopper.py must mirror Shared");
+
+// A step must not straddle two units.
+INLINE int first_key(const Work& work) { return work.span.begin / STEP * STEP; }
+
+INLINE void fetch_queries(const Params& p, const TensorMap& map, Shared& shared) {
+  Cursor<1> next;
+  shared.queue.for_each(p, [&](const Work& work) {
+    if (work.idle()) return;
+    auto rows = [&](int consumer) { return query_rows(p, map, work.sequence, work.head, work.first + 64 * consumer); };
+    UNROLL for (int c = 0; c < CONSUMERS; ++c) rows(c).template prefetch<QueryTile>();
+    UNROLL for (int c = 0; c < CONSUMERS; ++c) Writer<QueryTile, 1>{shared.q_ring[c], shared.q[c], next}.fill(rows(c));
+    next.advance();
+  });
+}
+
+template <class Writer> INLINE void fetch_keys(const Params& p, const TensorMap& map, WorkQueue& queue, Writer writer) {
+  queue.for_each(p, [&](const Work& work) {
+    if (work.idle()) return;
+    NO_UNROLL for (int j = first_key(work); j < work.span.end; j += STEP) writer.fill(key_rows(p, map, work.sequence, work.head / p.group, j));
+  });
+}
+
+// wgmma sees what a thread has stored in shared memory only after this and a barrier.
+INLINE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A row's parts take the bytes that it had. The quad that will hold the row's scores splits it, and gets its unit.
+INLINE float split_row(QueryTile& tile, int row) {
+  auto vector = [&](int column) { return reinterpret_cast<u8*>(&tile) + (tile.address(row, column) - shared_address(&tile)); };
+  constexpr int TURNS = HEAD_COLUMNS / 32;
+  const int own_column = lane_index() % 4 * 8;
+  Vector<float> values[TURNS][2];
+  float largest = 0;
+  UNROLL for (int turn = 0; turn < TURNS; ++turn)
+    UNROLL for (int n = 0; n < 2; ++n) {
+      values[turn][n] = Vector<float>::load(reinterpret_cast<float*>(vector(2 * (32 * turn + own_column + 4 * n))));
+      UNROLL for (int e = 0; e < 4; ++e) largest = larger_finite(largest, values[turn][n].at[e]);
+    }
+  const float unit = unit_for(reduce_lanes<4>(largest, Max())), factor = inverse_of(unit);
+  __syncwarp();
+  UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+    Vector<u32> parts[PARTS];
+    UNROLL for (int pair = 0; pair < 4; ++pair) {
+      const float* x = values[turn][pair / 2].at + pair % 2 * 2;
+      UNROLL for (int n = 0; n < PARTS; ++n) parts[n].at[pair] = PairOfParts::of(x[0] * factor, x[1] * factor).part[n];
+    }
+    UNROLL for (int n = 0; n < PARTS; ++n) parts[n].store(reinterpret_cast<u32*>(vector(n * HEAD_COLUMNS + 32 * turn + own_column)));
+  }
+  return unit;
+}
+
+// sums = left * right, where `left(part, k)` and `right(part, k)` give terms 16k to 16k + 15. The small products come
+// first, because the tensor cores round every sum towards zero.
+template <int DEPTH, bool BY_ROWS, int N, class Turns, class Left, class Right>
+INLINE void multiply(const Turns& turns, Slab<N>& sums, Left left, Right right) {
+  turns.wait();
+  wgmma::begin();
+  UNROLL for (int product = 0; product < 3; ++product)
+    UNROLL for (int k = 0; k < ceil_div(DEPTH, 16); ++k)
+      wgmma::step<Half, BY_ROWS>(sums, left(product == 0, k), right(product == 1, k), product + k > 0);
+  wgmma::commit();
+  turns.pass();
+  wgmma::finish<0>(sums);
+}
+
+INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consumer) {
+  Reader<QueryTile, 1> queries{shared.q_ring[consumer], shared.q[consumer]};
+  Reader<KeyTile, STAGES> keys{shared.k_ring, shared.k};
+  Reader<ValueTile, STAGES> values{shared.v_ring, shared.v};
+  const Turns<CONSUMERS> turns(consumer);
+  const int warp_row = threadIdx.x / 32 % 4 * 16;
+
+  shared.queue.for_each(p, [&](const Work& work) {
+    const Head head = Head::of(p, work.sequence, work.head);
+    const int slab_row = work.first + 64 * consumer + warp_row;
+    Slab<VALUE_COLUMNS> out{};
+    OnlineSoftmax softmax;
+
+    if (!work.idle()) {
+      QueryTile& q = queries.take();
+      const float q_units[2] = {split_row(q, warp_row + slab_first_row()), split_row(q, warp_row + slab_first_row() + 8)};
+      publish_to_tensor_cores();  // the barrier that must follow is that of the next turn
+
+      NO_UNROLL for (int j = first_key(work); j < work.span.end; j += STEP) {
+        const float k_unit = in.k.key_unit(work.sequence, head.kv_index(), j), v_unit = in.v.key_unit(work.sequence, head.kv_index(), j);
+        auto columns_of = [](const auto& tile) { return [&tile](int part, int k) { return wgmma::columns(tile, part * HEAD_COLUMNS / 16 + k); }; };
+        Slab<STEP> scores;
+        multiply<HEAD_DIM, false>(turns, scores, columns_of(q), columns_of(keys.take()));
+        keys.release();
+        if (j + STEP >= work.span.end) queries.release();
+
+        const auto place = QueriesByKeys::of(slab_row, j);
+        scores.scale_rows({q_units[0] * k_unit, q_units[1] * k_unit});
+        head.to_logits(scores, place);
+        if (!work.span.is_solid(j, STEP)) head.hide(scores, place);
+        float shrink[2];
+        if (softmax.update<WEIGHT_HEADROOM>(p, scores, shrink)) out.scale_rows(shrink);
+        head.drop(scores, place);
+        auto weights = Operand<STEP>::of(scores, FORWARD_WEIGHT_UNIT);
+        wgmma::pin(weights.part[0]), wgmma::pin(weights.part[1]);
+
+        Slab<VALUE_COLUMNS> fresh;
+        const ValueTile& v = values.take();
+        multiply<STEP, true>(turns, fresh, [&](int part, int k) { return wgmma::columns(weights.part[part], k); },
+                             [&](int part, int k) { return wgmma::describe(v, part * ValueTile::BYTES / 2 + k * 16 * 128); });
+        wgmma::pin(weights.part[0]), wgmma::pin(weights.part[1]);
+        values.release();
+        UNROLL for (int e = 0; e < out.SIZE; ++e) out.at[e] += fresh.at[e] * (FORWARD_WEIGHT_UNIT * v_unit);
+      }
+    }
+    write_output(head, softmax, slab_row, out, VALUE_DIM);
+  });
+}
+
+KERNEL __launch_bounds__(THREADS, 1) split_forward(
+    const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs in,
+    const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  const int warp = warp_index();
+  if (threadIdx.x == 0) {
+    UNROLL for (auto& ring : shared.q_ring) ring.init(1, 4);
+    shared.k_ring.init(1, CONSUMER_WARPS);
+    shared.v_ring.init(1, CONSUMER_WARPS);
+    shared.queue.init();
+    publish_barriers();
+  }
+  __syncthreads();
+  wait_for_earlier_grid();
+
+  if (warp < 4) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 0) shared.queue.run_scheduler(p, schedule);
+    else if (warp == 1) fetch_queries(p, q_map, shared);
+    else if (warp == 2) fetch_keys(p, k_map, shared.queue, Writer<KeyTile, STAGES>{shared.k_ring, shared.k});
+    else fetch_keys(p, v_map, shared.queue, Writer<ValueTile, STAGES>{shared.v_ring, shared.v});
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    attend(p, in, shared, warp / 4 - 1);
+  }
+}
