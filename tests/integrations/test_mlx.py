@@ -1,0 +1,206 @@
+"""The drop-ins for `mx.fast`, against the originals, and mlx-lm's models on them."""
+
+import inspect
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import unified_attn as ua
+from tests.conformance import checks, targets
+
+mx = pytest.importorskip("mlx.core")
+
+
+@pytest.fixture(params=["cpu", "metal"])
+def backend(request, monkeypatch):
+    with targets.opened(f"{request.param}-mlx"):
+        monkeypatch.setenv("UNIFIED_ATTN_BACKEND", request.param)
+        yield request.param
+
+
+def normal(*shapes):
+    return [mx.random.normal(shape, key=mx.random.key(seed)) for seed, shape in enumerate(shapes)]
+
+
+def assert_same_function(ours, theirs, inputs, compiled):
+    cotangent = normal(theirs(*inputs).shape)
+
+    def both_passes(function):
+        return lambda *inputs: [x for part in mx.vjp(function, inputs, cotangent) for x in part]
+
+    actual = (mx.compile(both_passes(ours)) if compiled else both_passes(ours))(*inputs)
+    for pair in zip(actual, both_passes(theirs)(*inputs), strict=True):
+        checks.assert_close(*map(np.array, pair), 5e-6)
+
+
+@pytest.mark.parametrize("name", ["scaled_dot_product_attention", "rope"])
+def test_signatures(name):
+    declared = re.search(r"\((.*)\)", getattr(mx.fast, name).__doc__.splitlines()[0])[1]
+    ours = inspect.signature(getattr(ua.mlx, name))
+    bare = ours.replace(parameters=[x.replace(annotation=x.empty) for x in ours.parameters.values()])
+    assert str(bare).startswith("(" + re.sub(r": [^=,]*(= )?", lambda m: "=" if m[1] else "", declared) + ")")
+
+
+ATTENTION = {
+    "plain": lambda: {},
+    "causal-window-sinks": lambda: {"mask": "causal", "window_size": 3, "sinks": normal((4,))[0]},
+    "window": lambda: {"window_size": 2},
+    "boolean": lambda: {"mask": mx.arange(7) != mx.arange(5)[:, None], "window_size": 3},
+    "additive": lambda: {"mask": normal((2, 1, 5, 7))[0]},
+}
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_means_what_mlx_means(name, backend):
+    options = {"scale": 0.3, **ATTENTION[name]()}
+    assert_same_function(
+        lambda *qkv: ua.mlx.scaled_dot_product_attention(*qkv, **options),
+        lambda *qkv: mx.fast.scaled_dot_product_attention(*qkv, **options),
+        normal((2, 4, 5, 16), (2, 2, 7, 16), (2, 2, 7, 16)),
+        compiled=backend == "metal",
+    )
+
+
+ROPE = {
+    "halves": ((2, 3, 5, 16), lambda: {"offset": 3}),
+    "traditional-scaled": ((2, 5, 16), lambda: {"traditional": True, "scale": 0.25, "offset": mx.array([2])}),
+    "offsets": ((2, 3, 2, 5, 16), lambda: {"offset": mx.array([-2, 9])}),
+    "freqs": ((2, 3, 5, 16), lambda: {"base": None, "freqs": mx.array([1, 3, 9, 27, 81, np.inf]), "scale": 0.5}),
+}
+
+
+@pytest.mark.parametrize("name", ROPE)
+def test_rope_means_what_mlx_means(name, backend):
+    options = {"traditional": False, "base": 500.0, "scale": 1.0, "offset": 0, **ROPE[name][1]()}
+    ours, theirs = (lambda a, f=f: f(a, 12, **options) for f in (ua.mlx.rope, mx.fast.rope))
+    assert_same_function(ours, theirs, normal(ROPE[name][0]), compiled=backend == "metal")
+
+
+def test_dtypes_are_promoted_and_a_cpu_stream_is_honoured(backend, monkeypatch):
+    q, k = normal((1, 2, 5, 16), (1, 2, 7, 16))
+    arguments = (q.astype(mx.float16), k, k.astype(mx.bfloat16))
+    monkeypatch.setenv("UNIFIED_ATTN_BACKEND", "cuda")  # which the stream overrides
+    out = ua.mlx.scaled_dot_product_attention(*arguments, scale=0.3, stream=mx.cpu, force_fused=True)
+    assert out.dtype == mx.float32
+    checks.assert_close(np.array(out), np.array(mx.fast.scaled_dot_product_attention(*arguments, scale=0.3)), 5e-6)
+
+
+def test_bad_arguments_are_named():
+    (x,) = normal((1, 2, 5, 16))
+    rope = {"traditional": False, "scale": 1.0, "offset": 0}
+    for name, call in [
+        ("mask", lambda: ua.mlx.scaled_dot_product_attention(x, x, x, scale=1.0, mask="upper")),
+        ("window_size", lambda: ua.mlx.scaled_dot_product_attention(x, x, x, scale=1.0, window_size=0)),
+        ("base and freqs", lambda: ua.mlx.rope(x, 16, base=None, **rope)),
+        ("dims", lambda: ua.mlx.rope(x, 18, base=1e4, **rope)),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            call()
+
+
+# mlx-lm
+
+SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "intermediate_size": 64, "vocab_size": 50, "rms_norm_eps": 1e-5}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+MODELS = {"llama": {}, "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1}}
+
+
+def small_model(name):
+    module = pytest.importorskip(f"mlx_lm.models.{name}")
+    mx.random.seed(0)
+    model = module.Model(module.ModelArgs(model_type=name, **SMALL, **HEADS, **MODELS[name]))
+    mx.eval(model.parameters())
+    return model
+
+
+@pytest.fixture
+def patch(monkeypatch):
+    """Patches mlx-lm until the test ends, and returns the list of the calls that reach us."""
+    base = pytest.importorskip("mlx_lm.models.base")
+    original, calls = base.scaled_dot_product_attention, []
+
+    def counted(*args, **options):
+        calls.append(options)
+        return ua.attention(*args, **options)
+
+    def patch():
+        monkeypatch.setattr(ua.mlx.fast, "attention", counted)
+        ua.mlx.patch_mlx_lm()
+        ua.mlx.patch_mlx_lm()
+        return calls
+
+    yield patch
+    patched = base.scaled_dot_product_attention
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("scaled_dot_product_attention") is patched:
+            module.scaled_dot_product_attention = original
+
+
+@pytest.mark.parametrize(("name", "options"), [("llama", {}), ("llama", {"max_kv_size": 6}), ("gpt_oss", {})])
+def test_generation(name, options, backend, patch):
+    model = small_model(name)
+    from mlx_lm.generate import generate_step
+
+    def generate():
+        tokens, logprobs = zip(*generate_step(mx.arange(1, 8), model, max_tokens=5, **options), strict=True)
+        return tokens, np.array(mx.stack(logprobs))
+
+    expected, calls = generate(), patch()
+    tokens, logprobs = generate()
+    assert len(calls) >= 10 and tokens == expected[0]
+    checks.assert_close(logprobs, expected[1], 5e-6)
+
+
+def test_a_left_padded_batch(backend, patch):
+    model = small_model("llama")
+    from mlx_lm.models.cache import BatchKVCache
+
+    def logits():
+        cache = [BatchKVCache([3, 0]) for _ in model.layers]
+        model(mx.array([[0, 0, 0, 4, 5], [1, 2, 3, 4, 5]]), cache=cache)
+        return np.array(model(mx.array([[6], [7]]), cache=cache))
+
+    expected, calls = logits(), patch()
+    checks.assert_close(logits(), expected, 5e-6)
+    assert len(calls) == 4
+
+
+def test_a_quantized_cache_stays_with_mlx_lm(patch):
+    model = small_model("llama")
+    from mlx_lm.models.cache import QuantizedKVCache
+
+    def logits():
+        return np.array(model(mx.array([[1, 2, 3]]), cache=[QuantizedKVCache(32, 8) for _ in model.layers]))
+
+    expected, calls = logits(), patch()
+    assert np.array_equal(logits(), expected) and not calls
+
+
+def test_lora_training(backend, patch, tmp_path, request):
+    trainer = pytest.importorskip("mlx_lm.tuner.trainer")
+    from mlx import optimizers, utils
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    if backend == "cpu":  # which needs values, while the trainer compiles its step
+        mx.disable_compile()
+        request.addfinalizer(mx.enable_compile)
+
+    def batches(**_):
+        while True:
+            yield mx.arange(24).reshape(2, 12), mx.array([[0, 12], [0, 9]])
+
+    def train():
+        model = small_model("llama")
+        model.freeze()
+        linear_to_lora_layers(model, 2, {"rank": 2, "scale": 10.0, "dropout": 0.0})
+        arguments = trainer.TrainingArgs(batch_size=2, iters=3, adapter_file=str(tmp_path / "adapters.safetensors"))
+        trainer.train(model, optimizers.SGD(0.01), None, None, args=arguments, iterate_batches=batches)
+        return {name: np.array(x) for name, x in utils.tree_flatten(model.trainable_parameters()) if "lora_b" in name}
+
+    expected, calls = train(), patch()
+    for name, x in train().items():
+        assert x.any()
+        checks.assert_close(x, expected[name], 2e-5, name)
+    assert calls

@@ -1,0 +1,75 @@
+"""The function that a model's attention layers call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import UnsupportedError
+from ..ops.attention import attention, varlen_attention
+from .masks import LazyMask
+
+_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table", "read_index")
+
+
+def attention_forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[B, H, T, D]` tensors and returns `[B, T, H, Dv]`. `kwargs` also holds much that is meant for others."""
+    for name in _REFUSED:
+        if kwargs.get(name) is not None and kwargs[name] is not False:
+            raise UnsupportedError(f"{name} is not supported by unified_attn: use attn_implementation='eager'")
+    if query.shape[0] == 1 != key.shape[0]:  # learned queries, shared by the batch
+        query = query.expand(key.shape[0], -1, -1, -1)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options = _visible_keys(module, attention_mask, q.shape[1], k.shape[1], kwargs)
+    if (bias := kwargs.get("position_bias")) is not None:
+        options["bias"] = bias + options["bias"] if "bias" in options else bias
+
+    sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
+    shared = {"scale": scaling, "dropout": dropout, "softcap": kwargs.get("softcap"), "sinks": sinks}
+    cu_seqlens_q, cu_seqlens_k = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
+    if isinstance(attention_mask, LazyMask) and attention_mask.pattern.cu_seqlens is not None:
+        cu_seqlens_q = cu_seqlens_k = attention_mask.pattern.cu_seqlens
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        if "mask" not in options and "bias" not in options and "kv_lengths" not in options:
+            options.pop("q_offset", None)  # each sequence's last query meets its last key
+            packed = (x.flatten(0, 1) for x in (q, k, v))
+            out = varlen_attention(*packed, cu_seqlens_q, cu_seqlens_k, **shared, **options)  # type: ignore[call-arg]
+            return out.unflatten(0, q.shape[:2]), None
+        together = _sequence_of(q, cu_seqlens_q)[:, None, :, None] == _sequence_of(k, cu_seqlens_k)[:, None, None, :]
+        options["mask"] = together & options["mask"] if "mask" in options else together
+    return attention(q, k, v, layout="bthd", **shared, **options).contiguous(), None
+
+
+def _visible_keys(module: Any, mask: Tensor | None, q_len: int, kv_len: int, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A mask says all there is to say. Without one, the layer's own flags do."""
+    if isinstance(mask, LazyMask):
+        if mask.shape[-2:] == (q_len, kv_len):
+            return dict(mask.pattern.options)
+        mask = mask.build()
+    if mask is not None:
+        if mask.ndim == 2:
+            raise ValueError(f"attention_mask must broadcast against [B, H, Tq, Tk], got shape {tuple(mask.shape)}")
+        return {"bias" if mask.is_floating_point() else "mask": mask}
+
+    options: dict[str, Any] = {}
+    causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    if causal and q_len > 1:
+        options = {"causal": True, "q_offset": 0}  # more keys than queries are the empty end of a static cache
+    if (window := kwargs.get("sliding_window")) is not None and kv_len > window:
+        options["window"] = (window - 1, window - 1)
+    return options
+
+
+def _sequence_of(x: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """`[B, T]`: the sequence that each token of `x` belongs to."""
+    tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device)
+    return torch.bucketize(tokens, cu_seqlens.to(x.device), right=True).view(x.shape[:2])
