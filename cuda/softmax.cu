@@ -77,7 +77,7 @@ class Share {
   u32 piece;
   int member;
 
-  INLINE explicit Share(const Params& params) : params(params) {
+  INLINE explicit Share(const Params& params) {
     const u32 pieces = SPLIT ? params.pieces : CLUSTER;
     const int teams_abreast = TEAM > 0 ? blockDim.x / (TEAM * COLUMNS) : 1;
     team = TEAM > 0 ? TEAM : blockDim.x / COLUMNS;
@@ -86,21 +86,28 @@ class Share {
     row = (i64(blockIdx.x / pieces) * teams_abreast + (TEAM > 0 ? threadIdx.x / (team * COLUMNS) : 0)) * COLUMNS +
           threadIdx.x % COLUMNS;
 
+    // Wide packets are used only where inner is 1.
+    const i64 outer = WIDTH > 1 ? row : row / params.inner, inner = row - outer * (WIDTH > 1 ? 1 : params.inner);
     const i64 length = row < params.rows ? params.length : 0;
     const int head = RAGGED ? -(row * params.out.strides[0]) & (params.alignment - 1) : 0;
     const i64 packets = max(length - head, 0ll) / WIDTH, first_packet = i64(piece) * ITEMS * team + member;
-    first = head + first_packet * WIDTH;
+    const i64 first = head + first_packet * WIDTH, edge = member < head ? member : member + packets * WIDTH;
+    const auto walk = [&](const Strided<Element>& array) {
+      const i64 stride = WIDTH > 1 ? 1 : array.strides[1];
+      Element* start = array.row(outer, 0, inner);
+      return Walk{start + first * stride, start + edge, team * WIDTH * stride};
+    };
+    from_x = walk(params.x), from_dy = walk(params.dy), to = walk(params.out);
     packets_ahead = clamp(packets - first_packet, 0ll, i64(ITEMS * MAX_THREADS));
-    edge = member < head ? member : member + packets * WIDTH;
     has_edge = RAGGED && piece == 0 && edge < length;
   }
 
   INLINE void load() {
-    for_items([&](int i) { x[i] = Item::load(item(params.x, i)); });
-    if constexpr (STASH) for_items([&](int i) { copy_async(shared_address(&dy(i)), item(params.dy, i)); });
-    else if constexpr (BACKWARD) for_items([&](int i) { dy(i) = Item::load(item(params.dy, i)); });
-    if (has_edge) edge_x = Single::load(at(params.x, edge));
-    if (has_edge && BACKWARD) edge_dy = Single::load(at(params.dy, edge));
+    for_items([&](int i) { x[i] = Item::load(from_x.item(i)); });
+    if constexpr (STASH) for_items([&](int i) { copy_async(shared_address(&dy(i)), from_dy.item(i)); });
+    else if constexpr (BACKWARD) for_items([&](int i) { dy(i) = Item::load(from_dy.item(i)); });
+    if (has_edge) edge_x = Single::load(from_x.edge);
+    if (has_edge && BACKWARD) edge_dy = Single::load(from_dy.edge);
     if constexpr (STASH) commit_copies(), wait_for_copies();
   }
 
@@ -116,15 +123,21 @@ class Share {
     const auto result = [&](Wide x, Wide dy) { return BACKWARD ? x * (dy - whole.total) : fast_exp(x - whole.peak) * scale; };
     for_items([&](int i) {
       const Item gradient = dy(i);
-      Item::of([&](int e) { return result(x[i][e], gradient[e]); }).store(item(params.out, i));
+      Item::of([&](int e) { return result(x[i][e], gradient[e]); }).store(to.item(i));
     });
-    if (has_edge) *at(params.out, edge) = narrow<Element>(result(edge_x[0], edge_dy[0]));
+    if (has_edge) *to.edge = narrow<Element>(result(edge_x[0], edge_dy[0]));
   }
 
  private:
-  const Params& params;
+  struct Walk {
+    Element *first, *edge;
+    i64 step;
+
+    INLINE Element* item(int i) const { return first + i * step; }
+  };
+
+  Walk from_x, from_dy, to;
   int team, packets_ahead;
-  i64 first, edge;
   bool has_edge;
   Item x[ITEMS], held_dy[ITEMS] = {};
   Single edge_x, edge_dy = {};
@@ -132,16 +145,6 @@ class Share {
   INLINE Item& dy(int i) {
     extern __shared__ Item stash[];
     return STASH ? stash[i * blockDim.x + threadIdx.x] : held_dy[i];
-  }
-
-  // Wide packets are used only where inner is 1 and a row's elements are neighbours.
-  INLINE Element* at(const Strided<Element>& array, i64 index) const {
-    if constexpr (WIDTH > 1) return array.data + row * array.strides[0] + index;
-    return array.row(row / params.inner, index, row % params.inner);
-  }
-
-  INLINE Element* item(const Strided<Element>& array, int i) const {
-    return at(array, first) + i * team * (WIDTH > 1 ? WIDTH : array.strides[1]);
   }
 
   template <class Visit> INLINE void for_items(Visit visit) {

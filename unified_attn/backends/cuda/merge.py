@@ -54,4 +54,4 @@ def prepare(problem: MergeProblem, library: Library, gpu: "Gpu") -> Launch:
         launch(library.stream())
         return results
 
-    return Launch(run, name, wide)
+    return Launch(run, name, wide, by_address=True)

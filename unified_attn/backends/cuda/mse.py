@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from .driver import Gpu
 
 _THREADS = 256
-_ITEMS_TO_SUM = 4
-_ITEMS_TO_MAP = 1
+_ITEMS = 4  # packets of each input that a thread has in flight: 2 is slower, by 1%
 _MAX_PARTIALS = 4096  # several waves of blocks on any GPU, and still little work for the one block that adds them up
 _ONE_BLOCK_TILES = 8  # up to here one block is done sooner than a second kernel is launched
 
@@ -45,7 +44,6 @@ def prepare(problem: MseProblem, library: Library, gpu: "Gpu") -> Launch:
     dloss_varies = problem.backward and strides_of(specs.dloss) != (0,)
     width = packet_width(specs.pred, specs.target, specs.dloss if dloss_varies else None)
     width = width if sums else min(width, 16 // itemsize(dtype))
-    items = _ITEMS_TO_SUM if sums or width == 1 else _ITEMS_TO_MAP
     module = Module.of(
         "mse.cu",
         Pred=specs.pred.dtype,
@@ -56,11 +54,11 @@ def prepare(problem: MseProblem, library: Library, gpu: "Gpu") -> Launch:
         BACKWARD=problem.backward,
         DLOSS_VARIES=dloss_varies,
         WIDTH=width,
-        ITEMS=items,
+        ITEMS=_ITEMS,
         THREADS=_THREADS,
     )
 
-    blocks = ceil_div(count, _THREADS * items * width)
+    blocks = ceil_div(count, _THREADS * _ITEMS * width)
     if sums:
         blocks = 1 if blocks <= _ONE_BLOCK_TILES else min(blocks, _MAX_PARTIALS)
     scale = (2 if problem.backward else 1) / (count if problem.reduction == "mean" else 1)
@@ -91,4 +89,4 @@ def prepare(problem: MseProblem, library: Library, gpu: "Gpu") -> Launch:
             finish(stream())
         return (result,)
 
-    return Launch(run, f"mse_{name}", wide, 8 * blocks if partial else 0)
+    return Launch(run, f"mse_{name}", wide, 8 * blocks if partial else 0, by_address=True)

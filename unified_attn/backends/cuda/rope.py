@@ -19,9 +19,9 @@ from .packets import packet_width, strides_of
 if TYPE_CHECKING:
     from .driver import Gpu
 
-_THREADS = 256
+_THREADS = 128  # at up to 90 registers a thread, larger blocks leave part of an SM empty
 _PACKETS_IN_FLIGHT = 4
-_HEADS_PER_THREAD = 8
+_HEADS_PER_THREAD = 4  # on an H100 the angles show with 2 (0.88 of a copy), and the last wave with 32 (0.95)
 _BASE_PAIRS = 128  # half of the 4 KB that a launch can carry. A wider rotation takes several launches
 
 
@@ -102,4 +102,4 @@ def prepare(problem: RopeProblem, library: Library, gpu: "Gpu") -> Launch:
             launch(stream())
         return (result,)
 
-    return Launch(run, "rope", accumulator(problem.dtype))
+    return Launch(run, "rope", accumulator(problem.dtype), by_address=specs.out is None)

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _WARP = 32
 _MAX_THREADS = 1024
 _MAX_CLUSTER = 8  # the most that every GPU with clusters grants
-_SMALL_BLOCK = 128
-_LINE_BYTES = 128
+_SMALL_BLOCK = 128  # for teams within a warp; 256 is no faster
+_LINE_BYTES = 128  # of the cache
 
 
 class _Params(ctypes.Structure):
@@ -83,9 +83,10 @@ def choose(problem: SoftmaxProblem, device: Device) -> Layout:
     packets = problem.operands.x.shape[1] // width
     # 32 of a thread's 64 registers hold data. float64's exp needs more of them for itself.
     cramped = problem.dtype == "float64" or (problem.backward and width > 1 and device.arch < 80)  # no stash
-    most_items = 4 if cramped else 8 if width > 1 else 16
+    most_items = 4 if cramped else 8 if width > 1 or problem.backward else 16
     lanes = _WARP // columns
     if packets <= lanes * (4 if width > 1 else most_items):
+        # Two packets a thread hide the latency. With more, a team's accesses no longer fill 32-byte sectors.
         fewest = 1 if width > 1 else min(4, power_of_two_from(packets))
         team = lanes if ragged else min(power_of_two_from(ceil_div(packets, 2 if width > 1 else 4)), lanes)
         return Layout(width, ragged, columns, max(power_of_two_from(ceil_div(packets, team)), fewest), team)
@@ -94,13 +95,12 @@ def choose(problem: SoftmaxProblem, device: Device) -> Layout:
         team = max(ceil_div(packets, items * pieces * lanes), 2) * lanes
         return Layout(width, ragged, columns, items, team, pieces, split)
 
-    usual = min(most_items, 4 if width > 1 else 16)
-    most_pieces = _MAX_CLUSTER if device.arch >= 90 else 1
-    # Several blocks on an SM keep its memory traffic going while one of them reduces.
-    for items, threads in ((usual, 256), (most_items, 256), (most_items, 512), (most_items, _MAX_THREADS)):
-        pieces = power_of_two_from(ceil_div(packets * columns, items * threads))
-        layout = spread(items, pieces)
-        if pieces <= (1 if items < most_items else most_pieces) and _stash_bytes(problem, layout) < device.shared_bytes:
+    # Small blocks and few items come first: with many blocks on an SM, some keep memory busy while others reduce.
+    usual = 4 if width > 1 else most_items
+    for items, threads in ((usual, 256), (usual, 512), (usual, _MAX_THREADS), (most_items, _MAX_THREADS)):
+        layout = spread(items, power_of_two_from(ceil_div(packets * columns, items * threads)))
+        fits = _stash_bytes(problem, layout) < device.shared_bytes
+        if fits and layout.pieces <= (_MAX_CLUSTER if device.arch >= 90 else 1):
             return layout
     return spread(usual, ceil_div(packets * columns, usual * 256), split=True)
 
@@ -158,4 +158,4 @@ def prepare(problem: SoftmaxProblem, library: Library, gpu: "Gpu") -> Launch:
         return (result,)
 
     workspace_bytes = rows * layout.pieces * 2 * itemsize(wide) if split else 0
-    return Launch(run, f"softmax_{layout.name}", wide, workspace_bytes)
+    return Launch(run, f"softmax_{layout.name}", wide, workspace_bytes, by_address=specs.out is None)
