@@ -12,6 +12,7 @@ from .ops.merge import merge_attention
 from .ops.mse import mse_loss, mse_loss_backward
 from .ops.rope import rope, rope_backward
 from .ops.softmax import softmax, softmax_backward
+from .ops.weights import attention_weights
 from .plans import plan
 from .tiles import TileConfig
 
@@ -24,6 +25,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "attention_backward",
+    "attention_weights",
     "available_backends",
     "merge_attention",
     "mse_loss",

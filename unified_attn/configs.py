@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import FLOATS, numpy_dtype
+from .dtypes import numpy_dtype
 from .ops import scalars
 from .ops.attention import attention
 from .plans import Plan
+from .tiles import float_name
 
 PRESETS = ("whisper_tiny", "whisper_base", "whisper_small", "decoder_self_attention", "cross_attention")
 
@@ -70,8 +71,7 @@ class AttentionConfig:
 
     def plan(self, dtype: Any = "float32", batch: int = 1, **options: Any) -> Plan:
         """Prepare `attention` on `[batch, H, T, D]` arrays of any library; `options` may name another layout."""
-        name = dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
-        element, batch = numpy_dtype(scalars.choice("dtype", name, FLOATS)), _at_least_one("batch", batch)
+        element, batch = numpy_dtype(float_name(dtype)), _at_least_one("batch", batch)
 
         def stand_in(tokens: int) -> Any:
             shape = (tokens, self.num_heads) if options.get("layout") == "bthd" else (self.num_heads, tokens)

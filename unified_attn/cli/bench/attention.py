@@ -40,6 +40,7 @@ class Attention:
     directions: tuple[str, ...] = (FORWARD, BACKWARD)
     variants: tuple[tuple[str, Any], ...] = ()  # an option and its value, for each further contender of ours
     cuda_peers: tuple[str, ...] = (peers.CUDNN, peers.FLASH, peers.EFFICIENT)
+    with_peers: bool = True
     memory_bound: bool = False
 
     def __post_init__(self) -> None:

@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
 from ...arrays import Library, library_of
 from ...backends import available_backends, backend_named
 from ...errors import BackendUnavailableError

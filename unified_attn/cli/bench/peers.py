@@ -23,7 +23,7 @@ _MAX_PLAIN_SCORES = 2**28
 
 
 def for_attention(case: "Attention", machine: Machine) -> dict[str, AttentionPeer]:
-    if case.lengths:
+    if not case.with_peers:
         return {}
     if machine.library.name != "torch":
         plain: dict[str, AttentionPeer] = {PLAIN[machine.library.name]: _plain}

@@ -82,8 +82,10 @@ SUITES = {
             case
             for causal in _BOTH_WAYS
             for case in (
-                Attention(10, 16, _EQUAL_LENGTH, 128, causal, name="equal", cuda_peers=()),
-                Attention(1, 16, sum(_MIXED_LENGTHS), 128, causal, name="mixed", lengths=_MIXED_LENGTHS),
+                Attention(10, 16, _EQUAL_LENGTH, 128, causal, name="equal", with_peers=False),
+                Attention(
+                    1, 16, sum(_MIXED_LENGTHS), 128, causal, name="mixed", lengths=_MIXED_LENGTHS, with_peers=False
+                ),
             )
         ],
     ),

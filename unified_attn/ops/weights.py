@@ -1,0 +1,35 @@
+"""`attention_weights`: the probabilities that attention never stores."""
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays import NUMPY, library_of
+from ..dtypes import numpy_dtype
+from .attention import attention, attention_backward
+
+
+def attention_weights(q: Any, k: Any, **options: Any) -> Any:
+    """The `[..., H, Tq, Tk]` weights by which `attention(q, k, v, **options)` multiplies `v`. They have no gradient."""
+    if "return_lse" in options:
+        raise TypeError("attention_weights() got an unexpected keyword argument 'return_lse'")
+    if options.get("seed") is None and options.get("dropout"):
+        options["seed"] = library_of(q).draw_seed()
+    out, lse = attention(q, k, k, return_lse=True, **options)
+    library, num_heads, k_shape = library_of(out), options.get("num_heads"), tuple(np.shape(k))
+    shape, dtype, rows = tuple(out.shape), library.spec(out).dtype, library.spec(lse)
+    keys = k_shape[-3 if options.get("layout") == "bthd" and num_heads is None else -2]
+
+    bias = options.get("bias")
+    if bias is None:
+        bias = library.full((), 0, dtype)
+    elif library_of(bias) is NUMPY:
+        bias = library.from_numpy(np.asarray(bias, rows.dtype))
+    bias = library.reshape(bias, tuple(bias.shape)[-len(rows.shape) - 1 :])
+    options["bias"] = library.broadcast_to(bias, (*rows.shape, keys))
+
+    # A score's gradient is its weight times `dout·v - dout·out`. These stand-ins make the two products 1 and 0.
+    first_of_head = np.arange(shape[-1]) % (shape[-1] // (num_heads or 1)) == 0
+    dout = library.broadcast_to(library.from_numpy(first_of_head.astype(numpy_dtype(dtype))), shape)
+    v, out = library.full(k_shape, 1, dtype), library.full(shape, 0, dtype)
+    return library.astype(attention_backward(dout, q, k, v, out, lse, bias_grad=True, **options).dbias, dtype)
