@@ -15,7 +15,8 @@ struct Parts {
   RowEnd end;
 
   static UA_INLINE Parts of(const thread Arguments& args, RowTeam row) {
-    Parts parts = {args.lses + row.index(args.heads, args.tokens), long(args.batch) * args.heads * args.tokens, 0.0f, {}};
+    const long rows = long(args.batch) * args.heads * args.tokens;
+    Parts parts = {args.lses + row.index(args.heads, args.tokens), rows, 0.0f, {}};
     float top = -INFINITY, sum = 0.0f;
     for (int part = 0; part < args.parts; ++part) top = max(top, parts.lse(part));
     parts.base = base_of(top);

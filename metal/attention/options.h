@@ -72,7 +72,8 @@ struct Head {
 
   // Products become logits. Returns the soft cap's derivatives, by which the backward pass multiplies.
   template <class Place>
-  UA_INLINE Scores to_logits(const thread Arguments& args, thread Scores& scores, Sight sight, Place place) const thread {
+  UA_INLINE Scores to_logits(const thread Arguments& args, thread Scores& scores, Sight sight,
+                             Place place) const thread {
     Scores cap_slopes;
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
       const float capped = kSoftcap ? precise::tanh(scores.at[e] * args.scale_over_softcap) : 0.0f;

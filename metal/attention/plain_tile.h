@@ -22,7 +22,9 @@ struct PlainTile {
     Scores scores = {};
     for (int n = 0; n < min(rows.count, int(kTileColumns)); ++n) {
       float4 products = 0.0f;
-      UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) products = fma(float4(operand.at[c]), quad(n, c), products);
+      UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
+        products = fma(float4(operand.at[c]), quad(n, c), products);
+      }
       const float score = simd_sum(sum_of(products));
       if (n == t.lane) scores.at[0] = score;
     }

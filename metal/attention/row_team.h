@@ -41,7 +41,9 @@ struct RowTeam {
   }
 
   static UA_INLINE float sum(float share) {
-    UA_UNROLL for (int distance = 1; distance < kTeamLanes; distance *= 2) share += simd_shuffle_xor(share, ushort(distance));
+    UA_UNROLL for (int distance = 1; distance < kTeamLanes; distance *= 2) {
+      share += simd_shuffle_xor(share, ushort(distance));
+    }
     return share;
   }
 };

@@ -1,17 +1,18 @@
 """Runs a compiled shader on memory of this process."""
 
+import contextlib
 import ctypes
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from . import toolchain
-from .compiler import Shader
+from .compiler import MAX_BUFFERS, Shader
 from .errors import KernelError
 
 MAX_THREADS = 1024
@@ -35,6 +36,28 @@ ATTRIBUTES = (
 observers = []
 
 _one_at_a_time = threading.Lock()
+_tallies = []
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one dispatch did."""
+
+    name: str
+    threads: int  # in a threadgroup
+    threadgroup_bytes: int
+    multiplies: int  # of 8 x 8 matrices
+    bytes_read: dict[str, int]  # from each buffer, by all threads
+
+
+@contextlib.contextmanager
+def counted() -> Iterator[list[Work]]:
+    """The work of each dispatch that runs in the block."""
+    _tallies.append([])
+    try:
+        yield _tallies[-1]
+    finally:
+        _tallies.pop()
 
 
 @dataclass(frozen=True)
@@ -78,6 +101,8 @@ class _Dispatch(ctypes.Structure):
         ("buffers", ctypes.POINTER(_Buffer)),
         *((name, ctypes.c_int) for name in ("parameter_count", "buffer_count")),
         *((name, ctypes.c_uint * 3) for name in ("grid", "threadgroup")),
+        *((name, ctypes.c_long) for name in ("multiplies", "threadgroup_bytes")),
+        ("bytes_read", ctypes.c_long * MAX_BUFFERS),
     )
 
 
@@ -134,3 +159,6 @@ def dispatch(shader: Shader, memories: Sequence[Memory], grid: Sequence[int], th
         error = runtime.standin_dispatch(ctypes.byref(launch))
     if error:
         raise KernelError(f"{error.decode()} in {shader.name}")
+    for tally in _tallies:
+        reads = {parameter.name: count for parameter, count in zip(shader.buffers, launch.bytes_read, strict=False)}
+        tally.append(Work(shader.name, math.prod(threadgroup), launch.threadgroup_bytes, launch.multiplies, reads))

@@ -56,6 +56,7 @@ struct Cell {
 struct Region : Buffer {
   Cell* cells;
   int variable;  // which threadgroup variable this is
+  long bytes_read;
 };
 
 constexpr int kMaxRegions = 96;
@@ -125,6 +126,7 @@ ulong threadgroup_variable(int id, ulong bytes, int item_bytes, const char* name
     check_order(region, offset, bytes, write, site);
   else if (write)
     fail(site, "write to the input %s", region.name);
+  if (!write) region.bytes_read += bytes;
   return region.data + offset;
 }
 

@@ -44,6 +44,7 @@ struct Dispatch {
   const Buffer* buffers;
   int parameter_count, buffer_count;
   uint grid[3], threadgroup[3];
+  long multiplies, threadgroup_bytes, bytes_read[31];  // results
 };
 
 const Dispatch* running;
@@ -100,15 +101,19 @@ using namespace standin;
 extern "C" {
 
 // Gives a message, which is empty if the kernel did nothing wrong.
-const char* standin_dispatch(const Dispatch* dispatch) {
+const char* standin_dispatch(Dispatch* dispatch) {
   running = dispatch;
   *error = 0;
+  multiplies = 0;
   for (int i = 0; i < dispatch->buffer_count; ++i) values[kAttributes + i] = {add_region(dispatch->buffers[i])};
   constexpr uint kFlushDenormals = 0x8040;  // Metal may flush float denormals to zero
   const uint mode = __builtin_ia32_stmxcsr();
   __builtin_ia32_ldmxcsr(mode | kFlushDenormals);
   run_grid(dispatch->grid, dispatch->threadgroup);
   __builtin_ia32_ldmxcsr(mode);
+  dispatch->multiplies = multiplies;
+  dispatch->threadgroup_bytes = threadgroup_bytes_used;
+  for (int i = 0; i < dispatch->buffer_count; ++i) dispatch->bytes_read[i] = regions[i].bytes_read;
   release_regions();
   return error;
 }

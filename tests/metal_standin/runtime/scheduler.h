@@ -50,6 +50,7 @@ uint shuffle;             // varies the order of lanes and SIMD groups from one 
 Fiber scheduler;
 Fiber* current;
 char error[512];
+long multiplies;  // of 8 x 8 matrices, in this dispatch
 
 void wait(Wait reason, Site site) {
   Fiber* self = current;
@@ -94,6 +95,7 @@ void multiply_accumulate(Lanes& lanes) {
     Row rows[8];
     Pair pairs[8][4];
   } a, b, c;
+  ++multiplies;
 #pragma unroll
   for (uint lane = 0; lane < 32; ++lane) {
     const auto& operands = *(MatrixOperands*)lanes.values[lane];

@@ -1,11 +1,10 @@
 """The `Arguments` that Metal's attention kernels have in common."""
 
-import sys
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
+from ...arrays import library_of
 from ...problems import SCALAR, AttentionOperands, AttentionProblem
 from .attention_tiling import Tiling
 from .launch import LANES, Array, Kernel, Output, Scalar, ceil_div
@@ -117,9 +116,6 @@ class TiledKernel:
             threads=self.threads,
         )
 
-    def _over_scores(self, array: Array | None) -> Any:
+    def _over_scores(self, array: Array | None) -> Array | None:
         """A view with stride 0 along the axes that are broadcast."""
-        if array is None:
-            return None
-        library = sys.modules["mlx.core" if type(array).__module__.startswith("mlx.") else "torch"]
-        return library.broadcast_to(array, self.scores_shape)
+        return None if array is None else library_of(array).broadcast_to(array, self.scores_shape)

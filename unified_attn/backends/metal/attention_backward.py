@@ -86,8 +86,8 @@ class _BiasGradient:
         self.kernel = TiledKernel("backward_dbias.metal", "attention_dbias", problem, tiling)
         self.shape = batch, heads, queries, keys = bias.shape
         own = batch, heads, ceil_div(queries, tiling.rows), ceil_div(keys, tiling.columns)
-        every = problem.batch, problem.heads, ceil_div(problem.q_len, tiling.rows)
-        every += (ceil_div(problem.kv_len, tiling.columns),)
+        score_tiles = ceil_div(problem.q_len, tiling.rows), ceil_div(problem.kv_len, tiling.columns)
+        every = problem.batch, problem.heads, *score_tiles
         summed = [whole // part for whole, part in zip(every, own, strict=True)]
         terms = math.prod(summed)
         slices = max(min(_BUSY_GROUPS // math.prod(own), terms // _MIN_SLICE_TERMS), 1)

@@ -17,7 +17,7 @@ _TILE_ROWS = 32  # as in MLX's kernel: more would waste more on the diagonal and
 _RESIDENT_REGISTERS = 64  # half of a thread's 128; scores, addresses and the matrices in flight need the rest
 _SHARED_BYTES_PER_THREAD = 104  # MLX's kernel takes 76 at head dim 64 and 116 at 128. More would cost occupancy
 _ROWS = (8, 16, 32, 64)
-_COLUMNS = (32, 16, 8)
+_COLUMNS = (8, 16, 32)
 
 
 class Tiling(NamedTuple):
@@ -82,13 +82,14 @@ def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
     if max(footprint.tiles) > MAX_MATRIX_DIM:
         return _PLAIN
     for parts in (1, 2, 4):
-        tiling = Tiling(True, min(rows, MAX_THREADS // LANES // parts * _SLAB_ROWS), _COLUMNS[-1], parts)
+        tiling = Tiling(True, min(rows, MAX_THREADS // LANES // parts * _SLAB_ROWS), _COLUMNS[0], parts)
         registers = footprint.operand_registers(tiling) + footprint.accumulator_registers(tiling)
         if registers <= _RESIDENT_REGISTERS and tiling.threads >= 4 * LANES:
             break
-    budget = _SHARED_BYTES_PER_THREAD * tiling.threads
-    widths = (tiling._replace(columns=columns) for columns in _COLUMNS)
-    return next((wider for wider in widths if footprint.shared_bytes(wider) <= budget), tiling)
+    # Eight columns pay for a softmax step too often, so 16 are worth any memory that they fit in.
+    budgets = {32: _SHARED_BYTES_PER_THREAD * tiling.threads, 16: MAX_SHARED_BYTES}
+    wider = (tiling._replace(columns=columns) for columns in budgets)
+    return next((x for x in wider if footprint.shared_bytes(x) <= budgets[x.columns]), tiling)
 
 
 def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
@@ -105,7 +106,7 @@ def _as_asked(footprint: Footprint, rows: int, columns: int) -> Tiling:
     chosen = choose(footprint)
     if not chosen.matrix:
         raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {MAX_MATRIX_DIM}: leave it out")
-    tilings = [chosen._replace(rows=rows, columns=columns) for rows in _ROWS for columns in sorted(_COLUMNS)]
+    tilings = [chosen._replace(rows=rows, columns=columns) for rows in _ROWS for columns in _COLUMNS]
     fitting = [x for x in tilings if x.threads <= MAX_THREADS and footprint.shared_bytes(x) <= MAX_SHARED_BYTES]
     asked = chosen._replace(rows=rows, columns=columns)
     if asked not in fitting:

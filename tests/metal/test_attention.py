@@ -1,0 +1,129 @@
+"""What is particular to Metal's attention: each kernel through both launchers, and the seams between its paths."""
+
+import itertools
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import unified_attn as ua
+from tests.conformance.checks import FORWARD, GRADIENT, assert_close, assert_same_bits, check_attention, run_attention
+from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, one_head, option_values
+from tests.conformance.test_varlen import every_option, pack
+from unified_attn.backends.metal import attention_tiling, mlx_launcher
+from unified_attn.backends.metal.attention_tiling import Footprint, choose
+
+SMALL = Shape(2, 2, 1, 40, 70)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "shape"),
+    [
+        ("attention_matrix", FLOAT16, SMALL),
+        ("attention_matrix_decode", FLOAT16, Shape(3, 8, 2, 2, 300, 128)),
+        ("attention_plain", FLOAT32, Shape(2, 2, 1, 11, 70, 261, 7)),
+        ("attention_plain_decode", FLOAT32, Shape(2, 2, 1, 3, 200, 261, 7)),
+    ],
+    ids=str,
+)
+def test_each_path_with_every_option(metal_target, kernel, dtype, shape):
+    arrays = shape.arrays(dtype)
+    assert ua.plan(ua.attention, *map(metal_target.put, arrays[:3]), backend="metal").kernel == kernel
+    check_attention(metal_target, *arrays, **option_values(OPTIONS, shape, dtype))
+
+
+@pytest.mark.parametrize(("dtype", "head_dim"), [(FLOAT16, 64), (BFLOAT16, 300)], ids=str)
+def test_more_packed_sequences_than_a_simd_group_has_lanes(metal_target, dtype, head_dim):
+    arrays = pack([1, 0, 3, 35] + [2, 1] * 20, [5, 2, 0, 40] + [33, 1] * 20, dtype, head_dim)
+    check_attention(metal_target, *arrays, **every_option(arrays))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (40, 1), (2, 1, 1), (70,), (40, 70), (9, 1, 40, 70)], ids=str)
+def test_dbias_summed_in_slices(metal_target, shape):
+    """A bias that is the same for every key has a gradient only through the sinks."""
+    problem = SMALL._replace(batch=9)
+    options = option_values(["sinks", "causal"], problem, FLOAT32)
+    check_attention(metal_target, *problem.arrays(FLOAT32), bias=normal(FLOAT32, shape)[0], **options)
+
+
+def test_merge_backward(metal_target):
+    outs, lses, dout, dlse = normal(FLOAT32, (3, 2, 2, 19, 37), (3, 2, 2, 19), (2, 2, 19, 37), (2, 2, 19))
+    lses[0, 0], outs[0, 0] = -np.inf, np.nan
+    lses[:, 1, 0, 0] = -np.inf
+
+    def gradients(backend):
+        outs_, lses_, dout_, dlse_ = map(metal_target.put, (outs, lses, dout, dlse))
+        if isinstance(outs_, mx.array):
+            return mx.vjp(lambda *x: ua.merge_attention(*x, backend=backend), (outs_, lses_), (dout_, dlse_))[1]
+        results = ua.merge_attention(outs_.requires_grad_(), lses_.requires_grad_(), backend=backend)
+        return metal_target.library.xp.autograd.grad(results, (outs_, lses_), (dout_, dlse_))
+
+    for actual, expected in zip(gradients("metal"), gradients("cpu"), strict=True):
+        assert_close(metal_target.get(actual), metal_target.get(expected), GRADIENT[FLOAT32])
+
+
+def test_segments_that_grow_with_a_long_cache_ignore_its_padding(metal_target):
+    length = 128 * attention_tiling.MAX_SEGMENTS + 700
+    q, k, v, _ = Shape(2, 2, 1, 1, length + 3000, 16).arrays(FLOAT32)
+    padded = check_attention(metal_target, q, k, v, kv_lengths=int32([length, 130]))
+    for b, keys in enumerate((length, 130)):
+        alone = run_attention(metal_target, q[b : b + 1], k[b : b + 1, :, :keys], v[b : b + 1, :, :keys])
+        assert_same_bits(alone[:2], (padded.out[b : b + 1], padded.lse[b : b + 1]))
+
+
+def test_new_lengths_and_batches_compile_nothing():
+    def step(batch, queries, keys):
+        q, k, v, dout = map(mx.array, Shape(batch, 2, 1, queries, keys).arrays(FLOAT16))
+        ua.attention_backward(dout, q, k, v, *ua.attention(q, k, v, causal=True, return_lse=True), causal=True)
+
+    step(1, 1, 1), step(1, 9, 9)
+    compiled = mlx_launcher.compiled.cache_info().misses
+    for sizes in itertools.product((1, 5), (1, 4, 32, 1000), (1, 128, 129, 20_000)):
+        step(*sizes)
+    assert mlx_launcher.compiled.cache_info().misses == compiled
+
+
+def test_a_seed_on_the_device_drops_the_same_weights():
+    q, k, v, _ = SMALL.arrays(FLOAT16)
+    out = ua.attention(*map(mx.array, (q, k, v)), dropout=0.3, seed=mx.array([-5], mx.int64))
+    assert_close(np.array(out), ua.oracle.attention(q, k, v, dropout=0.3, seed=-5), FORWARD[FLOAT16])
+
+
+def test_unsound_cu_seqlens_are_read_as_their_running_maximum():
+    *arrays, _, _ = pack([50], [50])
+    wild, sound = int32([4, 10, -3, 7, 30, 2**31 - 1, 20]), int32([0, 10, 10, 10, 30, 50, 50])
+    out = ua.varlen_attention(*map(mx.array, (*arrays[:3], wild, wild)))
+    assert_close(np.array(out), ua.oracle.varlen_attention(*arrays[:3], sound, sound), FORWARD[FLOAT16])
+
+
+@pytest.mark.parametrize("tiles", [(8, 32), (64, 8)], ids=str)
+@pytest.mark.parametrize("queries", [1, 70])
+def test_tiles_as_asked(metal_target, tiles, queries):
+    check_attention(metal_target, *one_head(queries, 150).arrays(FLOAT16), causal=True, tiles=ua.TileConfig(*tiles))
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "tiles", "message"),
+    [(64, (128, 128), r"use \(8, 8\), .*\(64, 32\)"), (256, (32, 32), r"\(32, 16\)$"), (512, (8, 8), "leave it out")],
+)
+def test_tiles_that_do_not_fit_are_refused(head_dim, tiles, message):
+    with pytest.raises(ua.UnsupportedError, match=message):
+        ua.attention(*one_head(9, 9, head_dim).arrays(FLOAT16)[:3], tiles=ua.TileConfig(*tiles), backend="metal")
+
+
+def test_more_rows_than_a_grid_holds_are_refused():
+    q, k = mx.broadcast_to(mx.zeros(1), (1, 64, 2**24, 1)), mx.zeros((1, 1, 1, 1))
+    with pytest.raises(ua.UnsupportedError, match="too many"):
+        ua.attention(q, k, k)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_every_tiling_is_within_metals_limits(dtype):
+    dims = range(16, attention_tiling.MAX_MATRIX_DIM + 1, 16)
+    kernels = [("forward", rows) for rows in (8, 16, 32, 64)] + [(name, 32) for name in ("dq", "dkv", "dbias")]
+    for (kernel, rows), head_dim, value_dim in itertools.product(kernels, dims, dims):
+        footprint = Footprint.of(kernel, dtype, head_dim, value_dim)
+        tiling = choose(footprint, rows)
+        assert tiling.threads in (128, 256)
+        assert footprint.shared_bytes(tiling) <= 32 * 1024
+        assert footprint.operand_registers(tiling) + footprint.accumulator_registers(tiling) <= 64
