@@ -34,9 +34,9 @@ struct Stage {
 
   INLINE void fetch(const Params& p, const Sequence& sequence, Step step) {
     const int rows = sequence.q_len - step.first, thread = Warps::thread();
-    q.fetch<THREADS>(sequence.query_row(p.q, step.head, step.first), p.q.strides[2], rows, p.head_dim, thread);
-    dout.fetch<THREADS>(sequence.query_row(p.dout, step.head, step.first), p.dout.strides[2], rows, p.value_dim, thread);
-    out.fetch<THREADS>(sequence.query_row(p.out, step.head, step.first), p.out.strides[2], rows, p.value_dim, thread);
+    q.fetch<THREADS, READ_ONCE>(sequence.query_row(p.q, step.head, step.first), p.q.strides[2], rows, p.head_dim, thread);
+    dout.fetch<THREADS, READ_ONCE>(sequence.query_row(p.dout, step.head, step.first), p.dout.strides[2], rows, p.value_dim, thread);
+    out.fetch<THREADS, READ_ONCE>(sequence.query_row(p.out, step.head, step.first), p.out.strides[2], rows, p.value_dim, thread);
     if (thread < QUERIES) {
       const i64 row = sequence.row_index(p, step.head, step.first + thread);
       copy_async<4>(shared_address(shift + thread), p.lse + row, thread < rows);
@@ -68,11 +68,9 @@ struct Shared {
 
 // dq = transpose(dscores) * k. A warp takes 16 queries, and as many columns as leaves work for the others.
 INLINE void write_dq(const Params& p, const Splits& splits, const Sequence& sequence, Step step, const Shared& shared) {
-  constexpr int SLABS = QUERIES / 16, PIECES = HEAD_DIM / 16, SPARE = KEY_WARPS > SLABS ? KEY_WARPS / SLABS : 1;
-  constexpr int PARTS = SPARE < (PIECES & -PIECES) ? SPARE : PIECES & -PIECES, COLUMNS = HEAD_DIM / PARTS;
-  static_assert(SLABS <= KEY_WARPS);
-  if (Warps::warp() >= SLABS * PARTS) return;
-  const int row = Warps::warp() % SLABS * 16, column = PARTS > 1 ? Warps::warp() / SLABS * COLUMNS : 0;
+  constexpr int SLABS = QUERIES / 16, SHARES = even_shares(HEAD_DIM, KEY_WARPS / SLABS), COLUMNS = HEAD_DIM / SHARES;
+  if (Warps::warp() >= SLABS * SHARES) return;
+  const int row = Warps::warp() % SLABS * 16, column = SHARES > 1 ? Warps::warp() / SLABS * COLUMNS : 0;
   Slab<COLUMNS> dq;
   dq.fill(0);
   UNROLL for (int key = 0; key < KEYS; key += DEPTH<Element>) {
@@ -99,8 +97,8 @@ KERNEL __launch_bounds__(TEAMS * THREADS, BLOCKS) small_backward(const __grid_co
 
   Shared& shared = Warps::shared<Shared>();
   const int keys = sequence.kv_len - first_key;
-  shared.k.fetch<THREADS>(sequence.key_row(p.k, kv_head, first_key), p.k.strides[2], keys, p.head_dim, Warps::thread());
-  shared.v.fetch<THREADS>(sequence.key_row(p.v, kv_head, first_key), p.v.strides[2], keys, p.value_dim, Warps::thread());
+  shared.k.fetch<THREADS, READ_ONCE>(sequence.key_row(p.k, kv_head, first_key), p.k.strides[2], keys, p.head_dim, Warps::thread());
+  shared.v.fetch<THREADS, READ_ONCE>(sequence.key_row(p.v, kv_head, first_key), p.v.strides[2], keys, p.value_dim, Warps::thread());
   Step step{kv_head * p.group, 0}, ahead = step;
   auto fetch_ahead = [&](Stage& stage) {
     if (ahead.head < end_head) stage.fetch(p, sequence, ahead);

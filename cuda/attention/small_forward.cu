@@ -1,26 +1,67 @@
 // The forward pass where a KV head has few queries: decoding, short sequences, cross-attention (sm_80 and later).
 //
 // The queries of all GROUP heads that share a KV head are the rows of one matrix, token after token, so keys and values
-// are read once. A team takes ROWS rows and one split of the keys that they see. Each of its warps owns 16 rows and
-// WARP_KEYS keys of every tile; at the end, the warps of the first keys take over what the others have found.
-// A lone split gives the result. Several leave their sums in the workspace, and `combine_splits` adds them up.
-// Splits and tiles are counted from the rows' own first key and cut by the number of their own keys, so the other
-// sequences and the arrays' capacity have no say in the bits of a result.
+// are read once. A team takes ROWS rows. Each of its warps owns 16 rows and WARP_KEYS keys of every tile; at the end of
+// a split the warps trade, so that each has a share of the columns, summed over all keys.
 //
-// Shared memory holds the queries and a ring of STAGES tiles of keys and values, which the hand-over reuses. One barrier
-// says that a tile has landed, a second that its stage may be filled again.
+// The keys that the rows see are cut into splits by their own number alone, and sums are always added in one order:
+// warps into splits, RUN splits into a run, runs into the result. A team takes one split, or in a large batch a whole
+// run; what several teams have summed, `combine_splits` adds up. So a sequence's batch and its arrays' capacity decide
+// where an addition takes place, and never a bit of the result.
+//
+// Shared memory holds the queries and a ring of STAGES tiles of keys and values. One barrier says that a tile has
+// landed, a second that its stage may be filled again. A trade goes through that stage, between two more barriers.
 #include "attention/softmax.cuh"
 #include "attention/team.cuh"
 #include "core/matrix.cuh"
 
 using Warps = Team<ROW_WARPS * KEY_WARPS>;
 constexpr int ROWS = 16 * ROW_WARPS, KEYS = WARP_KEYS * KEY_WARPS;
+constexpr int SHARES = even_shares(VALUE_DIM, KEY_WARPS), SHARE = VALUE_DIM / SHARES;
+
+// The weights of some keys in one row add up to `sum`, if the logit `top` weighs 1.
+struct alignas(8) Total {
+  float top = -INF, sum = 0;
+
+  // Adds sums over more keys to sums over these.
+  struct Adder {
+    float keep, add;
+    INLINE void operator()(float& sum, float more) const { sum = fmaf(more, add, sum * keep); }
+  };
+
+  // Returns what does the same for the weighted values. Adding to or from an empty total is exact.
+  INLINE Adder add(const Params& p, Total more) {
+    const float common = max(top, more.top);
+    auto shrink = [&](float own) { return own == -INF ? 0 : fast_exp2((own - common) * logit_unit_log2(p)); };
+    const Adder adder{shrink(top), shrink(more.top)};
+    top = common;
+    adder(sum, more.sum);
+    return adder;
+  }
+
+  INLINE RowEnd finish(const Head& head, int i) const {
+    return finish_row(head, top * logit_unit(head.p), i < head.sequence.q_len ? sum : 0);
+  }
+};
+
+// The totals of a lane's two rows, and N columns of their weighted values.
+template <int N> struct Sums {
+  Total totals[2];
+  Slab<N> out = {};
+
+  INLINE void add(const Params& p, const Sums& more) {
+    const Total::Adder adders[2] = {totals[0].add(p, more.totals[0]), totals[1].add(p, more.totals[1])};
+    UNROLL for (int e = 0; e < out.SIZE; ++e) adders[out.half_of(e)](out.at[e], more.out.at[e]);
+  }
+};
 
 struct Splits {
-  float* outs;     // [B, H, Tq, most, Dv], not yet divided by the sum
-  float2* totals;  // [B, H, Tq, most]: top and sum
+  float* outs;     // [B, H, Tq, teams, Dv]
+  Total* totals;   // [B, H, Tq, teams]
   int most;        // splits of a sequence
-  int least_keys;  // for which another split is begun
+  int least_keys;  // beyond which another split is begun
+  int per_team;    // 1 or RUN
+  int teams;       // for `most` splits
 };
 
 // ROWS rows of one KV head.
@@ -47,89 +88,83 @@ struct Rows {
   INLINE int query(int row) const { return u32(first + row) / GROUP; }
 
   INLINE int count_splits(const Splits& splits) const {
-    return SPLIT ? clamp(ceil_div(span.end - span.begin, splits.least_keys), 1, splits.most) : 1;
+    return SPLIT ? clamp<int>(ceil_div<u32>(span.end - span.begin, splits.least_keys), 1, splits.most) : 1;
   }
 
-  // Whole tiles, shared out evenly.
-  INLINE Range keys_of_split(u32 split, u32 count) const {
-    if (!SPLIT) return {span.begin, span.end};
-    const u32 tiles = ceil_div(span.end - span.begin, KEYS), each = tiles / count, spare = tiles % count;
-    auto start = [&](u32 n) { return min(span.begin + int(n * each + min(n, spare)) * KEYS, span.end); };
-    return {start(split), start(split + 1)};
-  }
-};
-
-// What a warp has found for its 16 rows.
-struct Progress {
-  OnlineSoftmax softmax;
-  Slab<VALUE_DIM> out;
-};
-
-// A warp's `Progress`, lane beside lane.
-struct HandOver {
-  static constexpr int VECTORS = sizeof(Progress) / sizeof(float4);
-  struct Vectors { float4 at[VECTORS]; };
-  float4 at[VECTORS][32];
-
-  INLINE void put(const Progress& progress) {
-    const auto own = __builtin_bit_cast(Vectors, progress);
-    UNROLL for (int n = 0; n < VECTORS; ++n) at[n][lane_index()] = own.at[n];
-  }
-  INLINE Progress take() const {
-    Vectors own;
-    UNROLL for (int n = 0; n < VECTORS; ++n) own.at[n] = at[n][lane_index()];
-    return __builtin_bit_cast(Progress, own);
+  // The first key of split n of `count`, which share out whole tiles evenly.
+  INLINE int split_begin(u32 n, u32 count) const {
+    if (!SPLIT) return n == 0 ? span.begin : span.end;
+    const u32 tiles = ceil_div<u32>(span.end - span.begin, KEYS);
+    return min(span.begin + int(n * (tiles / count) + min(n, tiles % count)) * KEYS, span.end);
   }
 };
 
-struct Shared {
-  SharedMatrix<Element, ROWS, HEAD_DIM> q;
-  struct Stage {
+union Stage {
+  struct {
     SharedMatrix<Element, KEYS, HEAD_DIM> k;
     SharedMatrix<Element, KEYS, VALUE_DIM> v;
-  };
-  Stage stages[STAGES];
-
-  static_assert((KEY_WARPS - 1) * ROW_WARPS * sizeof(HandOver) <= STAGES * sizeof(Stage));
-  INLINE HandOver& hand_over(int n) { return reinterpret_cast<HandOver*>(stages)[n]; }
+  } tile;
+  float4 traded[KEY_WARPS > 1 ? KEY_WARPS * ROW_WARPS * VALUE_DIM / 8 : 1][32];  // by warp, 8 columns and lane
 };
 
-// The factor that takes sums under the top `own` to the higher top `common`.
-INLINE float shrink_to(const Params& p, float own, float common) {
-  return own == -INF ? 0 : fast_exp2((own - common) * logit_unit_log2(p));
-}
+struct NoTotals {};
+struct Totals { float2 traded[KEY_WARPS * ROWS]; };  // by warp and row
 
-INLINE void merge(const Params& p, Progress& into, const Progress& more) {
-  float keep[2], add[2];
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const float top = max(into.softmax.top[half], more.softmax.top[half]);
-    keep[half] = shrink_to(p, into.softmax.top[half], top), add[half] = shrink_to(p, more.softmax.top[half], top);
-    into.softmax.top[half] = top;
-    into.softmax.sum[half] = fmaf(more.softmax.sum[half], add[half], into.softmax.sum[half] * keep[half]);
+struct Shared : Choose<(KEY_WARPS > 1), Totals, NoTotals> {
+  SharedMatrix<Element, ROWS, HEAD_DIM> q;
+  Stage stages[STAGES];
+};
+
+// From all columns over the warp's own keys to the warp's share of the columns over all keys.
+INLINE Sums<SHARE> trade(const Params& p, const auto& own, auto& shared, Stage& stage) {
+  if constexpr (KEY_WARPS == 1) {
+    return own;
+  } else {
+    constexpr int VECTORS = VALUE_DIM / 8;
+    const int warp = Warps::warp(), share = warp / ROW_WARPS;
+    Warps::barrier();
+    UNROLL for (int n = 0; n < VECTORS; ++n) {
+      const float* x = own.out.at + 4 * n;
+      stage.traded[warp * VECTORS + n][lane_index()] = {x[0], x[1], x[2], x[3]};
+    }
+    if (lane_index() % 4 == 0)
+      UNROLL for (int half = 0; half < 2; ++half) shared.traded[16 * warp + 8 * half + slab_first_row()] = {own.totals[half].top, own.totals[half].sum};
+    Warps::barrier();
+    Sums<SHARE> all;
+    NO_UNROLL for (int other = warp % ROW_WARPS; share < SHARES && other < KEY_WARPS * ROW_WARPS; other += ROW_WARPS) {
+      Sums<SHARE> more;
+      UNROLL for (int half = 0; half < 2; ++half) more.totals[half] = __builtin_bit_cast(Total, shared.traded[16 * other + 8 * half + slab_first_row()]);
+      UNROLL for (int n = 0; n < SHARE / 8; ++n) {
+        const float4 x = stage.traded[other * VECTORS + share * (SHARE / 8) + n][lane_index()];
+        more.out.at[4 * n] = x.x, more.out.at[4 * n + 1] = x.y, more.out.at[4 * n + 2] = x.z, more.out.at[4 * n + 3] = x.w;
+      }
+      all.add(p, more);
+    }
+    return all;
   }
-  into.out.scale_rows(keep);
-  UNROLL for (int e = 0; e < into.out.SIZE; ++e) into.out.at[e] = fmaf(more.out.at[e], add[into.out.half_of(e)], into.out.at[e]);
 }
 
 KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS) small_forward(const __grid_constant__ Params p, const Splits splits) {
   if constexpr (SPLIT) let_next_grid_start();
-  const u32 row_tiles = ceil_div(p.q_len * GROUP, ROWS), kv_head = Warps::index() / row_tiles;
+  const u32 row_tiles = ceil_div<u32>(p.q_len * GROUP, ROWS), kv_head = Warps::index() / row_tiles;
   if (TEAMS > 1 && kv_head / p.kv_heads >= p.batch) return;
   const Rows rows = Rows::of(p, kv_head / p.kv_heads, kv_head % p.kv_heads, Warps::index() % row_tiles * ROWS);
   const Sequence& sequence = rows.sequence;
-  const int split = blockIdx.y, split_count = rows.count_splits(splits);
-  if (SPLIT && split >= split_count) return;
-  const Range keys = rows.keys_of_split(split, split_count);
+  const int split_count = rows.count_splits(splits), first_split = SPLIT ? blockIdx.y * splits.per_team : 0;
+  if (first_split >= split_count) return;
+  const int end_split = SPLIT ? min(first_split + splits.per_team, split_count) : 1;
+  const Range keys{rows.split_begin(first_split, split_count), rows.split_begin(end_split, split_count)};
 
   Shared& shared = Warps::shared<Shared>();
-  auto fetch = [&](Shared::Stage& stage, int j) {
-    stage.k.fetch<Warps::THREADS>(sequence.key_row(p.k, rows.kv_head, j), p.k.strides[2], keys.end - j, p.head_dim, Warps::thread());
-    stage.v.fetch<Warps::THREADS>(sequence.key_row(p.v, rows.kv_head, j), p.v.strides[2], keys.end - j, p.value_dim, Warps::thread());
+  auto fetch = [&](Stage& stage, int j) {
+    const Element *k = sequence.key_row(p.k, rows.kv_head, j), *v = sequence.key_row(p.v, rows.kv_head, j);
+    stage.tile.k.fetch<Warps::THREADS, READ_ONCE>(k, p.k.strides[2], keys.end - j, p.head_dim, Warps::thread());
+    stage.tile.v.fetch<Warps::THREADS, READ_ONCE>(v, p.v.strides[2], keys.end - j, p.value_dim, Warps::thread());
   };
-  shared.q.fetch<Warps::THREADS>([&](int row) { return sequence.query_row(p.q, rows.head(row), rows.query(row)); },
+  shared.q.fetch<Warps::THREADS, READ_ONCE && !SPLIT>([&](int row) { return sequence.query_row(p.q, rows.head(row), rows.query(row)); },
                                  sequence.q_len * GROUP - rows.first, p.head_dim, Warps::thread());
-  UNROLL for (int stage = 0; stage < STAGES; ++stage) {
-    if (keys.begin + stage * KEYS < keys.end) fetch(shared.stages[stage], keys.begin + stage * KEYS);
+  NO_UNROLL for (int n = 0; n < STAGES; ++n) {
+    if (keys.begin + n * KEYS < keys.end) fetch(shared.stages[n], keys.begin + n * KEYS);
     commit_copies();
   }
 
@@ -137,99 +172,114 @@ KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS) small_forward(const __g
   const int row = warp_row + slab_first_row(), queries[2] = {rows.query(row), rows.query(row + 8)};
   const Head heads[2] = {Head::of(p, sequence, rows.head(row)), Head::of(p, sequence, rows.head(row + 8))};
   const int warp_end = rows.query(warp_row) < sequence.q_len ? min(keys.end, sequence.keys_of(rows.query(warp_row + 15)).end) : 0;
-  Progress progress;
-  progress.out.fill(0);
 
-  for (int j = keys.begin, stage = 0; j < keys.end; j += KEYS, stage = stage == STAGES - 1 ? 0 : stage + 1) {
+  // The warp's keys of one tile.
+  auto attend = [&](const Stage& stage, int first_key, OnlineSoftmax& softmax, Slab<VALUE_DIM>& out) {
+    auto scores = row_products<WARP_KEYS>(shared.q, warp_row, stage.tile.k, key_warp * WARP_KEYS);
+    auto for_each_score = [&](auto visit) {
+      UNROLL for (int e = 0; e < scores.SIZE; ++e)
+        visit(scores.at[e], heads[scores.half_of(e)], queries[scores.half_of(e)], first_key + slab_first_column() + scores.column_of(e));
+    };
+    float shrink[2], unused;
+    for_each_score([&](float& x, const Head& head, int i, int j) { x = head.logit(x, head.bias(i, j), i, j, unused); });
+    if (!rows.span.is_solid(first_key, WARP_KEYS))
+      for_each_score([](float& x, const Head& head, int i, int j) { x = head.visible(i, j) ? x : -INF; });
+    if (softmax.update(p, scores, shrink) && STAGES > 1) out.scale_rows(shrink);
+    for_each_score([](float& x, const Head& head, int i, int j) { x = head.kept(i, j) ? x : 0; });
+    add_weighted_rows(out, scores, stage.tile.v, key_warp * WARP_KEYS);
+  };
+
+  OnlineSoftmax softmax;
+  Slab<VALUE_DIM> out = {};
+  auto own_sums = [&] {
+    auto total = [&](int half) { return Total{softmax.top[half], reduce_lanes<4>(softmax.sum[half], Sum())}; };
+    return Sums<VALUE_DIM>{{total(0), total(1)}, out};
+  };
+  Sums<SHARE> sums;
+  int split = first_split, split_end = rows.split_begin(split + 1, split_count);
+  for (int j = keys.begin, n = 0; j < keys.end; j += KEYS, n = n == STAGES - 1 ? 0 : n + 1) {
+    Stage& stage = shared.stages[n];
     wait_for_copies<STAGES - 1>();
     Warps::barrier();
-    if (const int first_key = j + key_warp * WARP_KEYS; first_key < warp_end) {
-      auto scores = row_products<WARP_KEYS>(shared.q, warp_row, shared.stages[stage].k, key_warp * WARP_KEYS);
-      auto for_each_score = [&](auto visit) {
-        UNROLL for (int e = 0; e < scores.SIZE; ++e)
-          visit(scores.at[e], heads[scores.half_of(e)], queries[scores.half_of(e)], first_key + slab_first_column() + scores.column_of(e));
-      };
-      float shrink[2], unused;
-      for_each_score([&](float& x, const Head& head, int i, int j) { x = head.logit(x, head.bias(i, j), i, j, unused); });
-      if (!rows.span.is_solid(first_key, WARP_KEYS))
-        for_each_score([](float& x, const Head& head, int i, int j) { x = head.visible(i, j) ? x : -INF; });
-      if (progress.softmax.update(p, scores, shrink) && STAGES > 1) progress.out.scale_rows(shrink);
-      for_each_score([](float& x, const Head& head, int i, int j) { x = head.kept(i, j) ? x : 0; });
-      add_weighted_rows(progress.out, scores, shared.stages[stage].v, key_warp * WARP_KEYS);
+    if (j + key_warp * WARP_KEYS < warp_end) attend(stage, j + key_warp * WARP_KEYS, softmax, out);
+    if (SPLIT && j + KEYS >= split_end) {
+      sums.add(p, trade(p, own_sums(), shared, stage));
+      softmax = {}, out = {};
+      split_end = rows.split_begin(++split + 1, split_count);
     }
     if constexpr (STAGES == 1) break;  // the host knows that there is one tile
     if (j + STAGES * KEYS < keys.end) {
       Warps::barrier();
-      fetch(shared.stages[stage], j + STAGES * KEYS);
+      fetch(stage, j + STAGES * KEYS);
     }
     commit_copies();
   }
   wait_for_copies();  // the queries, if there were no keys
-
-  if constexpr (KEY_WARPS > 1) {
-    Warps::barrier();
-    if (key_warp > 0) shared.hand_over(Warps::warp() - ROW_WARPS).put(progress);
-    Warps::barrier();
-    if (key_warp > 0) return;
-    for (int other = 0; other < KEY_WARPS - 1; ++other) merge(p, progress, shared.hand_over(other * ROW_WARPS + Warps::warp()).take());
-  }
+  if (!SPLIT) sums = trade(p, own_sums(), shared, shared.stages[0]);
+  if (key_warp >= SHARES) return;
 
   UNROLL for (int half = 0; half < 2; ++half) {
-    const int i = queries[half], head = heads[half].index, columns = i < p.q_len ? p.value_dim : 0;
-    const bool leads = columns && slab_first_column() == 0;
+    const int i = queries[half], head = heads[half].index, column = key_warp * SHARE;
+    const int columns = i < p.q_len ? p.value_dim - column : 0;
+    const bool leads = i < p.q_len && column + slab_first_column() == 0;
     const i64 index = sequence.row_index(p, head, i);
-    if (split_count == 1) {
-      const RowEnd end = progress.softmax.finish(heads[half], half, i);
-      write_row(sequence.query_row(p.out, head, i), columns, progress.out, half, end.factor);
+    if (!SPLIT || split_count <= splits.per_team) {
+      const RowEnd end = sums.totals[half].finish(heads[half], i);
+      write_row(sequence.query_row(p.out, head, i) + column, columns, sums.out, half, end.factor);
       if (leads && p.lse) p.lse[index] = end.lse;
     } else {
-      const float sum = reduce_lanes<4>(progress.softmax.sum[half], Sum());
-      write_row(splits.outs + (index * splits.most + split) * p.value_dim, columns, progress.out, half, 1);
-      if (leads) splits.totals[index * splits.most + split] = {progress.softmax.top[half], sum};
+      const i64 part = index * splits.teams + blockIdx.y;
+      write_row(splits.outs + part * p.value_dim + column, columns, sums.out, half, 1);
+      if (leads) splits.totals[part] = sums.totals[half];
     }
   }
 }
 
-// A warp takes 32 columns of a row: 8 lanes side by side, in 4 strands that each add up every fourth split.
+// Four columns of one row.
+struct RowSums {
+  Total total;
+  Vector<float> out = {};
+
+  INLINE void add(const Params& p, const RowSums& more) {
+    const Total::Adder adder = total.add(p, more.total);
+    UNROLL for (int e = 0; e < 4; ++e) adder(out.at[e], more.out.at[e]);
+  }
+
+  INLINE RowSums of_lane(int distance) const {
+    auto get = [&](float x) { return __shfl_xor_sync(ALL_LANES, x, distance); };
+    return {{get(total.top), get(total.sum)}, {get(out.at[0]), get(out.at[1]), get(out.at[2]), get(out.at[3])}};
+  }
+};
+
+// A warp takes 32 columns of a row: 8 lanes side by side, in 4 strands that each add up every fourth run.
 KERNEL __launch_bounds__(COMBINE_THREADS) combine_splits(const __grid_constant__ Params p, const Splits splits) {
   constexpr int PARTS = ceil_div(VALUE_DIM, 32);
   const u32 warp = blockIdx.x * (COMBINE_THREADS / 32) + warp_index(), index = warp / PARTS;
   const int i = index % p.q_len, head = index / p.q_len % p.heads, sequence = index / p.q_len / p.heads;
   if (sequence >= p.batch) return;
   const Rows rows = Rows::of(p, sequence, head / GROUP, (i * GROUP + head % GROUP) / ROWS * ROWS);
-  const int count = rows.count_splits(splits), strand = lane_index() / 8, column = warp % PARTS * 32 + lane_index() % 8 * 4;
+  const int teams = ceil_div<u32>(rows.count_splits(splits), splits.per_team), per_run = splits.per_team == 1 ? RUN : 1;
+  const int strand = lane_index() / 8, column = warp % PARTS * 32 + lane_index() % 8 * 4;
+  const Total* totals = splits.totals + i64(index) * splits.teams;
+  const float* outs = splits.outs + i64(index) * splits.teams * p.value_dim + min(column, p.value_dim - 4);
   wait_for_earlier_grid();  // only the sums come from it. Even without work, this grid must not end before it
-  if (count == 1) return;
+  if (teams == 1) return;
 
-  const float2* totals = splits.totals + i64(index) * splits.most;
-  const float* outs = splits.outs + i64(index) * splits.most * p.value_dim + min(column, p.value_dim - 4);
-  float top = -INF, sum = 0, out[4] = {};
-  for (int split = lane_index(); split < count; split += 32) top = max(top, totals[split].x);
-  top = reduce_lanes(top, Max());
-  constexpr int AT_ONCE = 5;  // loads in flight; two rounds then take the usual 33 splits
-  for (int first = strand; first < count; first += 4 * AT_ONCE) {
-    float2 total[AT_ONCE];
-    Vector<float> part[AT_ONCE];
-    UNROLL for (int n = 0; n < AT_ONCE; ++n) {
-      const int split = min(first + 4 * n, count - 1);
-      total[n] = totals[split], part[n] = Vector<float>::load(outs + split * p.value_dim);
-    }
-    UNROLL for (int n = 0; n < AT_ONCE; ++n) {
-      if (first + 4 * n >= count) break;
-      const float shrink = shrink_to(p, total[n].x, top);
-      sum = fmaf(total[n].y, shrink, sum);
-      UNROLL for (int e = 0; e < 4; ++e) out[e] = fmaf(part[n].at[e], shrink, out[e]);
-    }
+  RowSums sums;
+  NO_UNROLL for (int first = strand * per_run; first < teams; first += 4 * per_run) {
+    const int count = min(per_run, teams - first);
+    RowSums parts[RUN];
+    UNROLL for (int n = 0; n < RUN; ++n)
+      if (n < count) parts[n] = {totals[first + n], Vector<float>::load(outs + (first + n) * p.value_dim)};
+    UNROLL for (int n = 1; n < RUN; ++n) parts[0].add(p, parts[n]);
+    sums.add(p, parts[0]);
   }
-  auto over_strands = [](float x) {
-    x += __shfl_xor_sync(ALL_LANES, x, 8);
-    return x + __shfl_xor_sync(ALL_LANES, x, 16);
-  };
-  sum = over_strands(sum);
-  UNROLL for (float& x : out) x = over_strands(x);
+  sums.add(p, sums.of_lane(8));
+  sums.add(p, sums.of_lane(16));
+  if (strand > 0 || column >= p.value_dim) return;
 
-  const RowEnd end = finish_row(Head::of(p, rows.sequence, head), top * logit_unit(p), i < rows.sequence.q_len ? sum : 0);
-  const float own = strand == 0 ? out[0] : strand == 1 ? out[1] : strand == 2 ? out[2] : out[3];
-  if (column < p.value_dim) rows.sequence.query_row(p.out, head, i)[column + strand] = narrow<Element>(end.factor == 0 ? 0 : own * end.factor);
-  if (column + strand == 0 && p.lse) p.lse[index] = end.lse;
+  const RowEnd end = sums.total.finish(Head::of(p, rows.sequence, head), i);
+  Element* out = rows.sequence.query_row(p.out, head, i) + column;
+  UNROLL for (int e = 0; e < 4; ++e) out[e] = narrow<Element>(end.factor == 0 ? 0 : sums.out.at[e] * end.factor);
+  if (column == 0 && p.lse) p.lse[index] = end.lse;
 }

@@ -15,7 +15,7 @@ from .small import BackwardTiling, ForwardTiling, power_of_two
 
 _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
-_LEAST_KEYS = 256
+_LEAST_KEYS = 512
 _BLOCKS_PER_SM = 2
 
 
@@ -24,16 +24,20 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     row_warps = min(power_of_two(ceil_div(problem.group * problem.q_len, 16)), 4)
     if problem.kv_len <= _DECODED_QUERIES:  # all keys fall to the first warps anyway, so the bits are the same
         return ForwardTiling(row_warps, 1, 16, 1)
-    key_warps = min(8 // row_warps, 4)
-    shapes = [(key_warps, 64 // key_warps, 3), (key_warps, 64 // key_warps, 2), (2, 16, 3), (2, 16, 2), (1, 16, 2)]
+    key_warps = 4 // row_warps
+    shapes = [(key_warps, 64 // key_warps, 3), (key_warps, 64 // key_warps, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
     tiling = next(
         tiling
         for tiling in (ForwardTiling(row_warps, *shape) for shape in shapes)
-        if tiling.shared_bytes(problem) <= min(device.shared_bytes, 113 * 1024) and tiling.can_hand_over(problem)
+        if tiling.shared_bytes(problem) <= min(device.shared_bytes, 113 * 1024)
     )
     teams = tiling.row_tiles(problem) * (1 if decoding else problem.batch)
     most_splits = max(_BLOCKS_PER_SM * device.sms // teams, 1)
-    return tiling._replace(least_keys=_LEAST_KEYS if decoding else 128, most_splits=most_splits)
+    least_keys = _LEAST_KEYS if decoding else 128
+    runs = ceil_div(min(most_splits, ceil_div(small.reach(problem), least_keys)), small.RUN)
+    in_runs = problem.batch * tiling.row_tiles(problem) * runs >= _BLOCKS_PER_SM * device.sms
+    read_once = tiling.row_tiles(problem) == problem.kv_heads
+    return tiling._replace(least_keys=least_keys, most_splits=most_splits, in_runs=in_runs, read_once=read_once)
 
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:

@@ -12,6 +12,7 @@ from .bias_gradient import add_bias_gradient
 from .passes import add_delta, add_mask_spans, ceil_div
 from .pipeline import Pipeline
 
+RUN = 4  # splits that are added up among themselves first
 _COMBINE_THREADS = 128
 _LONE_WARPS = 4  # teams of one warp in a block
 _MOST_ROWS = 2**24  # of a call with splits: the kernels that add them up count elements in 32 bits
@@ -52,7 +53,7 @@ def _teams(warps: int, team_bytes: int, device: Device) -> int:
 
 def _module(pipeline: Pipeline, source: str, teams: int, team_bytes: int, blocks: int, **more: int) -> Module:
     head_dim, value_dim = _dims(pipeline.problem)
-    more["BLOCKS"] = max(blocks, 1)
+    more["BLOCKS"] = blocks
     sizes = {"HEAD_DIM": head_dim, "VALUE_DIM": value_dim, "TEAMS": teams, "SHARED_BYTES": teams * team_bytes}
     return pipeline.module(source, **sizes, COMBINE_THREADS=_COMBINE_THREADS, **more)
 
@@ -62,18 +63,17 @@ class ForwardTiling(NamedTuple):
     key_warps: int
     warp_keys: int
     stages: int
-    registers: int = 256
+    registers: int = 0
     least_keys: int | None = None  # of a split; None if the kernel never splits
     most_splits: int = 1
+    in_runs: bool = False  # a team takes a whole run of splits, not one
+    read_once: bool = False
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
-        queries = 16 * self.row_warps * _dims(problem)[0] * itemsize(problem.dtype)
-        return queries + self.stages * self.key_warps * self.warp_keys * key_bytes(problem)
-
-    def can_hand_over(self, problem: AttentionProblem) -> bool:
-        """Whether the ring of tiles has room for the registers of all warps but those of the first keys."""
-        registers = (self.key_warps - 1) * self.row_warps * 32 * (_dims(problem)[1] // 2 + 4)
-        return 4 * registers <= self.stages * self.key_warps * self.warp_keys * key_bytes(problem)
+        (head_dim, value_dim), rows = _dims(problem), 16 * self.row_warps
+        traded_rows = rows * self.key_warps if self.key_warps > 1 else 0
+        stage = max(self.key_warps * self.warp_keys * key_bytes(problem), 4 * traded_rows * value_dim)
+        return rows * head_dim * itemsize(problem.dtype) + self.stages * stage + 8 * traded_rows
 
     def row_tiles(self, problem: AttentionProblem) -> int:
         """Of one sequence."""
@@ -84,8 +84,7 @@ class _ForwardSplits(ctypes.Structure):
     _fields_ = (
         ("outs", ctypes.c_uint64),
         ("totals", ctypes.c_uint64),
-        ("most", ctypes.c_int32),
-        ("least_keys", ctypes.c_int32),
+        *((name, ctypes.c_int32) for name in ("most", "least_keys", "per_team", "teams")),
     )
 
 
@@ -98,24 +97,27 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
         "small_forward.cu",
         teams,
         team_bytes,
-        2048 // (tiling.registers * warps * teams),
+        2048 // (tiling.registers * warps * teams) if tiling.registers else 0,
         GROUP=problem.group,
         ROW_WARPS=tiling.row_warps,
         KEY_WARPS=tiling.key_warps,
         WARP_KEYS=tiling.warp_keys,
         STAGES=tiling.stages,
         SPLIT=tiling.least_keys is not None,
+        RUN=RUN,
+        READ_ONCE=tiling.read_once,
     )
-    splits = _ForwardSplits(most=1, least_keys=tiling.least_keys or 1)
+    splits = _ForwardSplits(most=1, least_keys=tiling.least_keys or 1, per_team=RUN if tiling.in_runs else 1)
     if tiling.least_keys:
         splits.most = min(tiling.most_splits, ceil_div(reach(problem), tiling.least_keys))
+    splits.teams = ceil_div(splits.most, splits.per_team)
     add_mask_spans(pipeline)
-    grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.most
+    grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.teams
     pipeline.kernel(module, "small_forward", grid, 32 * warps * teams, [splits], teams * team_bytes)
-    if splits.most > 1:
+    if splits.teams > 1:
         rows = problem.batch * problem.heads * problem.q_len
-        pipeline.scratch((rows, splits.most, problem.value_dim), "float32", splits, "outs")
-        pipeline.scratch((rows, splits.most, 2), "float32", splits, "totals")
+        pipeline.scratch((rows, splits.teams, problem.value_dim), "float32", splits, "outs")
+        pipeline.scratch((rows, splits.teams, 2), "float32", splits, "totals")
         blocks = ceil_div(rows * ceil_div(_dims(problem)[1], 32), _COMBINE_THREADS // 32)
         pipeline.kernel(module, "combine_splits", blocks, _COMBINE_THREADS, [splits], early=True)
 
@@ -130,7 +132,8 @@ class BackwardTiling(NamedTuple):
     key_warps: int  # of 16 keys each
     queries: int  # in a step
     stages: int
-    registers: int = 256
+    registers: int = 0
+    read_once: bool = False
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         size = itemsize(problem.dtype)
@@ -154,11 +157,12 @@ def add_backward(pipeline: Pipeline, tiling: BackwardTiling) -> None:
         "small_backward.cu",
         teams,
         team_bytes,
-        2048 // (tiling.registers * tiling.key_warps * teams),
+        2048 // (tiling.registers * tiling.key_warps * teams) if tiling.registers else 0,
         KEY_WARPS=tiling.key_warps,
         QUERIES=tiling.queries,
         STAGES=tiling.stages,
         SPLIT=splits.count > 1,
+        READ_ONCE=tiling.read_once,
     )
     grid = ceil_div(problem.batch * problem.kv_heads, teams), splits.count
     pipeline.kernel(module, "small_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
