@@ -120,8 +120,12 @@ struct Head {
   INLINE void hide(Slab<N>& scores, SlabPlace<KEYS_ON_ROWS> place, float hidden = -INF) const {
     constexpr bool BOUND_BEGIN = KEYS_ON_ROWS ? BOUND_RIGHT : BOUND_LEFT;
     Range columns[2];  // counted from the lane's first column, so that each test is against a constant
+    const u8* mask_rows[2];
+    const i64 mask_step = p.mask.strides[KEYS_ON_ROWS ? 2 : 3];
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = place.row + 8 * half;
+      const int i = KEYS_ON_ROWS ? place.column : min(row, p.q_len - 1), j = KEYS_ON_ROWS ? row : place.column;
+      mask_rows[half] = p.mask.row(sequence.index, index, i) + j * p.mask.strides[3];
       Range range = KEYS_ON_ROWS ? sequence.queries_of(row) : sequence.keys_of(row);
       if (KEYS_ON_ROWS && row >= sequence.kv_len) range.end = 0;
       columns[half] = {range.begin - place.column, range.end - place.column};
@@ -129,7 +133,7 @@ struct Head {
     UNROLL for (int e = 0; e < scores.SIZE; ++e) {
       const Range range = columns[scores.half_of(e)];
       bool seen = scores.column_of(e) < range.end && (!BOUND_BEGIN || scores.column_of(e) >= range.begin);
-      if constexpr (MASK) seen &= element_of(p.mask, place.query(e), place.key(e)) != 0;
+      if (MASK && seen) seen = mask_rows[scores.half_of(e)][scores.column_of(e) * mask_step];
       if (!seen) scores.at[e] = hidden;
     }
   }

@@ -75,11 +75,6 @@ template <class Slot, int STAGES> struct Reader {
     return slots[stage];
   }
   INLINE Slot& held() const { return slots[oldest.stage()]; }
-
-  // Waits for a slot that is already held. That returns at once, but it is a loop, and ptxas moves nothing across a
-  // loop. Otherwise it lifts the wait for a product above the arithmetic that was meant to run beside the product.
-  INLINE void keep_order() const { ring.full[oldest.stage()].wait(oldest.phase()); }
-
   INLINE void release() {
     if (elected()) ring.empty[oldest.stage()].arrive();
     oldest.advance();

@@ -18,10 +18,12 @@ using OwnValueTile = Panels<64, VALUE_DIM>;
 using ScoreTile = Panels<STEP, HEAD_DIM>;
 using ValueTile = Panels<STEP, VALUE_DIM>;
 
-struct OwnTiles {
+struct OwnPair {
   OwnScoreTile score;
   OwnValueTile value;
 };
+struct OwnScoreAlone { OwnScoreTile score; };
+using OwnTiles = Choose<WITH_DS, OwnPair, OwnScoreAlone>;
 
 // What the softmax left for one query. Past the sequence's end it makes every weight 0.
 struct RowState {
@@ -96,7 +98,7 @@ INLINE void fetch_own(const Params& p, const Maps& maps, Shared& shared) {
         if constexpr (WITH_DS) rows(maps.own_value, c).template prefetch<OwnValueTile>();
       }
     UNROLL for (int c = 0; c < CONSUMERS; ++c)
-      Writer<OwnTiles, OWN_STAGES>{shared.own_ring[c], shared.own[c], next}.fill([&](OwnTiles& tiles, Barrier& full) {
+      Writer<OwnTiles, OWN_STAGES>{shared.own_ring[c], shared.own[c], next}.fill([&](auto& tiles, Barrier& full) {
         rows(maps.own_score, c)(tiles.score, full);
         if constexpr (WITH_DS) rows(maps.own_value, c)(tiles.value, full);
       });
@@ -152,10 +154,7 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
       Steps steps(p, work);
       RowState own_states[2];
       if constexpr (!OWNS_KEYS) UNROLL for (int half = 0; half < 2; ++half) own_states[half] = RowState::of(p, sequence, work.head, lane_row + 8 * half);
-      const OwnTiles& own = own_tiles.take();
-      HalfSlab<HEAD_DIM> own_score;
-      HalfSlab<VALUE_DIM> own_value;
-      if constexpr (OWN_IN_REGISTERS) own_score = own.score.slab<HEAD_DIM>(warp_row), own_value = own.value.slab<VALUE_DIM>(warp_row);
+      const OwnTiles& own_rows = own_tiles.take();
       HalfSlab<STEP> weights, dscores;  // of the previous step, not yet in the sums
 
       auto start_sums = [&] {
@@ -168,18 +167,15 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
         score_tiles.release();
       };
 
-      auto step = [&](auto has_previous) {
+      auto step = [&](const auto& own, auto has_previous) {
         Slab<STEP> scores, dweights, cap_slopes;
         const StepStates& states = shared.states[score_tiles.next.stage()];
         turns.wait();
         if constexpr (has_previous.value) start_sums();
-        if constexpr (OWN_IN_REGISTERS) wgmma::start_times_transposed<Element, HEAD_DIM>(scores, own_score, score_tiles.take());
-        else wgmma::start_times_transposed<Element, HEAD_DIM>(scores, own.score, score_tiles.take());
-        if constexpr (EARLY_PASS) turns.pass();
+        wgmma::start_times_transposed<Element, HEAD_DIM>(scores, own.score, score_tiles.take());
+        turns.pass();
         if constexpr (has_previous.value) finish_sums(Constant<1>());  // which frees the registers for dweights
-        if constexpr (WITH_DS && OWN_IN_REGISTERS) wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, own_value, value_tiles.take());
-        else if constexpr (WITH_DS) wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, own.value, value_tiles.take());
-        if constexpr (!EARLY_PASS) turns.pass();
+        if constexpr (WITH_DS) wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, own.value, value_tiles.take());
 
         const Head head = Head::of(p, sequence, steps.head);
         const auto place = SlabPlace<OWNS_KEYS>::of(own_row + warp_row, steps.row);
@@ -196,12 +192,10 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
           scores.at[e] = weight_of(p, scores.at[e], OWNS_KEYS ? of_column(states.shift, e) : own_states[scores.half_of(e)].shift);
 
         if constexpr (WITH_DS) {
-          wgmma::pin(scores);
-          if constexpr (KEEP_ORDER) score_tiles.keep_order();
           wgmma::finish<0>(dweights);
           if constexpr (!WITH_P) value_tiles.release();
         }
-        if (OWN_IN_REGISTERS ? !has_previous.value : steps.last()) own_tiles.release();
+        if (steps.last()) own_tiles.release();
         if constexpr (WITH_DS) {
           UNROLL for (int e = 0; e < scores.SIZE; ++e) {
             const float delta = OWNS_KEYS ? of_column(states.delta, e) : own_states[scores.half_of(e)].delta;
@@ -217,8 +211,8 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
         if constexpr (WITH_P) weights = to_half<Element>(scores);
       };
 
-      step(Constant<false>());
-      NO_UNROLL while (steps.advance()) step(Constant<true>());
+      step(own_rows, Constant<false>());
+      NO_UNROLL while (steps.advance()) step(own_rows, Constant<true>());
       start_sums();
       finish_sums(Constant<0>());
     }
@@ -226,7 +220,7 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
     auto store = [&](const Strided<Element>& gradient, const auto& sums, int columns, float factor) {
       const int length = OWNS_KEYS ? sequence.kv_len : sequence.q_len;
       const ResultRows rows{OWNS_KEYS ? sequence.key_row(gradient, work.head, lane_row) : sequence.query_row(gradient, work.head, lane_row),
-                            (OWNS_KEYS ? sequence.kv_rows : sequence.q_rows) - lane_row,
+                            work.end - lane_row,
                             {lane_row < length ? factor : 0, lane_row + 8 < length ? factor : 0}};
       rows.store(sums, gradient.strides[2], columns);
     };

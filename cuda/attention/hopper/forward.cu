@@ -9,6 +9,10 @@
 #include "attention/softmax.cuh"
 #include "core/wgmma.cuh"
 
+// Weights may reach 2^8 before the output is rescaled, which float16 holds easily. It takes the rescaling out of nearly
+// every step, and is worth 6%.
+constexpr int WEIGHT_HEADROOM = 8;
+
 using QueryTile = Panels<64, HEAD_DIM>;
 using KeyTile = Panels<STEP, HEAD_DIM>;
 using ValueTile = Panels<STEP, VALUE_DIM>;
@@ -24,7 +28,7 @@ struct Shared {
   BiasRings bias_rings;
   WorkQueue queue;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) == SHARED_BYTES, "hopper_tiles.py must mirror Shared");
 
 INLINE void fetch_queries(const Params& p, const TensorMap& map, const TensorMap& bias_map, Shared& shared) {
   Cursor<OWN_STAGES> next;
@@ -86,8 +90,7 @@ INLINE void attend(const Params& p, Shared& shared, int consumer) {
     HalfSlab<HEAD_DIM> q_slab;
     if constexpr (OWN_IN_REGISTERS) q_slab = q_tile.slab<HEAD_DIM>(warp_row);
 
-    // `then(grew, shrink)` may use `out`, which by then has everything up to the previous step.
-    auto step = [&](int key, auto has_previous, auto then) {
+    auto step = [&](int key, auto has_previous) {
       Slab<STEP> scores, cap_slopes;
       const KeyTile& k_tile = keys.take();
       turns.wait();
@@ -103,25 +106,26 @@ INLINE void attend(const Params& p, Shared& shared, int consumer) {
       bias.to_logits(shared.bias, shared.bias_rings, head, scores, place, cap_slopes);
       if (!work.span.is_solid(key, STEP)) head.hide(scores, place);
       float shrink[2];
-      const bool grew = softmax.update<HEADROOM>(p, scores, shrink);
+      const bool grew = softmax.update<WEIGHT_HEADROOM>(p, scores, shrink);
       head.drop(scores, place);
 
       if constexpr (has_previous.value) {
-        wgmma::pin(scores);
-        if constexpr (KEEP_ORDER) values.keep_order();
         wgmma::finish<0>(out, weights);
         values.release();
       }
       weights = to_half<Element>(scores);
-      then(grew, shrink);
+      if (key == work.span.begin) {
+        if constexpr (has_previous.value) store(previous_rows);
+        out.fill(0);
+      } else if (grew) {
+        out.scale_rows(shrink);
+      }
     };
 
-    if (started) step(work.span.begin, Constant<true>(), [&](bool, auto&) { store(previous_rows); });
-    else step(work.span.begin, Constant<false>(), [](bool, auto&) {});
+    int key = work.span.begin;
+    if (!started) step(key, Constant<false>()), key += STEP;
     started = true;
-    out.fill(0);
-    NO_UNROLL for (int key = work.span.begin + STEP; key < work.span.end; key += STEP)
-      step(key, Constant<true>(), [&](bool grew, auto& shrink) { if (grew) out.scale_rows(shrink); });
+    NO_UNROLL for (; key < work.span.end; key += STEP) step(key, Constant<true>());
     previous_rows = finish_rows(head, softmax, slab_row + slab_first_row());
   });
 

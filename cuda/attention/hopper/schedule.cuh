@@ -11,16 +11,17 @@ constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, THREADS
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232;
 
 struct Schedule {
-  int heads;          // of the whole batch, or of all packed sequences together
-  int tiles;          // of each of them
-  int section_heads;  // these many heads fit in L2, and hand out their tiles together, longest first
-  u32* tickets;       // a counter, where tiles differ in length; null if they are dealt out in turn
+  int heads;       // of the whole batch, or of all packed sequences together
+  int tiles;       // of each of them
+  int tail_heads;  // the last heads, whose tiles go out together, longest first
+  int counter;     // which of `counters` is this kernel's
+  u32* counters;   // zeros, from which tickets are drawn where tiles differ in length; if null they are dealt in turn
 };
 
 struct Work {
   Sequence sequence;
   int head;      // a KV head if OWNS_KEYS; negative when nothing is left
-  int first;     // own row
+  int first, end;  // own rows
   KeySpan span;  // the other side's rows: keys, or (begin and end alone) queries
 
   INLINE bool idle() const { return span.end <= span.begin; }
@@ -39,27 +40,34 @@ INLINE Range queries_for(const Params& p, const Sequence& sequence, int kv_head,
   return {max(reduce_lanes(seen.begin, Min()), by_position.begin), min(reduce_lanes(seen.end, Max()), by_position.end)};
 }
 
+// Tickets go head by head, so that few heads are in L2 at a time and long and short tiles run side by side. Only at the
+// end does the order decide how evenly the blocks finish.
 INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket) {
-  const u32 section_tiles = schedule.section_heads * schedule.tiles, within = ticket % section_tiles;
-  const u32 first_head = ticket / section_tiles * schedule.section_heads;
-  const u32 width = min(schedule.section_heads, schedule.heads - first_head);
-  const u32 head = first_head + within % width, heads = OWNS_KEYS ? p.kv_heads : p.heads;
-  const int tile = OWNS_KEYS ? within / width : schedule.tiles - 1 - within / width;  // causal work is longest there
+  const u32 early_heads = schedule.heads - schedule.tail_heads, early = early_heads * schedule.tiles;
+  const u32 head = ticket < early ? ticket / schedule.tiles : early_heads + (ticket - early) % schedule.tail_heads;
+  const u32 rank = ticket < early ? ticket % schedule.tiles : (ticket - early) / schedule.tail_heads;
+  const u32 heads = OWNS_KEYS ? p.kv_heads : p.heads;
+  const int tile = OWNS_KEYS ? rank : schedule.tiles - 1 - rank;  // causal work is longest there
 
   TilePlace place{int(head / heads), tile * OWN_TILE};
   if constexpr (PACKED) place = locate_tile<OWN_TILE>(p, OWNS_KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, OWNS_KEYS ? p.kv_len : p.q_len, tile);
   Work work{Sequence::of(p, place.sequence), int(head % heads), place.first};
+  const int rows = OWNS_KEYS ? work.sequence.kv_rows : work.sequence.q_rows;
+  // Where the last queries see the most keys, it is the first tile that is left short.
+  const int spare = !OWNS_KEYS && BOUND_RIGHT && work.first < rows ? (ceil_div(rows, OWN_TILE) * OWN_TILE - rows) / 64 * 64 : 0;
+  work.end = min(work.first - spare + OWN_TILE, rows);
+  work.first = max(work.first - spare, 0);
   if constexpr (OWNS_KEYS) {
     const Range queries = queries_for(p, work.sequence, work.head, work.first);
     work.span = {queries.begin, queries.end};
   } else {
-    work.span = Head{p, work.sequence, work.head}.keys_for(work.first, OWN_TILE);
+    work.span = Head{p, work.sequence, work.head}.keys_for(work.first, work.end - work.first);
   }
   if (!work.idle()) work.span.begin &= ~7;  // a tile of the bias must start on a 16-byte boundary
   return work;
 }
 
-// Word by word, so that the compiler knows all of it to be the same across the warp. Unused words cost nothing.
+// Word by word, so that the compiler knows all of it to be the same across the warp.
 template <class T> INLINE T from_first_lane_whole(const T& x) {
   struct Words { int at[sizeof(T) / 4]; } words = __builtin_bit_cast(Words, x);
   UNROLL for (int w = 0; w < sizeof(T) / 4; ++w) words.at[w] = from_first_lane(words.at[w]);
@@ -80,7 +88,7 @@ struct WorkQueue {
     for (u32 round = 0; more; ++round)
       writer.fill([&](Work& slot, Barrier& full) {
         u32 ticket = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        if (round > 0 && schedule.tickets) ticket = gridDim.x + from_first_lane(lane_index() == 0 ? atomicAdd(schedule.tickets, 1) : 0);
+        if (round > 0 && schedule.counters) ticket = gridDim.x + from_first_lane(lane_index() == 0 ? atomicAdd(schedule.counters + schedule.counter, 1) : 0);
         more = ticket < count;
         const Work work = more ? work_of(p, schedule, ticket) : Work{.head = -1};
         if (elected()) slot = work, full.arrive();
@@ -93,6 +101,7 @@ struct WorkQueue {
     while (true) {
       Work work = from_first_lane_whole(reader.take());
       if constexpr (!RAGGED && !OFFSET) work.sequence = Sequence::of(p, work.sequence.index);  // constants need no registers
+      (OWNS_KEYS ? work.sequence.kv_rows : work.sequence.q_rows) = work.end;  // nothing past the tile is written
       reader.release();
       if (work.head < 0) return;
       body(work);

@@ -35,7 +35,13 @@ def prepare(problem: Problem, library: Library) -> Launch:
     from . import driver
 
     gpu = driver.Gpu(library.index, as_forced(driver.describe(library.index)))
-    launch = gpu.exclusive(lambda _: prepare_on(gpu, problem, library))(None)
+
+    def build(problem: Problem) -> Launch:
+        launch = prepare_on(gpu, problem, library)
+        gpu.load()
+        return launch
+
+    launch = gpu.exclusive(build)(problem)
     return replace(launch, run=gpu.exclusive(launch.run))
 
 

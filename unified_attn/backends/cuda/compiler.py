@@ -5,8 +5,6 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cuda.bindings import nvrtc
-
 from ...sources import KERNELS
 
 SOURCES = KERNELS / "cuda"
@@ -42,11 +40,17 @@ class Binary(NamedTuple):
 
 def _options(target: int) -> list[str]:
     suffix = "a" if target == 90 else ""  # wgmma and setmaxnreg exist on Hopper alone
-    return [f"--gpu-architecture=sm_{target}{suffix}", "--std=c++20", "-default-device", "--diag-suppress=177", "--ptxas-options=--verbose"]
+    return [
+        f"--gpu-architecture=sm_{target}{suffix}",
+        "--std=c++20",
+        "-default-device",
+        "--diag-suppress=177",
+        "--ptxas-options=--verbose",
+    ]
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
-    if reply[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+    if reply[0]:
         raise RuntimeError(f"NVRTC failed: {reply[0].name}")
     return reply[1] if len(reply) == 2 else reply[1:]
 
@@ -58,12 +62,14 @@ def _read(program: Any, size_of: Any, read: Any) -> bytes:
 
 
 def compile_text(text: str, target: int) -> Binary:
+    from cuda.bindings import nvrtc  # planning, which imports this module too, needs no CUDA package
+
     options = [option.encode() for option in (*_options(target), f"--include-path={SOURCES}")]
     program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"module.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        if status:
             raise RuntimeError(f"NVRTC could not compile for sm_{target}:\n{text}\n{log}")
         return Binary(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
@@ -71,6 +77,8 @@ def compile_text(text: str, target: int) -> Binary:
 
 
 def version() -> tuple[int, int]:
+    from cuda.bindings import nvrtc
+
     return _checked(nvrtc.nvrtcVersion())
 
 

@@ -5,6 +5,7 @@ import functools
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ class Gpu:
     def __init__(self, index: int, device: Device) -> None:
         self.index = index
         self.device = device
+        self._wanted: list[tuple[Module, Callable[[], None]]] = []
 
     def kernel(
         self,
@@ -72,11 +74,17 @@ class Gpu:
         shared_bytes: int = 0,
         early: bool = False,
     ) -> Callable[[int], None]:
-        """Returns `launch(stream)`. Each launch passes what the `arguments`, ctypes objects or tensor maps, then hold.
+        """Returns `launch(stream)`, usable after `load`. It passes what `arguments` (ctypes, tensor maps) then hold.
 
         On Hopper an `early` kernel may start while the one before it drains: it must call `wait_for_earlier_grid`.
         """
-        function = _function(self.index, self.device.arch, module, name, shared_bytes > 0)
+        function = None
+
+        def look_up() -> None:
+            nonlocal function
+            function = _function(self.index, self.device.arch, module, name, shared_bytes > 0)
+
+        self._wanted.append((module, look_up))
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
@@ -97,6 +105,18 @@ class Gpu:
             _checked(cu.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
         return launch
+
+    def load(self) -> None:
+        """Get the kernels that were asked for. The modules of one call compile side by side."""
+        index, arch = self.index, self.device.arch
+        missing = list({module for module, _ in self._wanted if (index, arch, module) not in _modules})
+        if missing:
+            with ThreadPoolExecutor(len(missing)) as pool:
+                cubins = list(pool.map(functools.partial(_cubin, arch, describe(index).arch), missing))
+            for module, cubin in zip(missing, cubins, strict=True):
+                _modules.setdefault((index, arch, module), _loaded(cubin))
+        while self._wanted:
+            self._wanted.pop()[1]()
 
     def tensor_map(self, dtype: str, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> TensorMap:
         return TensorMap(dtype, sizes, strides, box)
@@ -143,10 +163,15 @@ def _context(index: int) -> int:
     return int(_checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(index)))))
 
 
-@functools.cache
-def _loaded(index: int, arch: int, module: Module) -> Any:
-    text, target = module.text(arch), describe(index).arch
-    cubin = cache.cached(compiler.fingerprint(text, target), lambda: compiler.compile_text(text, target).cubin)
+_modules: dict[tuple[int, int, Module], Any] = {}  # by GPU, the architecture that it poses as, and source
+
+
+def _cubin(arch: int, target: int, module: Module) -> bytes:
+    text = module.text(arch)
+    return cache.cached(compiler.fingerprint(text, target), lambda: compiler.compile_text(text, target).cubin)
+
+
+def _loaded(cubin: bytes) -> Any:
     with tempfile.TemporaryDirectory() as scratch:  # RawModule takes a cubin only as a file
         path = Path(scratch, "module.cubin")
         path.write_bytes(cubin)
@@ -156,7 +181,7 @@ def _loaded(index: int, arch: int, module: Module) -> Any:
 
 @functools.cache
 def _function(index: int, arch: int, module: Module, name: str, dynamic_shared: bool) -> Any:
-    function = cu.CUfunction(_loaded(index, arch, module).get_function(name).ptr)
+    function = cu.CUfunction(_modules[index, arch, module].get_function(name).ptr)
     if dynamic_shared:
         attributes = cu.CUfunction_attribute
         static = _checked(cu.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))

@@ -3,8 +3,7 @@
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
-from .blocks import query_order
-from .hopper_schedule import rows_map, schedule_for
+from .hopper_schedule import rows_map, schedules_for
 from .mma_tiles import SPLIT_TOKENS
 from .passes import add_mask_spans
 from .pipeline import Pipeline
@@ -26,7 +25,7 @@ def build(pipeline: Pipeline) -> Launch:
     consumers, stages = (TUNING.get("consumers", 3), 2) if narrow else (2, 1)
     shared_bytes = 4 * (consumers * 64 * head_columns + stages * SPLIT_TOKENS * (head_columns + value_columns)) + 1024
 
-    schedule = schedule_for(pipeline, query_order(pipeline, 64 * consumers))
+    (schedule,) = schedules_for(pipeline, [(False, 64 * consumers)])
     add_mask_spans(pipeline)
     inputs = add_split(pipeline, last="v")
     keys = problem.operands.k.shape[:3]
