@@ -13,20 +13,21 @@ struct Block {
   int earlier;  // the number of the block with the tile before this one in the order; negative if there is none
 };
 
-// Under a causal mask the last queries and the first keys have the most work, so they come first.
-template <int TILE, bool KEYS> INLINE Block locate_block(const Params& p, const BlockOrder& order, int number) {
+template <int TILE, bool KEYS, bool LAST_FIRST> INLINE Block locate_block(const Params& p, const BlockOrder& order, int number) {
   const int first_head = number / (order.together * order.tiles) * order.together;
   const int side_by_side = min(order.together, order.heads - first_head), rest = number - first_head * order.tiles;
   const int head = first_head + rest % side_by_side, rank = rest / side_by_side, heads = KEYS ? p.kv_heads : p.heads;
-  const int slot = head / heads * order.tiles + (KEYS ? rank : order.tiles - 1 - rank);
+  const int slot = head / heads * order.tiles + (LAST_FIRST ? order.tiles - 1 - rank : rank);
   const TilePlace place = locate_tile<TILE>(p, KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, KEYS ? p.kv_len : p.q_len, slot);
   return {Sequence::of(p, place.sequence), head % heads, place.first, rank > 0 ? number - side_by_side : -1};
 }
+
+// Under a causal mask the last queries and the first keys have the most work, so they come first.
 template <int TILE> INLINE Block query_block(const Params& p, const BlockOrder& order, int number) {
-  return locate_block<TILE, false>(p, order, number);
+  return locate_block<TILE, false, true>(p, order, number);
 }
-template <int TILE> INLINE Block key_block(const Params& p, const BlockOrder& order, int number) {
-  return locate_block<TILE, true>(p, order, number);
+template <int TILE, bool LAST_FIRST = false> INLINE Block key_block(const Params& p, const BlockOrder& order, int number) {
+  return locate_block<TILE, true, LAST_FIRST>(p, order, number);
 }
 
 // Whether any of `count` keys from key j are in the span.

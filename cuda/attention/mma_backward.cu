@@ -64,23 +64,24 @@ template <int ROWS, int COLUMNS> struct Share {
   }
 };
 using Scores = Share<BLOCK_Q, BLOCK_KV>;
+using Dq = Share<BLOCK_Q, HEAD_COLUMNS>;
 
-// A block's walk: from the last tile of queries to the first, and at each through the heads of the group.
+// A block's walk: through the tiles of queries, and at each through the heads of the group.
 struct Step {
   int i, member;
   bool solid, follows;  // all its queries see all of the block's keys; an earlier block has a share in their dq
 
   INLINE int head(const Params& p, const Block& block) const { return block.head * p.group + member; }
-  INLINE int mark(const Params& p) const { return (p.q_len / BLOCK_Q - i / BLOCK_Q) * p.group + member + 1; }
+  INLINE int mark(const Params& p) const { return u32(i) / BLOCK_Q * p.group + member + 1; }
 
   // On to the next step that has a key to see, if there is one.
-  INLINE bool advance(const Params& p, const Block& block, int first_query) {
+  INLINE bool advance(const Params& p, const Block& block, int end) {
     while (true) {
-      if (++member == p.group) member = 0, i -= BLOCK_Q;
-      if (i + BLOCK_Q <= first_query) return false;
+      if (++member == p.group) member = 0, i += BLOCK_Q;
+      if (i >= end) return false;
       const KeySpan span = Head::of(p, block.sequence, head(p, block)).keys_for(i, BLOCK_Q);
       solid = span.is_solid(block.first, BLOCK_KV);
-      follows = span.begin < block.first && block.earlier >= 0;
+      follows = ORDERED && span.end > block.first + BLOCK_KV && block.earlier >= 0;
       if (!MASK || overlaps(span, block.first, BLOCK_KV)) return true;
     }
   }
@@ -104,18 +105,17 @@ INLINE float unit_of_largest(const Shared& shared) {
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
 mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_constant__ Inputs split_inputs,
              DqSums<HEAD_COLUMNS> dq_sums, Turns turns) {
-  // Different warps wait and publish, as either takes a trip to the L2 cache.
-  const bool waits = threadIdx.x == 0, publishes = threadIdx.x == THREADS - 1;
+  const bool publishes = threadIdx.x == THREADS - 1;
   Shared& shared = *shared_memory;
   const Inputs in = split_inputs.or_own(p);
   const int number = turns.number_block(shared.number);
-  const Block block = key_block<BLOCK_KV>(p, order, number);
+  const Block block = key_block<BLOCK_KV, ORDERED>(p, order, number);
   const Sequence& sequence = block.sequence;
   const Range queries = sequence.queries_for(block.first, BLOCK_KV);
 
   Share<BLOCK_KV, HEAD_COLUMNS> dk{};
   Share<BLOCK_KV, VALUE_COLUMNS> dv{};
-  Step step{(queries.end - 1) / BLOCK_Q * BLOCK_Q, -1};
+  Step step{queries.begin / BLOCK_Q * BLOCK_Q, -1};
   RowTerms terms[Scores::SLABS];
   auto fetch_queries = [&] {
     const int head = step.head(p, block);
@@ -124,19 +124,18 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
     UNROLL for (int s = 0; s < Scores::SLABS; ++s) terms[s] = RowTerms::of(p, sequence, head, step.i + Scores::row() + 16 * s);
   };
 
-  if (queries.begin < queries.end && step.advance(p, block, queries.begin)) {
+  if (queries.begin < queries.end && step.advance(p, block, queries.end)) {
     shared.k.fetch<THREADS>(key_rows(sequence, in.k.parts, block.head, block.first), HEAD_DIM);
     shared.v.fetch<THREADS>(key_rows(sequence, in.v.parts, block.head, block.first), VALUE_DIM);
     fetch_queries();
     const float k_unit = in.k.key_unit(sequence, block.head, block.first), v_unit = in.v.key_unit(sequence, block.head, block.first);
-    int added = 0, seen = 0;
+    int added = 0;
 
     for (bool more = true; more;) {
       const Step now = step;
       const Head head = Head::of(p, sequence, now.head(p, block));
       const float q_unit = in.q.query_unit(sequence, head.index, now.i), dout_unit = in.dout.query_unit(sequence, head.index, now.i);
       wait_for_all_copies();
-      if (PUBLISH_AT == 0 && publishes && added) turns.publish(number, added);
 
       Scores weights, dscores;
       if (Scores::exists()) {
@@ -154,20 +153,24 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
       }
       dscores.store(shared.dscores, dscores_unit);
       __syncthreads();
-      if (PUBLISH_AT == 1 && publishes && added) turns.publish(number, added);
-      if (WAIT_AT == 0 && waits && now.follows) turns.wait_for(block.earlier, now.mark(p), seen);
+      if (publishes && added) turns.publish(number, added);
 
       if (dv.exists()) add_product<BLOCK_Q>(dv.slabs, shared.weights.columns(dv.row()), shared.dout.columns(dv.column()), WEIGHT_UNIT * dout_unit);
       if (dk.exists()) add_product<BLOCK_Q>(dk.slabs, shared.dscores.columns(dk.row()), shared.q.columns(dk.column()), dscores_unit * q_unit);
-      if (WAIT_AT == 1 && waits && now.follows) turns.wait_for(block.earlier, now.mark(p), seen);
+      const int peeked = now.follows ? turns.peek(block.earlier) : Turns::FINISHED;
       __syncthreads();
 
-      more = step.advance(p, block, queries.begin);
+      more = step.advance(p, block, queries.end);
       if (more) fetch_queries();
-      Share<BLOCK_Q, HEAD_COLUMNS> dq;
-      if (dq.exists()) {
-        multiply<BLOCK_KV>(dq.slabs, shared.dscores.rows(dq.row()), shared.k.columns(dq.column()), dscores_unit * k_unit);
-        dq_sums.add(sequence.row_index(p, head.index, now.i + dq.row()), sequence.q_len - now.i - dq.row(), dq.column(), dq.slabs);
+      if (Dq::exists()) {
+        constexpr int WIDTH = Dq::WIDTH % DQ_WIDTH == 0 ? DQ_WIDTH : Dq::WIDTH;
+        const int i = now.i + Dq::row();
+        UNROLL for (int first = 0; first < Dq::WIDTH; first += WIDTH) {
+          Slab<WIDTH> dq[Dq::SLABS];
+          multiply<BLOCK_KV>(dq, shared.dscores.rows(Dq::row()), moved_down(shared.k.columns(Dq::column()), first), dscores_unit * k_unit);
+          if (first == 0) turns.wait_for(block.earlier, now.mark(p), peeked);
+          dq_sums.add(sequence.row_index(p, head.index, i), sequence.q_len - i, Dq::column() + first, dq);
+        }
       }
       added = now.mark(p);
     }

@@ -17,7 +17,7 @@ template <int COLUMNS> struct DqSums {
       if (slab_first_row() + 8 * half >= rows) break;
       UNROLL for (int line = 0; line < N / 4; ++line) {
         const float x = slabs[half / 2].at[line / 2 * 4 + half % 2 * 2 + line % 2];
-        asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(own + half * 8 * COLUMNS + 32 * line), "f"(x) : "memory");
+        if (ABLATE != 1 || x == 1.2345f) asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(own + half * 8 * COLUMNS + 32 * line), "f"(x) : "memory");
       }
     }
   }
@@ -29,8 +29,9 @@ template <int COLUMNS> struct DqSums {
   }
 };
 
-// Makes the sums repeat bit for bit: a block adds to a tile of dq only after the block with the keys before its own has.
-// All blocks pass the tiles in one order, and each publishes the mark of the last that it has added to.
+// Makes the sums repeat bit for bit: a block adds to a tile of dq only after the block with the next keys has. Under
+// a causal mask that one is a step ahead from the start. All blocks pass the tiles in one order, and each publishes the
+// mark of the last that it has added to.
 //
 // Blocks are numbered as they start, wait only for a lower number, and end by publishing the highest mark. So whatever
 // else shares the GPU, and whatever the lengths hold, the block that is waited for is running or done.
@@ -48,11 +49,19 @@ struct Turns {
 
   // Between all threads' additions and this there must be a barrier.
   INLINE void publish(int block, int mark) const {
-    if constexpr (ORDERED) asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
+    if constexpr (ABLATE == 2) asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
+    else if constexpr (ORDERED) asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
   }
 
-  // Between this and all threads' additions there must be a barrier. `seen` is the last mark read from that block.
-  INLINE void wait_for(int block, int mark, int& seen) const {
-    while (ORDERED && seen < mark) asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counters + 1 + block) : "memory");
+  // The mark of a block, asked for early so that the trip to the L2 cache runs beside other work.
+  INLINE int peek(int block) const {
+    int mark = FINISHED;
+    if constexpr (ORDERED) asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(mark) : "l"(counters + 1 + block) : "memory");
+    return mark;
+  }
+
+  // No fence need follow: the additions are atomics in the L2 cache, and none is issued before the loop has ended.
+  INLINE void wait_for(int block, int mark, int peeked) const {
+    while (peeked < mark) peeked = peek(block);
   }
 };

@@ -36,6 +36,11 @@ template <int ROWS, int COLUMNS> struct OperandTile {
   }
 };
 
+// A factor without its first `rows` rows.
+template <class Factor> INLINE auto moved_down(Factor factor, int rows) {
+  return [=](auto right, int row, int column) { return factor(right, rows + row, column); };
+}
+
 // sum += left * transpose(right), over DEPTH columns. A factor is a function from (whether it is the right one, row,
 // column) to the piece there.
 template <int DEPTH, int SLABS, int N, class Left, class Right> INLINE void multiply_add(Slab<N> (&sum)[SLABS], Left left, Right right) {
@@ -67,7 +72,7 @@ INLINE void add_product(Slab<N> (&sum)[SLABS], Left left, Right right, float uni
     constexpr int WIDTH = N % 32 == 0 ? 32 : 16;
     UNROLL for (int first = 0; first < N; first += WIDTH) {
       Slab<WIDTH> fresh[SLABS] = {};
-      multiply_add<DEPTH>(fresh, left, [&](auto side, int column, int depth) { return right(side, first + column, depth); });
+      multiply_add<DEPTH>(fresh, left, moved_down(right, first));
       UNROLL for (int s = 0; s < SLABS; ++s)
         UNROLL for (int e = 0; e < WIDTH / 2; ++e) sum[s].at[first / 2 + e] += fresh[s].at[e] * unit;
     }

@@ -4,7 +4,25 @@
 // What lies past the lengths is neither read nor written.
 #include "attention/operands.cuh"
 
-template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units) {
+// The rows of a block of keys from the first to the last that any query may see. All threads call it together.
+INLINE Range rows_in_sight(const Params& p, const Block& block) {
+  if constexpr (!MASK && !BOUND_LEFT && !BOUND_RIGHT) return {0, SPLIT_TOKENS};
+  KeySpan seen{p.kv_len, 0};
+  if constexpr (MASK) {
+    for (int head = block.head * p.group; head < (block.head + 1) * p.group; ++head)
+      for (int i = threadIdx.x * SPAN_ROWS; i < block.sequence.q_len; i += THREADS * SPAN_ROWS) {
+        const KeySpan span = Head{p, block.sequence, head}.keys_for(i, SPAN_ROWS);
+        if (overlaps(span, block.first, SPLIT_TOKENS)) seen = {min(seen.begin, span.begin), max(seen.end, span.end)};
+      }
+    seen = {reduce_block<THREADS>(seen.begin, Min()), reduce_block<THREADS>(seen.end, Max())};
+  } else {
+    seen = Head{p, block.sequence}.keys_for(0, block.sequence.q_len);
+  }
+  return {seen.begin - block.first, seen.end - block.first};
+}
+
+// Rows outside `used` become zeros, so that rubbish in them, as in the unused end of a cache, cannot set the unit.
+template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Range used = {0, SPLIT_TOKENS}) {
   constexpr int VECTORS = part_columns(DIM) / 4, TURNS = ceil_div(SPLIT_TOKENS * VECTORS, THREADS);
   const int rows = min(from.count, SPLIT_TOKENS);
   auto each = [&](auto visit) {
@@ -15,7 +33,7 @@ template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Ro
   };
   Vector<float> values[TURNS] = {};
   each([&](int turn, int row, int d) {
-    if (d < DIM) values[turn] = Vector<float>::load(from[row] + d);
+    if (d < DIM && row >= used.begin && row < used.end) values[turn] = Vector<float>::load(from[row] + d);
   });
 
   float largest = 0;
@@ -40,8 +58,9 @@ split(const __grid_constant__ Params p, BlockOrder key_order, BlockOrder query_o
   if (const int number = blockIdx.x - 2 * key_blocks; number < 0) {
     const Block block = key_block<SPLIT_TOKENS>(p, key_order, blockIdx.x % key_blocks);
     auto rows = [&](const auto& x) { return key_rows(block.sequence, x, block.head, block.first); };
-    if (blockIdx.x < key_blocks) split_tile<HEAD_DIM>(rows(p.k), rows(in.k.parts), rows(in.k.units));
-    else split_tile<VALUE_DIM>(rows(p.v), rows(in.v.parts), rows(in.v.units));
+    const Range used = rows_in_sight(p, block);
+    if (blockIdx.x < key_blocks) split_tile<HEAD_DIM>(rows(p.k), rows(in.k.parts), rows(in.k.units), used);
+    else split_tile<VALUE_DIM>(rows(p.v), rows(in.v.parts), rows(in.v.units), used);
   } else {
     const Block block = query_block<SPLIT_TOKENS>(p, query_order, number % query_blocks);
     auto rows = [&](const auto& x) { return query_rows(block.sequence, x, block.head, block.first); };

@@ -15,7 +15,7 @@ from .pipeline import Pipeline
 from .split import Inputs, add_split
 
 _FINISH_THREADS = 256
-TUNING = {"LONGEST_CHAIN": 32, "PUBLISH_AT": 1, "WAIT_AT": 1}
+TUNING = {"LONGEST_CHAIN": 32, "DQ_WIDTH": 32, "ABLATE": 0}
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:

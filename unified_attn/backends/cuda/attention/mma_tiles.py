@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ....dtypes import itemsize
 from ....errors import UnsupportedError
 from ....problems import AttentionProblem
+from ....tiles import TileConfig, check_fit
 from ..device import Device
 
 MAX_HEAD_DIM = 256
@@ -70,13 +71,14 @@ def shared_bytes(problem: AttentionProblem, tiles: Tiles) -> int:
 def choose(problem: AttentionProblem, device: Device) -> Tiles:
     """The caller's tiles are for the forward pass: the backward pass holds twice as much, and keeps to its own."""
     if problem.tiles and not problem.backward:
-        return _requested(problem, problem.tiles.block_q, problem.tiles.block_kv, device)
+        return _requested(problem, problem.tiles, device)
     table = (_BACKWARD if problem.backward else _FORWARD)[itemsize(problem.dtype)]
     candidates = next(row for dim, row in table.items() if max(problem.head_dim, problem.value_dim) <= dim)
     return next(tiles for tiles in candidates if shared_bytes(problem, tiles) <= device.shared_bytes)
 
 
-def _requested(problem: AttentionProblem, block_q: int, block_kv: int, device: Device) -> Tiles:
+def _requested(problem: AttentionProblem, wanted: TileConfig, device: Device) -> Tiles:
+    block_q, block_kv = wanted.block_q, wanted.block_kv
     is_split = problem.dtype == "float32"
     sizes = [size for size in range(16, 257, 16) if not is_split or SPLIT_TOKENS % size == 0]
     if block_q not in sizes or block_kv not in sizes:
@@ -86,9 +88,5 @@ def _requested(problem: AttentionProblem, block_q: int, block_kv: int, device: D
         )
     two_slabs = block_q >= 128 and block_q % 32 == 0 and tile_columns(problem.value_dim) + block_kv <= 192
     tiles = Tiles(block_q, block_kv, block_q // (32 if two_slabs else 16))
-    if (needed := shared_bytes(problem, tiles)) > device.shared_bytes:
-        raise UnsupportedError(
-            f"tiles of {block_q} x {block_kv} need {needed} bytes of shared memory, and {device.name} has "
-            f"{device.shared_bytes}: use smaller tiles"
-        )
+    check_fit(wanted, 32 * tiles.warps, shared_bytes(problem, tiles), device.name, device.shared_bytes)
     return tiles

@@ -1,5 +1,6 @@
 """The kernels that need no tensor cores. They serve whatever no other family does."""
 
+from ....errors import UnsupportedError
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
@@ -23,6 +24,9 @@ def _rows(problem: AttentionProblem) -> int:
 
 def build(pipeline: Pipeline) -> Launch:
     problem = pipeline.problem
+    if problem.tiles and not problem.backward:
+        dims = f"{problem.dtype} with head dims {problem.head_dim} and {problem.value_dim}"
+        raise UnsupportedError(f"on {pipeline.gpu.device.name}, the kernel for {dims} has fixed tiles: leave tiles out")
     rows = _rows(problem)
     source = "plain_backward.cu" if problem.backward else "plain_forward.cu"
     module = pipeline.module(source, HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, ROWS=rows)
