@@ -104,7 +104,13 @@ def test_tiles_as_asked(metal_target, tiles, queries):
 
 @pytest.mark.parametrize(
     ("head_dim", "tiles", "message"),
-    [(64, (128, 128), r"use \(8, 8\), .*\(64, 32\)"), (256, (32, 32), r"\(32, 16\)$"), (512, (8, 8), "leave it out")],
+    [
+        (64, (32, 64), r"block_kv in \(8, 16, 32\)"),
+        (256, (64, 8), r"block_q in \(8, 16, 32\) "),
+        (256, (32, 32), "bytes.*32768"),
+        (64, (32, 32, 64), "take 128 threads"),
+        (512, (8, 8), "leave it out"),
+    ],
 )
 def test_tiles_that_do_not_fit_are_refused(head_dim, tiles, message):
     with pytest.raises(ua.UnsupportedError, match=message):

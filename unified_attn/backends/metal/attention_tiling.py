@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ...errors import UnsupportedError
 from ...problems import AttentionProblem
+from ...tiles import TileConfig, check_fit
 from .launch import LANES, ceil_div
 
 MAX_THREADS = 256  # what a kernel may count on however many registers it takes
@@ -95,24 +96,23 @@ def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
 def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
     footprint = Footprint.of(kernel, problem.dtype, problem.head_dim, problem.value_dim)
     if kernel == "forward" and problem.tiles:
-        return _as_asked(footprint, problem.tiles.block_q, problem.tiles.block_kv)
+        return _as_asked(footprint, problem.tiles)
     if kernel == "forward" and is_decoding(problem):
         rows = problem.group * problem.q_len
         return choose(footprint, next((size for size in _ROWS if rows <= size), _ROWS[-1]))
     return choose(footprint)
 
 
-def _as_asked(footprint: Footprint, rows: int, columns: int) -> Tiling:
-    chosen = choose(footprint)
-    if not chosen.matrix:
+def _as_asked(footprint: Footprint, tiles: TileConfig) -> Tiling:
+    tiling = choose(footprint)._replace(rows=tiles.block_q, columns=tiles.block_kv)
+    if not tiling.matrix:
         raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {MAX_MATRIX_DIM}: leave it out")
-    tilings = [chosen._replace(rows=rows, columns=columns) for rows in _ROWS for columns in _COLUMNS]
-    fitting = [x for x in tilings if x.threads <= MAX_THREADS and footprint.shared_bytes(x) <= MAX_SHARED_BYTES]
-    asked = chosen._replace(rows=rows, columns=columns)
-    if asked not in fitting:
-        choices = ", ".join(f"({x.rows}, {x.columns})" for x in fitting)
-        raise UnsupportedError(f"tiles ({rows}, {columns}) do not fit this dtype and head dim on Metal: use {choices}")
-    return fitting[fitting.index(asked)]
+    check_fit(tiles, tiling.threads, footprint.shared_bytes(tiling), "an Apple GPU", MAX_SHARED_BYTES)
+    rows = tuple(size for size in _ROWS if tiling._replace(rows=size).threads <= MAX_THREADS)
+    if tiling.rows not in rows or tiling.columns not in _COLUMNS:
+        choices = f"block_q in {rows} and block_kv in {_COLUMNS}"
+        raise UnsupportedError(f"tiles on Metal must have {choices} for this dtype and head dim, got {tiles}")
+    return tiling
 
 
 def is_decoding(problem: AttentionProblem) -> bool:
