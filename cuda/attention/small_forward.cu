@@ -40,7 +40,8 @@ struct alignas(8) Total {
   }
 
   INLINE RowEnd finish(const Head& head, int i) const {
-    return finish_row(head, top * logit_unit(head.p), i < head.sequence.q_len ? sum : 0);
+    const float logit = __fmul_rn(top, logit_unit(head.p));  // never fused, so that it rounds alike in every kernel
+    return finish_row(head, logit, i < head.sequence.q_len ? sum : 0);
   }
 };
 

@@ -62,6 +62,7 @@ def build(pipeline: Pipeline) -> Launch:
     problem, device = pipeline.problem, pipeline.gpu.device
     if problem.backward:
         small.add_backward(pipeline, backward_tiling(problem, device))
-        return pipeline.launch("decode_backward")
-    small.add_forward(pipeline, forward_tiling(problem, device))
-    return pipeline.launch("decode_forward")
+        return pipeline.launch("decode")
+    tiling = forward_tiling(problem, device)
+    small.add_forward(pipeline, tiling)
+    return pipeline.launch("decode in runs" if tiling.in_runs else "decode")

@@ -34,6 +34,6 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
 def build(pipeline: Pipeline) -> Launch:
     if pipeline.problem.backward:
         small.add_backward(pipeline, backward_tiling(pipeline.problem))
-        return pipeline.launch("short_backward")
-    small.add_forward(pipeline, forward_tiling(pipeline.problem))
-    return pipeline.launch("short_forward")
+    else:
+        small.add_forward(pipeline, forward_tiling(pipeline.problem))
+    return pipeline.launch("short")
