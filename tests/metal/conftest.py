@@ -1,14 +1,18 @@
+from importlib.util import find_spec
+
 import pytest
 
 from tests import metal_standin
 from tests.conformance import targets
 
+collect_ignore_glob = [] if find_spec("mlx") else ["test_*.py"]
+
 
 @pytest.fixture(autouse=True, scope="module")
 def metal():
     """The real GPU on a Mac, and the stand-in elsewhere."""
-    for module in ["mlx.core"] if metal_standin.ON_A_MAC else ["mlx.core", "ziglang"]:
-        pytest.importorskip(module)
+    if not metal_standin.ON_A_MAC:
+        pytest.importorskip("ziglang")
     with metal_standin.installed():
         yield
 
