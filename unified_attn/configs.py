@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import numpy_dtype
+from .dtypes import float_name, numpy_dtype
 from .ops import scalars
 from .ops.attention import attention
 from .plans import Plan
-from .tiles import float_name
 
 PRESETS = ("whisper_tiny", "whisper_base", "whisper_small", "decoder_self_attention", "cross_attention")
 

@@ -13,6 +13,14 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
+def float_name(dtype: Any) -> str:
+    """Of a dtype as NumPy, PyTorch, MLX or a string spells it."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
+    if name not in FLOATS:
+        raise TypeError(f"dtype must be one of {', '.join(FLOATS)}, got {dtype!r}")
+    return name
+
+
 def itemsize(name: str) -> int:
     return numpy_dtype(name).itemsize
 

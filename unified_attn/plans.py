@@ -7,6 +7,7 @@ import numpy as np
 
 from .arrays import NUMPY, Library, library_of
 from .dispatch import Inspect
+from .ops.weights import attention_weights
 from .problems import Shape
 
 
@@ -34,8 +35,8 @@ class Plan:
         self, op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], any_library: bool = False
     ) -> None:
         inspect = Inspect(options.pop("backend", None))
-        if not getattr(op, "__module__", "").startswith(f"{__package__}.ops."):
-            raise TypeError(f"op must be one of unified_attn's operations, got {op!r}")
+        if not getattr(op, "__module__", "").startswith(f"{__package__}.ops.") or op is attention_weights:
+            raise TypeError(f"op must be one of unified_attn's ops or backward passes, got {op!r}")
         try:
             op(*args, backend=inspect, **options)
         except Inspect:

@@ -4,7 +4,7 @@ import numbers
 from dataclasses import dataclass, field
 from typing import Any
 
-from .dtypes import FLOATS
+from .dtypes import float_name
 from .errors import UnsupportedError
 
 _WARP, _MAX_THREADS = 32, 1024
@@ -22,14 +22,6 @@ def _multiple(name: str, value: Any, step: int, low: int, high: float) -> int:
         expected = f"a multiple of {step} from {low} to {high}" if step > 1 else f"at least {low}"
         raise ValueError(f"{name} must be {expected}, got {value}")
     return int(value)
-
-
-def float_name(dtype: Any) -> str:
-    """Of a dtype as NumPy, PyTorch, MLX or a string spells it."""
-    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
-    if name not in FLOATS:
-        raise TypeError(f"dtype must be one of {', '.join(FLOATS)}, got {dtype!r}")
-    return name
 
 
 def _count(tokens: int, block: int) -> int:

@@ -1,14 +1,12 @@
 """Planning and compiling CUDA kernels on a machine that has no GPU."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 
-from unified_attn.arrays.numpy import NumpyArrays
-from unified_attn.backends import cuda
 from unified_attn.backends.cuda import compiler
 from unified_attn.backends.cuda.device import Device
+from unified_attn.backends.cuda.dry_run import dry_run
 from unified_attn.dispatch import Inspect
 from unified_attn.dtypes import numpy_dtype
 from unified_attn.problems import SCALAR, Spec, dense_strides
@@ -25,39 +23,6 @@ DEVICES = {
 }
 
 
-class Kernel(NamedTuple):
-    module: compiler.Module
-    name: str
-    grid: tuple
-    threads: int
-    shared_bytes: int
-
-
-class _Anything:
-    def __getattr__(self, name):
-        return None
-
-
-class RecordingGpu:
-    """Notes the kernels that a plan asks for."""
-
-    def __init__(self, device):
-        self.device = device
-        self.kernels = []
-        self.clear = None
-
-    def kernel(self, module, name, grid, threads, arguments, shared_bytes=0, early=False):
-        self.kernels.append(Kernel(module, name, (grid,) if isinstance(grid, int) else grid, threads, shared_bytes))
-
-    def tensor_map(self, dtype, sizes, strides, box):
-        return _Anything()
-
-
-class _NoMemory(NumpyArrays):
-    def allocator(self, shape, dtype, token_major=False):
-        return None
-
-
 def shaped(*shape, dtype="bfloat16"):
     """An array of any size that takes no memory. Plans treat it as dense."""
     return np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape)
@@ -72,8 +37,7 @@ def planned(arch, op, *args, **options):
         problem = inspect.prepared.problem
     specs = [s if s in (None, SCALAR) else Spec(s.shape, s.dtype, dense_strides(s.shape)) for s in problem.operands]
     problem = type(problem)(**{**vars(problem), "operands": type(problem.operands)(*specs)})
-    gpu = RecordingGpu(DEVICES[arch])
-    return cuda.prepare_on(gpu, problem, _NoMemory()), gpu.kernels
+    return dry_run(problem, DEVICES[arch])
 
 
 def build(arch, module):

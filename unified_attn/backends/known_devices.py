@@ -1,15 +1,16 @@
 """GPUs by name, and what attention's forward kernel takes on one of them. Nothing here needs the GPU."""
 
 import re
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ..problems import AttentionOperands, AttentionProblem, Spec, dense_strides
 from ..tiles import TileConfig
 from . import available_backends
 from .cuda.device import Device, as_forced
+from .cuda.dry_run import dry_run
 
 _KB = 1024
+_SMS = 64  # any count gives the same kernel
 _APPLE = "Apple GPU"
 
 
@@ -63,19 +64,6 @@ def _problem(tiles: TileConfig, head_dim: int, dtype: str) -> AttentionProblem:
     )
 
 
-class _Notes:
-    """Stands in for a GPU and for an array library, and notes the shared memory that each kernel asks for."""
-
-    def __init__(self, device: Device) -> None:
-        self.device, self.asked = device, [0]
-
-    def kernel(self, *launch: Any, shared_bytes: int = 0, early: bool = False) -> None:
-        self.asked.append(launch[5] if len(launch) > 5 else shared_bytes)
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args, **options: SimpleNamespace(point_at=None)
-
-
 def shared_bytes(tiles: TileConfig, head_dim: int, dtype: str) -> int:
     problem = _problem(tiles, head_dim, dtype)
     name = tiles.device or {"cuda": None, "metal": _APPLE, "cpu": "A100"}[available_backends()[0]]
@@ -84,14 +72,9 @@ def shared_bytes(tiles: TileConfig, head_dim: int, dtype: str) -> int:
 
         device = as_forced(driver.describe(home().index))
     elif (known := named(name)).name != _APPLE:
-        device = Device(known.name, known.arch, 1, known.shared_bytes, _KB * _KB)
+        device = Device(known.name, known.arch, _SMS, known.shared_bytes, _KB * _KB)
     else:
         from .metal.attention_tiling import Footprint, tiling_of
 
         return Footprint.of("forward", problem.dtype, head_dim, head_dim).shared_bytes(tiling_of("forward", problem))
-
-    from .cuda import attention
-
-    notes = _Notes(device)
-    attention.prepare(problem, cast(Any, notes), cast(Any, notes))
-    return max(notes.asked)
+    return max(kernel.shared_bytes for kernel in dry_run(problem, device)[1])

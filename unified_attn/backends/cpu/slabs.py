@@ -52,20 +52,27 @@ class Slab:
         return 0, np.r_[heads][:, None], starts[:, None, None] + np.r_[tokens]
 
 
+def _tile(problem: AttentionProblem) -> tuple[int, int]:
+    """Queries and keys."""
+    if problem.tiles and not problem.backward:
+        return problem.tiles.block_q, problem.tiles.block_kv
+    return max(TILE_ROWS // problem.group, 1), TILE_KEYS
+
+
 def query_tiles(problem: AttentionProblem, slab: Slab) -> Iterator[slice]:
-    return spans(0, slab.q_len, TILE_ROWS // problem.group)
+    return spans(0, slab.q_len, _tile(problem)[0])
 
 
 def visible_key_tiles(problem: AttentionProblem, slab: Slab, queries: slice) -> Iterator[slice]:
     left, right = problem.window
     start = 0 if left is None else max(queries.start + slab.q_offset - left, 0)
     stop = slab.kv_len if right is None else min(queries.stop + slab.q_offset + right, slab.kv_len)
-    return spans(start, stop, TILE_KEYS)
+    return spans(start, stop, _tile(problem)[1])
 
 
 def tile_elements(problem: AttentionProblem, q_len: int, kv_len: int) -> int:
     """Scores, queries, keys, values and outputs of one KV head's tile."""
-    rows, keys = problem.group * min(q_len, max(TILE_ROWS // problem.group, 1)), min(kv_len, TILE_KEYS)
+    rows, keys = problem.group * min(q_len, _tile(problem)[0]), min(kv_len, _tile(problem)[1])
     return rows * keys + (rows + keys) * (problem.head_dim + problem.value_dim)
 
 
