@@ -123,11 +123,13 @@ def test_autocast_inside_a_graph(device):
     assert_equal(results, function(*inputs))
 
 
-def test_explicit_backward_flash_and_out_in_a_graph():
+def test_explicit_backward_flash_tiles_and_out_in_a_graph():
+    tiles = ua.TileConfig(64, 64)
+
     def function(q, k, v):
         out, lse = ua.attention(q, k, v, causal=True, return_lse=True)
         dq = ua.attention_backward(out, q, k, v, out, lse, causal=True).dq
-        flash = ua.torch.flash_attn_func(q, q, q, window_size=(2, -1))
+        flash = ua.torch.flash_attn_func(ua.attention(q, q, q, tiles=tiles), q, q, window_size=(2, -1))
         return ua.rope(dq, out=dq), ua.softmax_backward(out, out), ua.mse_loss_backward(0.5, q, dq), flash
 
     inputs = randn(*QKV, grad=False)

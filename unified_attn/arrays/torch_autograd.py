@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..errors import UnsupportedError
-from ..problems import AttentionOperands, RopeOperands
+from ..problems import AttentionOperands, RopeOperands, SoftmaxOperands
 from .base import Library, Operation, Saved
 
-_OPERANDS = {"attention": AttentionOperands._fields, "rope": RopeOperands._fields}  # of ops that have constants
+_OPERANDS = {"attention": AttentionOperands._fields, "rope": RopeOperands._fields, "softmax": SoftmaxOperands._fields}
 
 
 def refuse_constants(op: Operation, operands: Sequence[Any]) -> None:

@@ -4,7 +4,6 @@ An op takes the facade's operands as tensors, then `integers` (slot for slot, th
 facade's options and the backend. Its body is the eager call, so shapes and values are validated when the graph runs.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -178,12 +177,9 @@ def call(op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], bac
         options = op.gradient.options(options)
     integers = [_signed(x) if _is_integer(x) else None for x in operands]
     tensors = [None if x is None or _is_integer(x) else _tensor(x) for x in operands]
-    settings = [[getattr(x, name) for name in _TILE_FIELDS] if isinstance(x, TileConfig) else x for x in options]
+    settings = [[x.block_q, x.block_kv, x.threads] if isinstance(x, TileConfig) else x for x in options]
     results = getattr(torch.ops.unified_attn, op.name)(*tensors, integers, *settings, backend)
     return (results,) if isinstance(results, Tensor) else tuple(results)
-
-
-_TILE_FIELDS = tuple(field.name for field in dataclasses.fields(TileConfig))
 
 
 def _call_into(out: Any, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> Tensor:
