@@ -73,8 +73,8 @@ class AttentionConfig:
         element, batch = numpy_dtype(float_name(dtype)), _at_least_one("batch", batch)
 
         def stand_in(tokens: int) -> Any:
-            shape = (tokens, self.num_heads) if options.get("layout") == "bthd" else (self.num_heads, tokens)
-            shape = (tokens, self.d_model) if options.get("num_heads") else (*shape, self.head_dim)
+            axes = (tokens, self.num_heads) if options.get("layout") == "bthd" else (self.num_heads, tokens)
+            shape = (tokens, self.d_model) if options.get("num_heads") else (*axes, self.head_dim)
             return np.broadcast_to(np.zeros((), element), (batch, *shape))
 
         arrays = tuple(map(stand_in, (self.seq_len_q, self.seq_len_kv, self.seq_len_kv)))

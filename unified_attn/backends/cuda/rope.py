@@ -82,8 +82,8 @@ def prepare(problem: RopeProblem, library: Library, gpu: "Gpu") -> Launch:
     for start, end in zip(starts, [*starts[1:], chunks], strict=True):
         turns = (c_int64 * (2 * base_pairs))()
         if not source:
-            words = turns_of_base(problem.base, problem.rotary_dim)[start * chunk_pairs :][:base_pairs].ravel()
-            turns[: len(words)] = words.tolist()
+            words = turns_of_base(problem.base, problem.rotary_dim)[start * chunk_pairs :][:base_pairs]
+            ctypes.memmove(turns, words.tobytes(), words.nbytes)
         blocks = ceil_div(batch * tokens * groups * (end - start), _THREADS)
         launches.append(
             gpu.kernel(module, "rope", blocks, _THREADS, (params, (c_int32 * 2)(start, end - start), turns))

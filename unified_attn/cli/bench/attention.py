@@ -113,12 +113,13 @@ class _Inputs:
 
         # The oracle gets a few rows, spread over the sequence, of the last KV head of the last sequences.
         # It numbers rows, heads and sequences from 0, so with dropout it gets the first of each.
-        step, group, sequences = max(case.q_len // _PROBED_ROWS, 1), case.heads // case.kv_heads, -(-256 // case.q_len)
-        self.rows = np.s_[:_PROBED_ROWS] if case.dropout else np.s_[(case.q_len - 1) % step :: step]
-        self.q_part = np.s_[:1, :group, self.rows] if case.dropout else np.s_[-sequences:, -group:, self.rows]
-        self.kv_part = np.s_[:1, :1] if case.dropout else np.s_[-sequences:, -1:]
-        if case.q_len <= _PROBED_ROWS < case.kv_len:  # decoding: one sequence has enough to compare
-            self.q_part, self.kv_part = (np.s_[-1:], *self.q_part[1:]), np.s_[-1:, -1:]
+        step, group = max(case.q_len // _PROBED_ROWS, 1), case.heads // case.kv_heads
+        self.rows, sequences, heads, kv_heads = (
+            np.s_[:_PROBED_ROWS, :1, :group, :1]
+            if case.dropout
+            else np.s_[(case.q_len - 1) % step :: step, -max(_COMPARED_KEYS // case.kv_len, 1) :, -group:, -1:]
+        )
+        self.q_part, self.kv_part = (sequences, heads, self.rows), (sequences, kv_heads)
 
     def _heads(self, heads: int, tokens: int) -> Any:
         case = self.case
@@ -175,7 +176,8 @@ class _Inputs:
         raise NotImplementedError(f"{self.machine.library.name} has no autograd")
 
     def entries(self, direction: str) -> dict[str, Entry]:
-        ours = {OURS: {}} | {
+        ours: dict[str, dict[str, Any]] = {OURS: {}}
+        ours |= {
             f"{OURS}, {name}={value}": {name: value}
             for name, value in self.case.variants
             if (name, direction) != ("deterministic", FORWARD)

@@ -112,10 +112,12 @@ def _table(rows: list[Row], measure: str, shares: dict[str, tuple[float, str] | 
 def _summary(rows: list[Row], shares: dict[str, tuple[float, str] | None]) -> list[str]:
     """Geometric means and worst cells. Above 1, ours is ahead."""
     ratios: dict[str, dict[str, float]] = defaultdict(dict)
+    several_peers = sum(not name.startswith(OURS) for name in contenders(rows)) > 1
     for row in rows:
         peers = {name: value for name, value in row.values.items() if not name.startswith(OURS)}
         for ours in (name for name in row.values if name not in peers):
-            for peer, value in (peers | ({"the best peer": min(peers.values())} if peers else {})).items():
+            best = {"the best peer": min(peers.values())} if peers and several_peers else {}
+            for peer, value in (peers | best).items():
                 ratios[f"{ours} against {peer}"][row.case] = value / row.values[ours]
         if share := shares.get(row.case):
             ratios[f"{OURS} as a share of {share[1]}"][row.case] = share[0]

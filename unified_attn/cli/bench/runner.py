@@ -38,7 +38,7 @@ class Row:
 
 
 def _verified(contest: Contest, dtype: str, row: Row) -> dict[str, Call]:
-    calls = {}
+    calls: dict[str, Call] = {}
     for name, entry in contest.entries.items():
         ours = name.startswith(OURS)
         try:

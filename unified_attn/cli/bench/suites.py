@@ -28,7 +28,7 @@ _DTYPES = ("bfloat16", "float32")
 _ELEMENTS = 2**27
 _UNORDERED = (("deterministic", False),)
 _MIXED_LENGTHS = (4096, 64, 1500, 333, 2900, 128, 777, 4000, 200, 1024, 3100, 90, 2048, 512, 3500, 640, 1900, 1870)
-_EQUAL_LENGTH = 3072  # of the length that a token of the mixed batch has around it on average, the nearest whole tiles
+_EQUAL_LENGTH = 3072  # the average token of the mixed batch is in a sequence of about 2800
 
 _tuned = partial(Attention, variants=_UNORDERED, cuda_peers=(CUDNN, FLASH))
 _model = partial(_tuned, directions=(FORWARD, BACKWARD, BOTH))
@@ -201,7 +201,7 @@ def preset_case(name: str, batch: int, dtype: str) -> Attention:
 
 
 def select(names: Sequence[str], batch: int, dtype: str) -> dict[str, Suite]:
-    chosen = {}
+    chosen: dict[str, Suite] = {}
     for name in names:
         if name in (*SUITES, "all"):
             chosen |= {each: SUITES[each] for each in (_FOR_LARGE_GPUS if name == "all" else [name])}
