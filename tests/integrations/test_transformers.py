@@ -138,6 +138,12 @@ def test_a_model_that_computes_with_its_mask_sees_the_eager_one():
     assert_close(out[0], ua.attention(x, x, x, bias=eager).transpose(1, 2)[0])
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("llama", torch.bool), ("gpt_oss", torch.float32)])
+def test_only_models_that_support_sdpa_get_boolean_masks(name, dtype):
+    mask = transformers.masking_utils.create_causal_mask(small(name)[0].config, torch.zeros(2, 1, 1), RIGHT, None)
+    assert mask.dtype == dtype
+
+
 def test_without_a_mask_the_layers_flags_count():
     q, k = randn((1, 2, 6, 8), (1, 2, 16, 8))
     out, _ = transformers.AttentionInterface()["unified_attn"](None, q, k, k, None, is_causal=True, sliding_window=3)

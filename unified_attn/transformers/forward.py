@@ -34,15 +34,15 @@ def attention_forward(
         options["bias"] = bias + options["bias"] if "bias" in options else bias
 
     sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
-    shared = {"scale": scaling, "dropout": dropout, "softcap": kwargs.get("softcap"), "sinks": sinks}
+    shared: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": kwargs.get("softcap"), "sinks": sinks}
     cu_seqlens_q, cu_seqlens_k = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
     if isinstance(attention_mask, LazyMask) and attention_mask.pattern.cu_seqlens is not None:
         cu_seqlens_q = cu_seqlens_k = attention_mask.pattern.cu_seqlens
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         if "mask" not in options and "bias" not in options and "kv_lengths" not in options:
             options.pop("q_offset", None)  # each sequence's last query meets its last key
-            packed = (x.flatten(0, 1) for x in (q, k, v))
-            out = varlen_attention(*packed, cu_seqlens_q, cu_seqlens_k, **shared, **options)  # type: ignore[call-arg]
+            packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            out = varlen_attention(*packed, cu_seqlens_q, cu_seqlens_k, **shared, **options)
             return out.unflatten(0, q.shape[:2]), None
         together = _sequence_of(q, cu_seqlens_q)[:, None, :, None] == _sequence_of(k, cu_seqlens_k)[:, None, None, :]
         options["mask"] = together & options["mask"] if "mask" in options else together

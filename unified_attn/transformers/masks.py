@@ -58,15 +58,15 @@ class LazyMask(Tensor):
 
 def make_mask(**request: Any) -> Tensor | None:
     """transformers' mask interface: `request` holds the arguments of its `sdpa_mask`."""
-    config = request.get("config")
-    if config is not None and _has_its_own_attention(config.model_type):
-        raise UnsupportedError(f"{config.model_type} models do not call transformers' attention interface: use 'eager'")
+    model_type = getattr(request.get("config"), "model_type", "")
+    if _has_its_own_attention(model_type):
+        raise UnsupportedError(f"{model_type} models do not call transformers' attention interface: use 'eager'")
+    request = {"dtype": torch.float32, "device": "cpu", "mask_function": masking_utils.causal_mask_function, **request}
     # A mask of one row is small. A compiled graph can take no lazy tensor, and cannot look at the padding.
-    if request["q_length"] == 1 or is_tracing(request.get("attention_mask")):
-        return masking_utils.sdpa_mask(**request)
-    pattern = _read_mask_function(request.get("mask_function", masking_utils.causal_mask_function))
+    is_plain = request["q_length"] == 1 or is_tracing(request.get("attention_mask"))
+    pattern = None if is_plain else _read_mask_function(request["mask_function"])
     if pattern is None:
-        return masking_utils.sdpa_mask(**request)
+        return (masking_utils.sdpa_mask if _takes_boolean_masks(model_type) else masking_utils.eager_mask)(**request)
 
     # A static cache's offset is a tensor that it goes on to change in place: adding 0 copies it.
     q_offset, kv_offset = request.get("q_offset", 0) + 0, request.get("kv_offset", 0)
@@ -77,16 +77,24 @@ def make_mask(**request: Any) -> Tensor | None:
         pattern.options |= _padding_options(padding[:, kv_offset : kv_offset + request["kv_length"]].bool())
     if not pattern.options and pattern.cu_seqlens is None and request.get("allow_is_bidirectional_skip"):
         return None
-    defaults = {"dtype": torch.float32, "device": "cpu"}
-    return LazyMask(pattern, {**defaults, **request, "q_offset": q_offset, "allow_is_bidirectional_skip": False})
+    return LazyMask(pattern, {**request, "q_offset": q_offset, "allow_is_bidirectional_skip": False})
+
+
+def _model_class(model_type: str) -> Any:
+    configs, models = transformers.CONFIG_MAPPING, transformers.MODEL_MAPPING
+    return models[configs[model_type]] if model_type in configs and configs[model_type] in models else None
 
 
 @torch.compiler.assume_constant_result
 def _has_its_own_attention(model_type: str) -> bool:
-    """Such a model would accept our name, and then misread our masks."""
-    configs, models = transformers.CONFIG_MAPPING, transformers.MODEL_MAPPING
-    model = models[configs[model_type]] if model_type in configs and configs[model_type] in models else None
-    return isinstance(model, type) and not model._can_set_attn_implementation()
+    """Such a model accepts our name, and never calls us."""
+    return not getattr(_model_class(model_type), "_can_set_attn_implementation", lambda: True)()
+
+
+@torch.compiler.assume_constant_result
+def _takes_boolean_masks(model_type: str) -> bool:
+    """Other models may add their mask to something."""
+    return getattr(_model_class(model_type), "_supports_sdpa", False)
 
 
 def _read_mask_function(function: Callable[..., Any]) -> Pattern | None:
