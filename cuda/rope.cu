@@ -1,7 +1,7 @@
 // Rotary position embedding on [batch, heads, tokens, dim].
 //
 // A thread owns a chunk of one token: a packet of interleaved pairs, or a packet from each half. It finds the chunk's
-// angles once, and turns that chunk in every head of its group. Chunks past the rotary part are copied. No thread reads
+// angles once, and turns that chunk in a group of HEADS heads. Chunks past the rotary part are copied. No thread reads
 // what another writes, so the result may be the input, and there is no shared memory and no barrier.
 #include "core/packet.cuh"
 
@@ -31,7 +31,8 @@ struct Rotation { Wide cos, sin; };
 
 INLINE Rotation by_half_turns(Wide angle) {
   Rotation rotation;
-  sincospi(angle, &rotation.sin, &rotation.cos);
+  if constexpr (sizeof(Element) == 2) __sincosf(angle * 3.14159265f, &rotation.sin, &rotation.cos);  // within 1e-6
+  else sincospi(angle, &rotation.sin, &rotation.cos);
   return rotation;
 }
 
@@ -86,40 +87,32 @@ KERNEL __launch_bounds__(THREADS) rope(const Params params, const Chunks chunks,
   if (!turns && params.x.data == params.out.data) return;
   const int start = !turns ? params.rotary_dim + (chunk - pairs / PAIRS) * WIDTH : INTERLEAVED ? 2 * first_pair : first_pair;
   const int partner = !turns ? 0 : INTERLEAVED ? 1 : pairs;
-  const auto at = [&](const Strided<Element>& array, i64 head, int packet) {
-    return array.row(batch, head, token) + (start + packet * partner) * (WIDTH > 1 ? 1 : array.strides[3]);
+  const int heads = min(params.heads - group * HEADS, i64(HEADS));
+  const auto for_packets = [&](const Strided<Element>& array, auto visit) {
+    const i64 stride = WIDTH > 1 ? 1 : array.strides[3];
+    Element* first = array.row(batch, group * HEADS, token) + start * stride;
+    UNROLL for (int h = 0; h < HEADS; ++h)
+      UNROLL for (int packet = 0; packet < PACKETS; ++packet)
+        if (h < heads) visit(h, packet, first + h * array.strides[1] + packet * partner * stride);
   };
 
-  Item x[HEADS_IN_FLIGHT][PACKETS];
-  const auto for_heads = [&](i64 first, auto visit) {
-    UNROLL for (int h = 0; h < HEADS_IN_FLIGHT; ++h)
-      if (const i64 head = first + h * params.groups; head < params.heads) visit(x[h], head);
-  };
-  const auto load = [&](Item (&x)[PACKETS], i64 head) {
-    UNROLL for (int packet = 0; packet < PACKETS; ++packet) x[packet] = Item::load(at(params.x, head, packet));
-  };
-  for_heads(group, load);  // they arrive while the angles are found
+  Item x[HEADS][PACKETS];  // they arrive while the angles are found
+  for_packets(params.x, [&](int h, int packet, const Element* from) { x[h][packet] = Item::load(from); });
+  if (!turns) return for_packets(params.out, [&](int h, int packet, Element* to) { if (packet == 0) x[h][0].store(to); });
 
-  Rotation rotations[PAIRS] = {};
-  if (turns) UNROLL for (int p = 0; p < PAIRS; ++p) {
-    rotations[p] = rotation_of<Source>(params, base.of_pair[(chunk - chunks.first) * PAIRS + p], batch, token, first_pair + p);
+  Rotation rotations[PAIRS];
+  UNROLL for (int p = 0; p < PAIRS; ++p) {
+    const Turns& of_base = base.of_pair[(chunk - chunks.first) * PAIRS + p];
+    rotations[p] = rotation_of<Source>(params, of_base, batch, token, first_pair + p);
     if (params.backward) rotations[p].sin = -rotations[p].sin;
   }
-
-  const auto turn = [&](Item (&x)[PACKETS], i64 head) {
-    if (!turns) return x[0].store(at(params.out, head, 0));
-    UNROLL for (int packet = 0; packet < PACKETS; ++packet) {
-      const auto turned = [&](int e) {
-        const auto [cos, sin] = rotations[PACKETS == 1 ? e / 2 : e];
-        const Wide own = x[packet][e], other = PACKETS == 1 ? x[0][e ^ 1] : x[PACKETS - 1 - packet][e];
-        return fma(own, cos, other * ((PACKETS == 1 ? e % 2 : packet) ? sin : -sin));
-      };
-      Item::of(turned).store(at(params.out, head, packet));
-    }
-  };
-  for (i64 first = group; first < params.heads;) {
-    for_heads(first, turn);
-    first += HEADS_IN_FLIGHT * params.groups;
-    for_heads(first, load);
-  }
+  for_packets(params.out, [&](int h, int packet, Element* to) {
+    const auto turned = [&](int e) {
+      const auto [cos, sin] = rotations[PACKETS == 1 ? e / 2 : e];
+      const Wide own = x[h][packet][e], other = PACKETS == 1 ? x[h][0][e ^ 1] : x[h][PACKETS - 1 - packet][e];
+      const bool is_second = PACKETS == 1 ? e % 2 : packet;
+      return fma(own, cos, other * (is_second ? sin : -sin));
+    };
+    Item::of(turned).store(to);
+  });
 }

@@ -48,6 +48,7 @@ struct Params {
   Strided<Element> x, dy, out;  // backward: x is the forward's result
   Summary* summaries;           // [rows, pieces] when SPLIT
   i64 rows, length, inner;
+  i64 rows_ahead;
   u32 pieces;
   int alignment;                // when RAGGED: packets of the result start at a multiple of this many elements
 };
@@ -87,7 +88,8 @@ class Share {
           threadIdx.x % COLUMNS;
 
     // Wide packets are used only where inner is 1.
-    const i64 outer = WIDTH > 1 ? row : row / params.inner, inner = row - outer * (WIDTH > 1 ? 1 : params.inner);
+    const i64 outer = WIDTH > 1 || params.inner == 1 ? row : row / params.inner;
+    const i64 inner = WIDTH > 1 ? 0 : row - outer * params.inner;
     const i64 length = row < params.rows ? params.length : 0;
     const int head = RAGGED ? -(row * params.out.strides[0]) & (params.alignment - 1) : 0;
     const i64 packets = max(length - head, 0ll) / WIDTH, first_packet = i64(piece) * ITEMS * team + member;
@@ -116,6 +118,12 @@ class Share {
     if constexpr (!BACKWARD) for_elements([&](Wide x, Wide) { own.peak = max(own.peak, x); });
     for_elements([&](Wide x, Wide dy) { own.total += BACKWARD ? x * dy : fast_exp(x - own.peak); });
     return own;
+  }
+
+  INLINE void prefetch(const Params& params) {
+    if (row + params.rows_ahead >= params.rows || member % 8) return;
+    UNROLL for (int i = 0; i < PREFETCH; ++i)
+      if (i * team < packets_ahead) asm volatile("prefetch.global.L2 [%0];" ::"l"(from_x.item(i) + params.rows_ahead * params.x.strides[0]));
   }
 
   INLINE void store(Summary whole) {
@@ -177,7 +185,9 @@ KERNEL __launch_bounds__(MAX_THREADS) __cluster_dims__(CLUSTER, 1, 1) softmax_in
     Share share(params);
     of_blocks.open();
     share.load();
-    of_blocks.complete(over_team(share.summarise()));
+    const Summary own = share.summarise();
+    if constexpr (PREFETCH > 0) share.prefetch(params);
+    of_blocks.complete(over_team(own));
     share.store(merge_column(of_blocks.values, CLUSTER));
   }
 }

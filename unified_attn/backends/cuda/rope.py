@@ -13,7 +13,6 @@ from ..base import Launch
 from .attention.params import Strided
 from .attention.passes import ceil_div
 from .compiler import Module
-from .device import Device
 from .packets import packet_width, strides_of
 
 if TYPE_CHECKING:
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 
 _THREADS = 128  # at up to 90 registers a thread, larger blocks leave part of an SM empty
 _PACKETS_IN_FLIGHT = 4
-_HEADS_PER_THREAD = 4  # on an H100 the angles show with 2 (0.88 of a copy), and the last wave with 32 (0.95)
 _BASE_PAIRS = 128  # half of the 4 KB that a launch can carry. A wider rotation takes several launches
 
 
@@ -34,19 +32,13 @@ class _Params(ctypes.Structure):
     )
 
 
-def _groups(heads: int, chunks: int, in_flight: int, device: Device) -> int:
-    """Groups of heads. Large ones share the cost of their angles, but a small call needs threads to fill the GPU."""
-    to_fill = ceil_div(2048 * device.sms, chunks)
-    return max(ceil_div(heads, _HEADS_PER_THREAD), min(ceil_div(heads, in_flight), to_fill))
-
-
 def prepare(problem: RopeProblem, library: Library, gpu: "Gpu") -> Launch:
     specs, pairs = problem.operands, problem.rotary_dim // 2
     batch, heads, tokens, dim = shape = specs.x.shape
     destination = specs.out or Spec(shape, problem.dtype, dense_strides(shape, problem.token_major))
     width = math.gcd(packet_width(specs.x, destination), dim, problem.rotary_dim if problem.interleaved else pairs)
     packets = 1 if problem.interleaved and width > 1 else 2
-    chunk_pairs, in_flight, source = packets * width // 2, _PACKETS_IN_FLIGHT // packets, specs.cos or specs.freqs
+    chunk_pairs, group_heads, source = packets * width // 2, _PACKETS_IN_FLIGHT // packets, specs.cos or specs.freqs
     turning = pairs // chunk_pairs
     chunks = turning + (dim - problem.rotary_dim) // width
     base_pairs = 1 if source else _BASE_PAIRS
@@ -59,11 +51,11 @@ def prepare(problem: RopeProblem, library: Library, gpu: "Gpu") -> Launch:
         BASE_PAIRS=base_pairs,
         INTERLEAVED=problem.interleaved,
         WIDTH=width,
-        HEADS_IN_FLIGHT=in_flight,
+        HEADS=group_heads,
         THREADS=_THREADS,
     )
 
-    groups = _groups(heads, batch * tokens * chunks, in_flight, gpu.device)
+    groups = ceil_div(heads, group_heads)
     params = _Params(batch=batch, heads=heads, tokens=tokens, groups=groups, rotary_dim=problem.rotary_dim)
     params.backward, params.token_major = problem.backward, problem.token_major
     params.position_batch_stride = strides_of(specs.positions)[0] if specs.positions else 0

@@ -114,6 +114,7 @@ class _Inputs:
         # The oracle gets a few rows, spread over the sequence, of the last KV head of the last sequences.
         # It numbers rows, heads and sequences from 0, so with dropout it gets the first of each.
         step, group = max(case.q_len // _PROBED_ROWS, 1), case.heads // case.kv_heads
+        self.rows: slice
         self.rows, sequences, heads, kv_heads = (
             np.s_[:_PROBED_ROWS, :1, :group, :1]
             if case.dropout
