@@ -8,6 +8,7 @@
 using Wide = WideOf<Element>;
 using Item = Packet<Element, WIDTH>;
 
+constexpr float PI = 3.14159265f;
 constexpr int PACKETS = INTERLEAVED && WIDTH > 1 ? 1 : 2;
 constexpr int PAIRS = PACKETS * WIDTH / 2;
 
@@ -31,7 +32,7 @@ struct Rotation { Wide cos, sin; };
 
 INLINE Rotation by_half_turns(Wide angle) {
   Rotation rotation;
-  if constexpr (sizeof(Element) == 2) __sincosf(angle * 3.14159265f, &rotation.sin, &rotation.cos);  // within 1e-6
+  if constexpr (sizeof(Element) == 2) rotation = {__cosf(angle * PI), __sinf(angle * PI)};  // within 1e-6
   else sincospi(angle, &rotation.sin, &rotation.cos);
   return rotation;
 }
