@@ -20,12 +20,12 @@ struct Shared {
   OperandTile<BLOCK_KV, HEAD_COLUMNS> k;
   OperandTile<BLOCK_KV, VALUE_COLUMNS> v;
   OperandTile<BLOCK_Q, HEAD_COLUMNS> q;
-  OperandTile<BLOCK_Q, VALUE_COLUMNS> dout;
+  OperandTile<BLOCK_Q, VALUE_COLUMNS> dout[1 + SPARE];
   OperandTile<BLOCK_Q, BLOCK_KV> weights, dscores;
   float largest[WARPS];  // of each warp's dscores, if they are to be split
   int number;
 };
-static_assert(sizeof(Shared) == SHARED_BYTES, "mma_tiles.py must mirror Shared");
+static_assert(sizeof(Shared) + PAIRED * 4 * BLOCK_Q * BLOCK_KV == SHARED_BYTES, "mma_tiles.py must mirror Shared");
 extern __shared__ Shared shared_memory[];
 
 // A warp's share of a ROWS x COLUMNS result: as small as can be, and then as square, which takes the fewest loads.
@@ -117,33 +117,69 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
   Share<BLOCK_KV, VALUE_COLUMNS> dv{};
   Step step{queries.begin / BLOCK_Q * BLOCK_Q, -1};
   RowTerms terms[Scores::SLABS];
-  auto fetch_queries = [&] {
+  auto fetch_q = [&] {
     const int head = step.head(p, block);
     shared.q.fetch<THREADS>(query_rows(sequence, in.q.parts, head, step.i), HEAD_DIM);
-    shared.dout.fetch<THREADS>(query_rows(sequence, in.dout.parts, head, step.i), VALUE_DIM);
     UNROLL for (int s = 0; s < Scores::SLABS; ++s) terms[s] = RowTerms::of(p, sequence, head, step.i + Scores::row() + 16 * s);
+  };
+  auto fetch_dout = [&](int stage) {
+    shared.dout[stage].fetch<THREADS>(query_rows(sequence, in.dout.parts, step.head(p, block), step.i), VALUE_DIM);
   };
 
   if (queries.begin < queries.end && step.advance(p, block, queries.end)) {
     shared.k.fetch<THREADS>(key_rows(sequence, in.k.parts, block.head, block.first), HEAD_DIM);
     shared.v.fetch<THREADS>(key_rows(sequence, in.v.parts, block.head, block.first), VALUE_DIM);
-    fetch_queries();
+    fetch_q();
+    fetch_dout(0);
     const float k_unit = in.k.key_unit(sequence, block.head, block.first), v_unit = in.v.key_unit(sequence, block.head, block.first);
-    int added = 0;
+    int added = 0, stage = 0;
+    if (SPARE) wait_for_all_copies();
 
-    for (bool more = true; more;) {
+    for (bool more = true; more; stage ^= SPARE) {
       const Step now = step;
       const Head head = Head::of(p, sequence, now.head(p, block));
       const float q_unit = in.q.query_unit(sequence, head.index, now.i), dout_unit = in.dout.query_unit(sequence, head.index, now.i);
-      wait_for_all_copies();
-
+      const auto& dout = shared.dout[stage];
+      const int row = Scores::row(), column = Scores::column();
       Scores weights, dscores;
-      if (Scores::exists()) {
-        const int row = Scores::row(), column = Scores::column();
-        multiply<ceil_div(HEAD_DIM, 16) * 16>(weights.slabs, shared.q.rows(row), shared.k.rows(column), q_unit * k_unit);
-        multiply<ceil_div(VALUE_DIM, 16) * 16>(dscores.slabs, shared.dout.rows(row), shared.v.rows(column), dout_unit * v_unit);
-        to_gradients<true>(head, weights.slabs, dscores.slabs, terms, now.i + row, block.first + column, now.solid);
+      if (!SPARE) wait_for_all_copies();
+      if (PREFETCH == 2 || (PREFETCH == 1 && !now.follows)) {
+        auto prefetch = [&](Rows<Half> rows, auto bytes) {
+          constexpr int LINES = ceil_div(bytes.value, 128);
+          UNROLL for (int n = 0; n < BLOCK_Q * LINES; n += THREADS)
+            if (const int r = (n + threadIdx.x) / LINES; r < min(rows.count, BLOCK_Q))
+              asm volatile("prefetch.global.L2 [%0];" ::"l"(rows[r] + (n + threadIdx.x) % LINES * 64));
+        };
+        prefetch(query_rows(sequence, in.q.parts, head.index, now.i + BLOCK_Q), Constant<HEAD_DIM * int(sizeof(Element))>());
+        if (!SPARE) prefetch(query_rows(sequence, in.dout.parts, head.index, now.i + BLOCK_Q), Constant<VALUE_DIM * int(sizeof(Element))>());
       }
+      if constexpr (PAIRED) {
+        const int second = threadIdx.x / 32 % 2;
+        Slab<Scores::WIDTH> both[2];
+        auto left = (&shared.q + second)->rows(row - 16 * second);
+        multiply<ceil_div(HEAD_DIM, 16) * 16>(both, left, (&shared.k + second)->rows(column), second ? dout_unit * v_unit : q_unit * k_unit);
+        auto* swap = reinterpret_cast<float4*>(&shared + 1);
+        auto &a = weights.slabs[0].at, &b = dscores.slabs[0].at;
+        UNROLL for (int e = 0; e < Scores::WIDTH / 2; e += 4) {
+          const float *x = both[0].at + e, *y = both[1].at + e;
+          swap[e / 4 * THREADS + threadIdx.x] = second ? float4{x[0], x[1], x[2], x[3]} : float4{y[0], y[1], y[2], y[3]};
+        }
+        asm volatile("bar.sync %0, 64;" ::"r"(1 + threadIdx.x / 64) : "memory");
+        UNROLL for (int e = 0; e < Scores::WIDTH / 2; e += 4) {
+          const auto got = Vector<float>::load(&swap[e / 4 * THREADS + (threadIdx.x ^ 32)].x);
+          UNROLL for (int n = 0; n < 4; ++n) a[e + n] = second ? got.at[n] : both[0].at[e + n], b[e + n] = second ? both[1].at[e + n] : got.at[n];
+        }
+      } else {
+        if (Scores::exists()) multiply<ceil_div(VALUE_DIM, 16) * 16>(dscores.slabs, dout.rows(row), shared.v.rows(column), dout_unit * v_unit);
+        if (SPARE) {
+          wait_for_all_copies();
+          if (PUBLISH_EARLY && publishes && added) turns.publish(number, added);
+          more = step.advance(p, block, queries.end);
+          if (more) fetch_dout(stage ^ 1);
+        }
+        if (Scores::exists()) multiply<ceil_div(HEAD_DIM, 16) * 16>(weights.slabs, shared.q.rows(row), shared.k.rows(column), q_unit * k_unit);
+      }
+      if (Scores::exists()) to_gradients<true>(head, weights.slabs, dscores.slabs, terms, now.i + row, block.first + column, now.solid);
       weights.store(shared.weights, WEIGHT_UNIT);
       float dscores_unit = 1;
       if constexpr (SPLIT) {
@@ -153,15 +189,17 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
       }
       dscores.store(shared.dscores, dscores_unit);
       __syncthreads();
-      if (publishes && added) turns.publish(number, added);
+      if (!PUBLISH_EARLY && publishes && added) turns.publish(number, added);
 
-      if (dv.exists()) add_product<BLOCK_Q>(dv.slabs, shared.weights.columns(dv.row()), shared.dout.columns(dv.column()), WEIGHT_UNIT * dout_unit);
+      if (dv.exists()) add_product<BLOCK_Q>(dv.slabs, shared.weights.columns(dv.row()), dout.columns(dv.column()), WEIGHT_UNIT * dout_unit);
       if (dk.exists()) add_product<BLOCK_Q>(dk.slabs, shared.dscores.columns(dk.row()), shared.q.columns(dk.column()), dscores_unit * q_unit);
       const int peeked = now.follows ? turns.peek(block.earlier) : Turns::FINISHED;
-      __syncthreads();
+      if (SPARE) wait_for_all_copies();
+      else __syncthreads();
 
-      more = step.advance(p, block, queries.end);
-      if (more) fetch_queries();
+      if (!SPARE) more = step.advance(p, block, queries.end);
+      if (more) fetch_q();
+      if (more && !SPARE) fetch_dout(0);
       if (Dq::exists()) {
         constexpr int WIDTH = Dq::WIDTH % DQ_WIDTH == 0 ? DQ_WIDTH : Dq::WIDTH;
         const int i = now.i + Dq::row();
@@ -169,7 +207,9 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
           Slab<WIDTH> dq[Dq::SLABS];
           multiply<BLOCK_KV>(dq, shared.dscores.rows(Dq::row()), moved_down(shared.k.columns(Dq::column()), first), dscores_unit * k_unit);
           if (first == 0) turns.wait_for(block.earlier, now.mark(p), peeked);
-          dq_sums.add(sequence.row_index(p, head.index, i), sequence.q_len - i, Dq::column() + first, dq);
+          const i64 first_row = sequence.row_index(p, head.index, i);
+          if (ORDERED && !now.follows) dq_sums.add<true>(first_row, sequence.q_len - i, Dq::column() + first, dq);
+          else dq_sums.add<false>(first_row, sequence.q_len - i, Dq::column() + first, dq);
         }
       }
       added = now.mark(p);
@@ -181,16 +221,20 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
   dv.write(key_results(sequence, p.dv, block.head, block.first), VALUE_DIM, p.keep_scale);
 }
 
-// dq from its sums. A warp takes 8 rows.
-KERNEL finish_dq(const __grid_constant__ Params p, DqSums<HEAD_COLUMNS> dq_sums) {
-  const i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 4, head = row / p.q_len;
-  if (head >= i64(PACKED ? 1 : p.batch) * p.heads) return;
-  Element* dq = p.dq.row(head / p.heads, head % p.heads, row % p.q_len);
+// dq from its sums, or zeros where no block has been. A block takes the queries of one step, and a quad one of them.
+KERNEL __launch_bounds__(4 * BLOCK_Q) finish_dq(const __grid_constant__ Params p, BlockOrder order, DqSums<HEAD_COLUMNS> dq_sums) {
+  const Block block = query_block<BLOCK_Q>(p, order, blockIdx.x);
+  const int i = block.first + threadIdx.x / 4;
+  if (i >= block.sequence.q_rows) return;
+  const KeySpan span = Head{p, block.sequence, block.head}.keys_for(block.first, BLOCK_Q);
+  const bool summed = span.begin < span.end && i < block.sequence.q_len;
+  const i64 row = block.sequence.row_index(p, block.head, i);
+  Element* dq = block.sequence.query_row(p.dq, block.head, i);
   constexpr int WIDTH = Vector<Element>::SIZE, TURNS = ceil_div(HEAD_DIM, 32);
-  float sums[TURNS][8];
+  float sums[TURNS][8] = {};
   auto column = [](int turn) { return 32 * turn + threadIdx.x % 4 * 8; };
   UNROLL for (int turn = 0; turn < TURNS; ++turn)
-    if (column(turn) < HEAD_DIM) dq_sums.read(row, column(turn), sums[turn]);
+    if (summed && column(turn) < HEAD_DIM) dq_sums.read(row, column(turn), sums[turn]);
   UNROLL for (int turn = 0; turn < TURNS; ++turn)
     UNROLL for (int first = 0; first < 8; first += WIDTH) {
       Vector<Element> vector;

@@ -2,22 +2,24 @@
 #pragma once
 #include "core/slab.cuh"
 
-// float32 sums for all rows of dq, in the order of `row_index`, zero at the start. Each 8 rows lie together, as lines of
+// float32 sums for all rows of dq, in the order of `row_index`. Each 8 rows lie together, as lines of
 // 8 x 4 that hold what the lanes of a warp have in one register of a slab.
 template <int COLUMNS> struct DqSums {
   float* data;
 
   INLINE float* row(i64 index) const { return data + index / 8 * (8 * COLUMNS) + index % 8 * 4; }
 
-  // Adds the first `rows` rows of slabs that lie one below the other.
-  template <int SLABS, int N> INLINE void add(i64 first_row, int rows, int column, const Slab<N> (&slabs)[SLABS]) const {
+  // Adds the first `rows` rows of slabs that lie one below the other; or stores them, if they BEGIN their sums.
+  template <bool BEGIN, int SLABS, int N> INLINE void add(i64 first_row, int rows, int column, const Slab<N> (&slabs)[SLABS]) const {
     float* own = row(first_row + slab_first_row()) + 8 * column + lane_index() % 4;
     asm("" : "+l"(own));  // or each address is computed afresh
     UNROLL for (int half = 0; half < 2 * SLABS; ++half) {
       if (slab_first_row() + 8 * half >= rows) break;
       UNROLL for (int line = 0; line < N / 4; ++line) {
+        float* sum = own + half * 8 * COLUMNS + 32 * line;
         const float x = slabs[half / 2].at[line / 2 * 4 + half % 2 * 2 + line % 2];
-        if (ABLATE != 1 || x == 1.2345f) asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(own + half * 8 * COLUMNS + 32 * line), "f"(x) : "memory");
+        if constexpr (BEGIN) asm volatile("st.global.cg.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
+        else asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
       }
     }
   }
@@ -31,7 +33,7 @@ template <int COLUMNS> struct DqSums {
 
 // Makes the sums repeat bit for bit: a block adds to a tile of dq only after the block with the next keys has. Under
 // a causal mask that one is a step ahead from the start. All blocks pass the tiles in one order, and each publishes the
-// mark of the last that it has added to.
+// mark of the last that it has added to. The first to reach a tile begins its sums, which unless ORDERED must start as zeros.
 //
 // Blocks are numbered as they start, wait only for a lower number, and end by publishing the highest mark. So whatever
 // else shares the GPU, and whatever the lengths hold, the block that is waited for is running or done.
@@ -49,8 +51,7 @@ struct Turns {
 
   // Between all threads' additions and this there must be a barrier.
   INLINE void publish(int block, int mark) const {
-    if constexpr (ABLATE == 2) asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
-    else if constexpr (ORDERED) asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
+    if constexpr (ORDERED) asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
   }
 
   // The mark of a block, asked for early so that the trip to the L2 cache runs beside other work.

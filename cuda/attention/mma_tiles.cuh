@@ -10,8 +10,10 @@ template <int ROWS, int COLUMNS> struct OperandTile {
 
   // Starts the copy of rows that have `dim` columns.
   template <int THREADS> INLINE void fetch(Rows<Half> from, int dim) {
+    int thread = threadIdx.x;
+    asm volatile("" : "+r"(thread));  // or the addresses are computed once, and take registers throughout the main loop
     UNROLL for (int n = 0; n < PARTS; ++n)
-      part[n].template fetch<THREADS>(from.first + n * part_columns(dim), from.stride, from.count, dim);
+      part[n].template fetch<THREADS>(from.first + n * part_columns(dim), from.stride, from.count, dim, thread);
   }
 
   using Origin = SharedTile<ROWS, COLUMNS>::Origin;

@@ -14,8 +14,7 @@ from .passes import add_delta, add_mask_spans, ceil_div
 from .pipeline import Pipeline
 from .split import Inputs, add_split
 
-_FINISH_THREADS = 256
-TUNING = {"LONGEST_CHAIN": 32, "DQ_WIDTH": 32, "ABLATE": 0}
+TUNING = mma_tiles.TUNING
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
@@ -62,9 +61,10 @@ def _add_backward(pipeline: Pipeline, tiles: mma_tiles.Tiles, inputs: Inputs) ->
 
     dq_sums, turns = ctypes.c_uint64(), ctypes.c_uint64()
     sums_shape = (ceil_div(rows, 8), 8, mma_tiles.tile_columns(problem.head_dim))
-    pipeline.scratch(sums_shape, "float32", dq_sums, "value", cleared=True)
+    pipeline.scratch(sums_shape, "float32", dq_sums, "value", cleared=not problem.deterministic)
     if problem.deterministic:
         pipeline.scratch((1 + order.blocks,), "int32", turns, "value", cleared=True)
     arguments, shared_bytes = [order, inputs, dq_sums, turns], mma_tiles.shared_bytes(problem, tiles)
     pipeline.kernel(module, "mma_backward", order.blocks, 32 * tiles.warps, arguments, shared_bytes)
-    pipeline.kernel(module, "finish_dq", ceil_div(4 * rows, _FINISH_THREADS), _FINISH_THREADS, [dq_sums])
+    steps = query_order(pipeline, tiles.block_q)
+    pipeline.kernel(module, "finish_dq", steps.blocks, 4 * tiles.block_q, [steps, dq_sums])
