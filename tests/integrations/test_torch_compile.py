@@ -149,13 +149,18 @@ class Block(torch.nn.Module):
     forward = staticmethod(block)
 
 
-@pytest.mark.parametrize("tracer", ["export", "make_fx"])
-def test_a_traced_graph_computes_on_new_inputs(tracer):
+def test_an_exported_graph_is_saved_and_computes_on_new_inputs(tmp_path):
+    example, other = randn((3, 9, 96), (3, 9, 96), grad=False)
+    torch.export.save(torch.export.export(Block(), (example,)), tmp_path / "block.pt2")
+    assert_equal(torch.export.load(tmp_path / "block.pt2").module()(other), block(other))
+
+
+def test_make_fx_and_vmap_see_our_ops():
     from torch.fx.experimental.proxy_tensor import make_fx
 
     example, other = randn((3, 9, 96), (3, 9, 96), grad=False)
-    graph = torch.export.export(Block(), (example,)).module() if tracer == "export" else make_fx(block)(example)
-    assert_equal(graph(other), block(other))
+    assert_equal(make_fx(block)(example)(other), block(other))
+    assert_close(torch.vmap(ua.softmax)(other), ua.softmax(other))
 
 
 def test_meta_tensors_give_shapes():

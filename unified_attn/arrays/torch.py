@@ -16,6 +16,7 @@ from .base import Operation, StridedLibrary, signature_of
 
 _BACKENDS = {"cuda": "cuda", "mps": "metal", "cpu": "cpu"}
 _count_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_is_in_torch_func = torch._C._are_functorch_transforms_active
 
 
 class TorchTensors(StridedLibrary):
@@ -32,7 +33,7 @@ class TorchTensors(StridedLibrary):
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
         if torch.is_autocast_enabled(self.device):
             operands = torch_autocast.cast(op.name, operands, self.device)
-        if _count_dispatch_modes() or _is_jit_tracing():  # they see ops, and a bare launch is none
+        if _count_dispatch_modes() or _is_jit_tracing() or _is_in_torch_func():  # they see ops, not launches
             return _call_op(op, operands, options, backend)
         return torch_autograd.call(self, op, operands, options, backend)
 
@@ -41,6 +42,8 @@ class TorchTensors(StridedLibrary):
             [
                 x
                 if x is None
+                else int
+                if type(x) is int
                 else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
                 if isinstance(x, torch.Tensor)
                 else signature_of(x)

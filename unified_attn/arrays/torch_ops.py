@@ -1,7 +1,7 @@
 """Our ops as `torch.ops.unified_attn.*`: what `torch.compile`, `torch.export` and other tracers record.
 
-An op takes the facade's operands as tensors, then `integers` (slot for slot, the operands that are Python ints), the
-facade's options and the backend. Its body is the eager call, so shapes and values are validated when the graph runs.
+An op takes the facade's operands as tensors, then those that are Python ints as `integers` in `slots`, the facade's
+options and the backend. Its body is the eager call, so shapes and values are validated when the graph runs.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,10 +15,10 @@ from ..dispatch import Op
 from ..ops import attention, merge, mse, rope, softmax
 from ..ops.attention_form import AttentionOptions
 from ..ops.heads import Heads
-from ..problems import AttentionOperands, MergeOperands, MseOperands, RopeOperands, SoftmaxOperands
+from ..problems import MAX_POSITION, AttentionOperands, MergeOperands, MseOperands, RopeOperands, SoftmaxOperands
 from ..tiles import TileConfig
 from . import torch_autograd
-from .base import Operation
+from .base import Operation, Saved
 from .torch import on_device
 
 
@@ -101,8 +101,9 @@ def _define(
     count = len(names)
 
     def unpack(arguments: Sequence[Any]) -> tuple[list[Any], tuple[Any, ...], Any]:
-        integers, *options, backend = arguments[count:]
-        operands = [x if integer is None else integer for x, integer in zip(arguments, integers, strict=False)]
+        operands, (integers, slots, *options, backend) = list(arguments[:count]), arguments[count:]
+        for slot, integer in zip(slots, integers, strict=True):
+            operands[slot] = integer
         if "tiles" in options_schema and options[_TILES] is not None:
             options[_TILES] = TileConfig(*options[_TILES])
         return operands, tuple(map(_option, options)), backend
@@ -132,21 +133,24 @@ def _define(
             torch_autograd.refuse_second_derivative(op)
         saved = ctx.saved_tensors
         operands, options, backend = unpack((*saved[:count], *ctx.rest))
-        wanted = ctx.needs_input_grad[:count]
-        gradients = torch_autograd.gradients_of(op, (*operands, *saved[count:]), options, backend, cotangents, wanted)
-        return *gradients, *[None] * len(ctx.rest)
+        needed = [slot for slot in op.gradient.slots if ctx.needs_input_grad[slot]]
+        gradients = torch_autograd.gradients_of(
+            op, Saved(operands, options, backend, saved[count:]), cotangents, needed
+        )
+        return tuple(gradients.get(slot) for slot in range(count + len(ctx.rest)))
 
     tensors = ", ".join(f"Tensor? {name}" for name in names)
-    schema = f"({tensors}, SymInt?[] integers, {options_schema}, str? backend) -> {returns}"
+    schema = f"({tensors}, SymInt[] integers, int[] slots, {options_schema}, str? backend) -> {returns}"
     defined = torch.library.custom_op(f"unified_attn::{op.name}", run, mutates_args=(), schema=schema)
     defined.register_fake(fake)
     defined.register_autograd(backward, setup_context=setup_context)
 
 
+_OPEN_SIDE = 4 * MAX_POSITION  # of a window: the facade reads a side beyond every key as none
 _TILES = AttentionOptions._fields.index("tiles")
 _ATTENTION_OPTIONS = (
-    "str layout, int? num_heads, float? scale, bool causal, int?[]? window, float? softcap, float dropout, "
-    "bool return_lse, bool deterministic, int?[]? tiles, bool bias_grad"
+    "str layout, int? num_heads, float? scale, bool causal, SymInt[]? window, float? softcap, float dropout, "
+    "bool return_lse, bool deterministic, int[]? tiles, bool bias_grad"
 )
 _ROPE_OPTIONS = "float base, bool interleaved, int? rotary_dim, str layout, bool backward"
 _SOFTMAX_OPTIONS = "int axis, bool backward"
@@ -171,14 +175,17 @@ def call(op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], bac
     """A call of the facade as a call of its op. Dynamo traces this function."""
     if op.name in ("softmax", "rope") and operands[-1] is not None:
         return (_call_into(operands[-1], op, (*operands[:-1], None), options, backend),)
-    if torch.is_grad_enabled():
-        torch_autograd.refuse_constants(op, operands)
+    for slot, x in enumerate(operands):
+        if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
+            torch_autograd.refuse_constant(op, slot)
     if op.gradient is not None:
         options = op.gradient.options(options)
-    integers = [_signed(x) if _is_integer(x) else None for x in operands]
+    slots = [slot for slot, x in enumerate(operands) if _is_integer(x)]
+    integers = [_signed(operands[slot]) for slot in slots]
     tensors = [None if x is None or _is_integer(x) else _tensor(x) for x in operands]
-    settings = [[x.block_q, x.block_kv, x.threads] if isinstance(x, TileConfig) else x for x in options]
-    results = getattr(torch.ops.unified_attn, op.name)(*tensors, integers, *settings, backend)
+    results = getattr(torch.ops.unified_attn, op.name)(
+        *tensors, integers, slots, *[_setting(x) for x in options], backend
+    )
     return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
@@ -191,6 +198,15 @@ def _call_into(out: Any, op: Operation, operands: tuple[Any, ...], options: tupl
     if x.requires_grad or out.requires_grad:
         raise ValueError("out cannot be given when x or out requires a gradient")
     return out.copy_(call(op, operands, options, backend)[0])
+
+
+def _setting(option: Any) -> Any:
+    """An option as a schema can hold it. A list with None in it could not be saved with its graph."""
+    if isinstance(option, TileConfig):
+        return [x for x in (option.block_q, option.block_kv, option.threads) if x is not None]
+    if isinstance(option, (tuple, list)):
+        return [_OPEN_SIDE if side is None else side for side in option]
+    return option
 
 
 def _is_integer(x: Any) -> bool:

@@ -110,13 +110,16 @@ def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) 
     if dout is None:
         library = library_of(out)
         dout = library.full(tuple(out.shape), 0, library.spec(out).dtype)
-    options = AttentionOptions(*saved.options)._replace(bias_grad=_SLOTS[3] in needed)
+    options = (*saved.options[:-1], _SLOTS[3] in needed)  # the last one is bias_grad
     gradients = ATTENTION_BACKWARD((*saved.operands, dout, out, lse, dlse), options, saved.backend)
     return {slot: gradient for slot, gradient in zip(_SLOTS, gradients, strict=True) if gradient is not None}
 
 
+_RETURN_LSE = AttentionOptions._fields.index("return_lse")
+
+
 def _with_lse(options: tuple[Any, ...]) -> tuple[Any, ...]:
-    return AttentionOptions(*options)._replace(return_lse=True)
+    return (*options[:_RETURN_LSE], True, *options[_RETURN_LSE + 1 :])  # `_replace` takes 2 µs
 
 
 ATTENTION = Op("attention", analyse, Gradient(_backward, _SLOTS, keeps_results=True, options=_with_lse))

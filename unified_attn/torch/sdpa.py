@@ -27,8 +27,8 @@ def scaled_dot_product_attention(
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
         if x.is_nested:
             raise UnsupportedError(f"{name} is a nested tensor: give its values and offsets to varlen_attention")
-    batch, kv_batch = query.shape[:-2], key.shape[:-2]
-    if kv_batch != value.shape[:-2] or (batch != kv_batch and not (enable_gqa and _only_heads_differ(batch, kv_batch))):
+    batch, kv_batch, value_batch = [*query.shape][:-2], [*key.shape][:-2], [*value.shape][:-2]  # Size slices slowly
+    if kv_batch != value_batch or (batch != kv_batch and not (enable_gqa and _only_heads_differ(batch, kv_batch))):
         query, key, value = _broadcast(query, key, value, enable_gqa)
 
     options: dict[str, Any] = {"causal": True, "q_offset": 0} if is_causal else {}
@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
     return attention(query, key, value, scale=scale, dropout=dropout_p, **options)
 
 
-def _only_heads_differ(batch: torch.Size, kv_batch: torch.Size) -> bool:
+def _only_heads_differ(batch: list[int], kv_batch: list[int]) -> bool:
     return len(batch) == len(kv_batch) and batch[:-1] == kv_batch[:-1]
 
 

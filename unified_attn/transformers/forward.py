@@ -41,9 +41,9 @@ def attention_forward(
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         if "mask" not in options and "bias" not in options and "kv_lengths" not in options:
             options.pop("q_offset", None)  # each sequence's last query meets its last key
-            packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-            out = varlen_attention(*packed, cu_seqlens_q, cu_seqlens_k, **shared, **options)
-            return out.unflatten(0, q.shape[:2]), None
+            q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+            out = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **shared, **options)
+            return out.unflatten(0, (query.shape[0], -1)), None
         together = _sequence_of(q, cu_seqlens_q)[:, None, :, None] == _sequence_of(k, cu_seqlens_k)[:, None, None, :]
         options["mask"] = together & options["mask"] if "mask" in options else together
     return attention(q, k, v, layout="bthd", **shared, **options).contiguous(), None
