@@ -67,8 +67,9 @@ class Target:
     def kernels_built(self):
         if self.backend == "cpu":
             pytest.skip("the cpu backend compiles nothing")
-        module, cache = {"cuda": ("cuda.driver", "_loaded"), "metal": ("metal.mlx_launcher", "compiled")}[self.backend]
-        return getattr(importlib.import_module(f"unified_attn.backends.{module}"), cache).cache_info().misses
+        if self.backend == "cuda":
+            return len(importlib.import_module("unified_attn.backends.cuda.driver")._modules)
+        return importlib.import_module("unified_attn.backends.metal.mlx_launcher").compiled.cache_info().misses
 
     def put(self, x):
         """The library's array with the values, strides and offset of the NumPy view `x`."""

@@ -1,5 +1,6 @@
 """What the rest of the package may ask of an array library."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from types import SimpleNamespace
@@ -148,6 +149,12 @@ class StridedLibrary(Library):
 
     def dense_spec(self, spec: Spec) -> Spec:
         return Spec(spec.shape, spec.dtype, dense_strides(spec.shape))
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy spends microseconds on spelling the name out each time."""
+    return dtype.name
 
 
 def signature_of(x: Any) -> Hashable:

@@ -1,6 +1,7 @@
 """CuPy arrays."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ from numpy.typing import NDArray
 
 from ..dtypes import numpy_dtype
 from ..problems import Shape, Spec
-from .base import Operation, StridedLibrary, signature_of
+from .base import Operation, StridedLibrary, dtype_name, signature_of
 
 
 class CupyArrays(StridedLibrary):
+    """CuPy allocates and computes on the current GPU, wherever the operands are, so each such method sets it."""
+
     name = "cupy"
     device = "cuda"
     backends = ("cuda",)
@@ -38,23 +41,29 @@ class CupyArrays(StridedLibrary):
         )
 
     def spec(self, x: Any) -> Spec:
-        return Spec(x.shape, x.dtype.name, tuple(stride // x.itemsize for stride in x.strides), x.data.ptr % 16 == 0)
+        size, address, strides = x.itemsize, x.data.ptr, x.strides
+        if math.gcd(size, address, *strides) != size:  # a GPU faults on an element that straddles its own size
+            raise ValueError(f"a CuPy array must have its address and strides at multiples of {size}, got {strides}")
+        return Spec(x.shape, dtype_name(x.dtype), tuple([stride // size for stride in strides]), address % 16 == 0)
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
         return cupy.asnumpy(x)
 
     def from_numpy(self, x: NDArray[Any]) -> Any:
-        return cupy.asarray(np.asarray(x, order="C"))
+        with cupy.cuda.Device(self.index):
+            return cupy.asarray(np.asarray(x, order="C"))
 
     def full(self, shape: Shape, value: float, dtype: str) -> Any:
-        return cupy.full(shape, value, numpy_dtype(dtype))
+        with cupy.cuda.Device(self.index):
+            return cupy.full(shape, value, numpy_dtype(dtype))
 
     def draw_seed(self) -> Any:
         with cupy.cuda.Device(self.index):
-            return cupy.random.randint(0, 2**31 - 1, 2, np.int32).view(np.int64)
+            return cupy.random.random_sample(1).view(np.int64)  # `randint` waits for the GPU to learn what it rejected
 
     def stack(self, arrays: Sequence[Any]) -> Any:
-        return cupy.stack(arrays)
+        with cupy.cuda.Device(self.index):
+            return cupy.stack(arrays)
 
     def broadcast_to(self, x: Any, shape: Shape) -> Any:
         return cupy.broadcast_to(x, shape)
@@ -63,7 +72,12 @@ class CupyArrays(StridedLibrary):
         return x if x.flags.c_contiguous else x.copy(order="C")
 
     def astype(self, x: Any, dtype: str) -> Any:
-        return x.astype(numpy_dtype(dtype), copy=False)
+        with cupy.cuda.Device(self.index):
+            return x.astype(numpy_dtype(dtype), copy=False)
+
+    def clip(self, x: Any, low: float, high: float) -> Any:
+        with cupy.cuda.Device(self.index):
+            return x.clip(low, high)
 
     def address(self, x: Any) -> int:
         return x.data.ptr
@@ -79,7 +93,12 @@ class CupyArrays(StridedLibrary):
         return cupy.cuda.get_current_stream().ptr
 
 
-on_device = functools.cache(CupyArrays)
+_libraries: dict[int, CupyArrays] = {}
+
+
+def on_device(index: int) -> CupyArrays:
+    """`functools.cache` could hand two threads an object each."""
+    return _libraries.get(index) or _libraries.setdefault(index, CupyArrays(index))
 
 
 def library_of(x: Any) -> CupyArrays:

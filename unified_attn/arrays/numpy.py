@@ -1,6 +1,7 @@
 """NumPy arrays, and the lists that stand in for them."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..dtypes import numpy_dtype
 from ..problems import Shape, Spec
-from .base import Library
+from .base import Library, dtype_name
 
 
 class NumpyArrays(Library):
@@ -16,11 +17,14 @@ class NumpyArrays(Library):
     device = "cpu"
     backends = ("cuda", "metal", "cpu")
 
+    def signature(self, operands: Sequence[Any]) -> Hashable:
+        return os.getpid(), super().signature(operands)  # a forked process cannot follow its parent to the GPU
+
     def spec(self, x: Any) -> Spec:
-        return Spec(x.shape, x.dtype.name)
+        return Spec(x.shape, dtype_name(x.dtype))
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
-        return np.asarray(x, numpy_dtype(x.dtype.name))  # in this machine's byte order
+        return np.asarray(x, numpy_dtype(dtype_name(x.dtype)))  # in this machine's byte order
 
     def from_numpy(self, x: NDArray[Any]) -> Any:
         return x

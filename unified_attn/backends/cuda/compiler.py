@@ -1,8 +1,6 @@
 """NVRTC: from a source file and a block of constants to a cubin. It needs no GPU."""
 
-import functools
 import hashlib
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...sources import KERNELS
@@ -11,8 +9,7 @@ SOURCES = KERNELS / "cuda"
 _TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "int64": "i64", "bool": "u8"}
 
 
-@dataclass(frozen=True)
-class Module:
+class Module(NamedTuple):
     """One source file under `cuda/`, specialised. The file sees each constant by name, and a dtype as a type."""
 
     source: str
@@ -82,10 +79,12 @@ def version() -> tuple[int, int]:
     return _checked(nvrtc.nvrtcVersion())
 
 
-@functools.cache
 def _sources_digest() -> str:
-    files = sorted(SOURCES.rglob("*.cu*"))
-    return hashlib.sha256(repr([(file.name, file.read_bytes()) for file in files]).encode()).hexdigest()
+    """Taken anew each time, as NVRTC reads the files: an upgrade may replace them under a running process."""
+    digest = hashlib.sha256()
+    for file in sorted(SOURCES.rglob("*.cu*")):
+        digest.update(f"\0{file.relative_to(SOURCES).as_posix()}\0".encode() + file.read_bytes())
+    return digest.hexdigest()
 
 
 def fingerprint(text: str, target: int) -> str:

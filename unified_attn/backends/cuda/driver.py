@@ -109,12 +109,13 @@ class Gpu:
     def load(self) -> None:
         """Get the kernels that were asked for. The modules of one call compile side by side."""
         index, arch = self.index, self.device.arch
-        missing = list({module for module, _ in self._wanted if (index, arch, module) not in _modules})
-        if missing:
-            with ThreadPoolExecutor(len(missing)) as pool:
-                cubins = list(pool.map(functools.partial(_cubin, arch, describe(index).arch), missing))
-            for module, cubin in zip(missing, cubins, strict=True):
-                _modules.setdefault((index, arch, module), _loaded(cubin))
+        with _loading:
+            missing = list({module for module, _ in self._wanted if (index, arch, module) not in _modules})
+            if missing:
+                with ThreadPoolExecutor(len(missing)) as pool:
+                    cubins = list(pool.map(functools.partial(_cubin, arch, describe(index).arch), missing))
+                for module, cubin in zip(missing, cubins, strict=True):
+                    _modules[index, arch, module] = _loaded(cubin)
         while self._wanted:
             self._wanted.pop()[1]()
 
@@ -126,7 +127,7 @@ class Gpu:
 
     def exclusive(self, run: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`run` with this GPU current, in one thread at a time: a launch fills in the arguments that its plan owns."""
-        context, lock = _context(self.index), threading.Lock()
+        index, context, lock = self.index, _context(self.index), threading.Lock()
         get_context, set_context = cupy.cuda.driver.ctxGetCurrent, cupy.cuda.driver.ctxSetCurrent
 
         def guarded(operands: Any) -> Any:
@@ -138,7 +139,7 @@ class Gpu:
                 try:
                     return run(operands)
                 finally:
-                    if previous:
+                    if previous or index:  # a thread without a context counts as being on GPU 0
                         set_context(previous)
 
         return guarded
@@ -164,6 +165,7 @@ def _context(index: int) -> int:
 
 
 _modules: dict[tuple[int, int, Module], Any] = {}  # by GPU, the architecture that it poses as, and source
+_loading = threading.Lock()  # threads that make the same first call compile once between them
 
 
 def _cubin(arch: int, target: int, module: Module) -> bytes:
