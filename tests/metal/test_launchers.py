@@ -41,14 +41,12 @@ def test_a_growing_length_compiles_nothing_new():
 
 
 @standin_only
-def test_mlx_writes_one_shader_for_arrays_on_both_sides_of_eight_elements(monkeypatch):
-    shaders = []
-    monkeypatch.setattr(dispatch, "observers", [shaders.append])
-    for length in (1, 7, 8):
-        x = normal((length,))
-        assert_close(ua.softmax(mx.array(x)), ua.oracle.softmax(x))
-    assert len(shaders) == 3
-    assert len(set(shaders)) == 1
+def test_mlx_writes_one_shader_for_arrays_on_both_sides_of_eight_elements():
+    with dispatch.counted() as launches:
+        for length in (1, 7, 8):
+            x = normal((length,))
+            assert_close(ua.softmax(mx.array(x)), ua.oracle.softmax(x))
+    assert [launch.name for launch in launches] == [launches[0].name] * 3
 
 
 def test_mlx_views_reach_the_kernels_without_a_copy():

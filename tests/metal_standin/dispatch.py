@@ -32,9 +32,6 @@ ATTRIBUTES = (
     "simdgroups_per_threadgroup",
 )
 
-#: Functions to call with each shader that is about to run.
-observers = []
-
 _one_at_a_time = threading.Lock()
 _tallies = []
 
@@ -135,8 +132,6 @@ def check_launch(grid: Sequence[int], threadgroup: Sequence[int]) -> None:
 def dispatch(shader: Shader, memories: Sequence[Memory], grid: Sequence[int], threadgroup: Sequence[int]) -> None:
     """Run `grid` threads, with one memory for each buffer of the kernel."""
     check_launch(grid, threadgroup)
-    for observe in observers:
-        observe(shader)
     buffers = []
     for parameter, memory in zip(shader.buffers, memories, strict=True):
         words = parameter.declaration.split()
