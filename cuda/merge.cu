@@ -11,7 +11,7 @@ using Item = Packet<Element, WIDTH>;
 struct Params {
   Strided<Element> outs, dout, result;  // result: out, or the first part of douts
   const Wide *lses, *dlse;
-  Wide* result_lse;                     // lse, or dlses
+  Wide* result_lse;                     // lse (may be null), or dlses
   i64 part_stride, rows, heads, tokens;
   int parts, dim;
 };
@@ -54,9 +54,10 @@ class Row {
 };
 
 KERNEL merge_forward(const Params params) {
+  wait_for_earlier_grid();
   const Row row(params);
   if (!row.writes) return;
-  if (row.lane == 0) params.result_lse[row.index] = row.lse();
+  if (row.lane == 0 && params.result_lse) params.result_lse[row.index] = row.lse();
   for (int column = row.lane * WIDTH; column < params.dim; column += LANES * WIDTH) {
     Wide sum[WIDTH] = {};
     for (int part = 0; part < params.parts; ++part) {
@@ -69,6 +70,7 @@ KERNEL merge_forward(const Params params) {
 }
 
 KERNEL merge_backward(const Params params) {
+  wait_for_earlier_grid();
   const Row row(params);
   const bool leads = row.writes && row.lane == 0;
   Wide* dlses = params.result_lse + row.index;

@@ -11,7 +11,9 @@ struct DropoutBits {
     return {key(0x243f6a88), key(0xb7e15162)};
   }
 
-  INLINE u32 at(u32 query, u32 key) const { return spread(query_key, query) * spread(key_key, key); }
+  INLINE u32 of_query(u32 query) const { return spread(query_key, query); }
+  INLINE u32 of_key(u32 key) const { return spread(key_key, key); }
+  INLINE u32 at(u32 query, u32 key) const { return of_query(query) * of_key(key); }
 
  private:
   static INLINE u32 mix(u32 x) {

@@ -7,7 +7,7 @@
 //
 // So one kernel serves both. In each pair the "score" tile is HEAD_DIM wide and the "value" tile VALUE_DIM. A consumer
 // keeps its 64 rows of the own pair in shared memory, while the other pair passes through two rings, STEP rows at a
-// time. With OWNS_KEYS the queries' lse and delta travel with their score tile, under its barrier.
+// time. A step's notes travel with its score tile, under the same barriers.
 #include "attention/hopper/bias.cuh"
 #include "attention/hopper/store.cuh"
 #include "attention/softmax.cuh"
@@ -26,27 +26,39 @@ struct OwnScoreAlone { OwnScoreTile score; };
 using OwnTiles = Choose<WITH_DS, OwnPair, OwnScoreAlone>;
 
 // What the softmax left for one query. Past the sequence's end it makes every weight 0.
+// With dropout, dS is summed without the factor `keep_scale`, which joins the result's.
 struct RowState {
   float shift, delta;
 
   static INLINE RowState of(const Params& p, const Sequence& sequence, int head, int i) {
     if (i >= sequence.q_len) return {INF, 0};
     const i64 row = sequence.row_index(p, head, i);
-    return {weight_shift(p.lse[row]), p.delta[row]};
+    return {weight_shift(p.lse[row]), DROPOUT ? p.delta[row] * fast_reciprocal(p.keep_scale) : p.delta[row]};
   }
 };
 
-struct alignas(8) StepStates {
+// What consumers need for each column of a step, worked out once by the warp that fetches it.
+constexpr bool HAS_NOTES = OWNS_KEYS || DROPOUT;
+struct alignas(8) StepNotes {
   float shift[OWNS_KEYS ? STEP : 2], delta[OWNS_KEYS ? STEP : 2];
-  Range solid;  // the keys that all of the step's queries see
+  u32 column_bits[DROPOUT ? STEP : 2];
+  DropoutBits bits;
+  Range solid;  // OWNS_KEYS: the keys that all of the step's queries see
 };
+
+// The value for the column of a slab's element e.
+template <class T> INLINE T of_column(const T* values, int e) {
+  struct alignas(8) Pair { T at[2]; };
+  const Pair pair = *reinterpret_cast<const Pair*>(values + e / 4 * 8 + slab_first_column());
+  return pair.at[e % 2];
+}
 
 struct Shared {
   OwnTiles own[CONSUMERS][OWN_STAGES];
   ScoreTile score[STAGES];
   ValueTile value[VALUE_STAGES];
   BiasStorage bias;
-  StepStates states[STAGES];
+  StepNotes notes[STAGES];
   Ring<OWN_STAGES> own_ring[CONSUMERS];
   Ring<STAGES> score_ring;
   Ring<VALUE_STAGES> value_ring;
@@ -60,17 +72,17 @@ struct Maps { const TensorMap &own_score, &own_value, &score, &value, &bias; };
 // A tile of keys meets the queries of each head in its group; a tile of queries meets one head's keys.
 struct Steps {
   const Work& work;
-  int head, end_head, row;
+  int head, row, left;
 
   INLINE Steps(const Params& p, const Work& work)
-      : work(work), head(OWNS_KEYS ? work.head * p.group : work.head), end_head(head + (OWNS_KEYS ? p.group : 1)), row(work.span.begin) {}
+      : work(work), head(OWNS_KEYS ? work.head * p.group : work.head), row(work.span.begin),
+        left(from_first_lane(ceil_div(work.span.end - row, STEP) * (OWNS_KEYS ? p.group : 1))) {}
 
-  INLINE bool last() const { return row + STEP >= work.span.end && (!OWNS_KEYS || head + 1 == end_head); }
+  INLINE bool last() const { return left == 1; }
   INLINE bool advance() {
-    if (last()) return false;
     row += STEP;
     if (OWNS_KEYS && row >= work.span.end) row = work.span.begin, ++head;
-    return true;
+    return --left > 0;
   }
   INLINE TileSource source(const Params& p, const TensorMap& map) const {
     return OWNS_KEYS ? query_rows(p, map, work.sequence, head, row) : key_rows(p, map, work.sequence, head / p.group, row);
@@ -112,17 +124,26 @@ INLINE void fetch_score_tiles(const Params& p, const Maps& maps, Shared& shared)
   Writer<ScoreTile, STAGES> writer{shared.score_ring, shared.score};
   shared.queue.for_each(p, [&](const Work& work) {
     for_each_step(p, work, [&](const Steps& step) {
-      if constexpr (!OWNS_KEYS) return writer.fill(step.source(p, maps.score));
+      if constexpr (!HAS_NOTES) return writer.fill(step.source(p, maps.score));
       constexpr int PER_LANE = ceil_div(STEP, 32);
+      const Head head = Head::of(p, work.sequence, step.head);
       RowState rows[PER_LANE];
-      UNROLL for (int n = 0; n < PER_LANE; ++n) rows[n] = RowState::of(p, work.sequence, step.head, step.row + 32 * n + lane_index());
-      const KeySpan keys = Head{p, work.sequence, step.head}.keys_for(step.row, STEP);
-      StepStates& states = shared.states[writer.next.stage()];
+      KeySpan keys;
+      if constexpr (OWNS_KEYS) {
+        UNROLL for (int n = 0; n < PER_LANE; ++n) rows[n] = RowState::of(p, work.sequence, step.head, step.row + 32 * n + lane_index());
+        keys = step.row + STEP <= work.sequence.q_len ? head.keys_for(step.row, STEP) : KeySpan{};
+      }
+      StepNotes& notes = shared.notes[writer.next.stage()];
       writer.fill([&](ScoreTile& tile, Barrier& full) {
         step.source(p, maps.score)(tile, full);
-        UNROLL for (int n = 0; n < PER_LANE; ++n)
-          if (const int i = 32 * n + lane_index(); i < STEP) states.shift[i] = rows[n].shift, states.delta[i] = rows[n].delta;
-        if (lane_index() == 0) states.solid = {keys.solid_begin, step.row + STEP <= work.sequence.q_len ? keys.solid_end : 0};
+        UNROLL for (int n = 0; n < PER_LANE; ++n) {
+          const int column = 32 * n + lane_index(), row = step.row + column;
+          if (column >= STEP) continue;
+          if constexpr (OWNS_KEYS) notes.shift[column] = rows[n].shift, notes.delta[column] = rows[n].delta;
+          if constexpr (DROPOUT) notes.column_bits[column] = OWNS_KEYS ? head.bits.of_query(row) : head.bits.of_key(row);
+        }
+        if (DROPOUT && lane_index() == 0) notes.bits = head.bits;
+        if (OWNS_KEYS && lane_index() == 0) notes.solid = {keys.solid_begin, keys.solid_end};
         full.arrive();
       });
     });
@@ -169,7 +190,7 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
 
       auto step = [&](const auto& own, auto has_previous) {
         Slab<STEP> scores, dweights, cap_slopes;
-        const StepStates& states = shared.states[score_tiles.next.stage()];
+        const StepNotes& notes = shared.notes[score_tiles.next.stage()];
         turns.wait();
         if constexpr (has_previous.value) start_sums();
         wgmma::start_times_transposed<Element, HEAD_DIM>(scores, own.score, score_tiles.take());
@@ -179,35 +200,32 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
 
         const Head head = Head::of(p, sequence, steps.head);
         const auto place = SlabPlace<OWNS_KEYS>::of(own_row + warp_row, steps.row);
-        const bool solid = OWNS_KEYS ? own_row >= states.solid.begin && own_row + 64 <= states.solid.end : work.span.is_solid(steps.row, STEP);
-        auto of_column = [&](const float* values, int e) {
-          const float2 pair = *reinterpret_cast<const float2*>(values + e / 4 * 8 + slab_first_column());
-          return e % 2 ? pair.y : pair.x;
-        };
+        const bool solid = OWNS_KEYS ? from_first_lane(own_row >= notes.solid.begin & own_row + 64 <= notes.solid.end)
+                                     : work.span.is_solid(steps.row, STEP);
+        u32 row_bits[2];
+        if constexpr (DROPOUT)
+          UNROLL for (int half = 0; half < 2; ++half)
+            row_bits[half] = OWNS_KEYS ? notes.bits.of_key(lane_row + 8 * half) : notes.bits.of_query(lane_row + 8 * half);
 
         wgmma::finish<WITH_DS>(scores);
         bias.to_logits(shared.bias, shared.bias_rings, head, scores, place, cap_slopes);
         if (!solid) head.hide(scores, place);
         UNROLL for (int e = 0; e < scores.SIZE; ++e)
-          scores.at[e] = weight_of(p, scores.at[e], OWNS_KEYS ? of_column(states.shift, e) : own_states[scores.half_of(e)].shift);
+          scores.at[e] = weight_of(p, scores.at[e], OWNS_KEYS ? of_column(notes.shift, e) : own_states[scores.half_of(e)].shift);
 
-        if constexpr (WITH_DS) {
-          wgmma::finish<0>(dweights);
-          if constexpr (!WITH_P) value_tiles.release();
-        }
+        if constexpr (WITH_DS) wgmma::finish<0>(dweights);
+        if constexpr (!WITH_P) value_tiles.release();
         if (steps.last()) own_tiles.release();
-        if constexpr (WITH_DS) {
-          UNROLL for (int e = 0; e < scores.SIZE; ++e) {
-            const float delta = OWNS_KEYS ? of_column(states.delta, e) : own_states[scores.half_of(e)].delta;
-            const bool kept = head.kept(place.query(e), place.key(e));
-            const float excess = !DROPOUT ? dweights.at[e] - delta : kept ? fmaf(dweights.at[e], p.keep_scale, -delta) : -delta;
-            dweights.at[e] = scores.at[e] * (SOFTCAP ? excess * cap_slopes.at[e] : excess);
-            if (!kept) scores.at[e] = 0;
+        UNROLL for (int e = 0; e < scores.SIZE; ++e) {
+          const int half = scores.half_of(e);
+          const float weight = scores.at[e], delta = OWNS_KEYS ? of_column(notes.delta, e) : own_states[half].delta;
+          if constexpr (DROPOUT) scores.at[e] = row_bits[half] * of_column(notes.column_bits, e) >= p.drop_below ? weight : 0;
+          if constexpr (WITH_DS) {
+            const float dlogit = DROPOUT ? fmaf(scores.at[e], dweights.at[e], -weight * delta) : weight * (dweights.at[e] - delta);
+            dweights.at[e] = SOFTCAP ? dlogit * cap_slopes.at[e] : dlogit;
           }
-          dscores = to_half<Element>(dweights);
-        } else {
-          head.drop(scores, place);
         }
+        if constexpr (WITH_DS) dscores = to_half<Element>(dweights);
         if constexpr (WITH_P) weights = to_half<Element>(scores);
       };
 
@@ -225,7 +243,7 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
       rows.store(sums, gradient.strides[2], columns);
     };
     if constexpr (WITH_P) store(p.dv, p_sums, p.value_dim, p.keep_scale);
-    if constexpr (WITH_DS) store(OWNS_KEYS ? p.dk : p.dq, ds_sums, p.head_dim, p.scale);
+    if constexpr (WITH_DS) store(OWNS_KEYS ? p.dk : p.dq, ds_sums, p.head_dim, p.scale * p.keep_scale);
   });
 }
 
@@ -241,7 +259,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention_backward(
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     UNROLL for (auto& ring : shared.own_ring) ring.init(1 + WITH_DS, 4);
-    shared.score_ring.init(OWNS_KEYS ? 1 + 32 : 1, CONSUMER_WARPS);
+    shared.score_ring.init(HAS_NOTES ? 1 + 32 : 1, CONSUMER_WARPS);
     shared.value_ring.init(1, CONSUMER_WARPS);
     shared.bias_rings.init();
     shared.queue.init();

@@ -36,7 +36,7 @@ INLINE void fetch_queries(const Params& p, const TensorMap& map, const TensorMap
   shared.queue.for_each(p, [&](const Work& work) {
     if (work.idle()) return;
     auto rows = [&](int consumer) { return query_rows(p, map, work.sequence, work.head, work.first + 64 * consumer); };
-    if constexpr (OWN_STAGES == 1 && !OWN_IN_REGISTERS) UNROLL for (int c = 0; c < CONSUMERS; ++c) rows(c).template prefetch<QueryTile>();
+    if constexpr (OWN_STAGES == 1) UNROLL for (int c = 0; c < CONSUMERS; ++c) rows(c).template prefetch<QueryTile>();
     UNROLL for (int c = 0; c < CONSUMERS; ++c) Writer<QueryTile, OWN_STAGES>{shared.q_ring[c], shared.q[c], next}.fill(rows(c));
     next.advance();
     if constexpr (STAGED_BIAS)
@@ -51,57 +51,63 @@ template <class Writer> INLINE void fetch_keys(const Params& p, const TensorMap&
   });
 }
 
+// With split keys each run's results go here, dense, for a later kernel to merge. Otherwise `outs` is null.
+struct Parts {
+  Element* outs;
+  float* lses;
+  i64 rows;  // of one run
+};
+
 // Writes the lse of a lane's rows, the upper of which is query i, and says where their output goes.
-INLINE ResultRows finish_rows(const Head& head, const OnlineSoftmax& softmax, int i) {
+INLINE ResultRows finish_rows(const Head& head, const OnlineSoftmax& softmax, int i, const Parts& parts, int split) {
   const Params& p = head.p;
-  ResultRows rows{head.sequence.query_row(p.out, head.index, i), head.sequence.q_rows - i};
+  const i64 row = split * parts.rows + head.sequence.row_index(p, head.index, i);
+  float* const lse = parts.outs ? parts.lses : p.lse;
+  ResultRows rows{parts.outs ? parts.outs + row * p.value_dim : head.sequence.query_row(p.out, head.index, i), head.sequence.q_rows - i};
   UNROLL for (int half = 0; half < 2; ++half) {
     const RowEnd end = softmax.finish(head, half, i + 8 * half);
     rows.factor[half] = end.factor;
-    if (p.lse && lane_index() % 4 == 0 && 8 * half < rows.rows_left) p.lse[head.sequence.row_index(p, head.index, i + 8 * half)] = end.lse;
+    if (lse && lane_index() % 4 == 0 && 8 * half < rows.rows_left) lse[row + 8 * half] = end.lse;
   }
   return rows;
 }
 
-INLINE void attend(const Params& p, Shared& shared, int consumer) {
+INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int consumer) {
   Reader<QueryTile, OWN_STAGES> queries{shared.q_ring[consumer], shared.q[consumer]};
   Reader<KeyTile, STAGES> keys{shared.k_ring, shared.k};
   Reader<ValueTile, VALUE_STAGES> values{shared.v_ring, shared.v};
   BiasReader bias{consumer};
-  const Turns<TAKE_TURNS ? CONSUMERS : 1> turns(consumer);
+  const Turns<CONSUMERS> turns(consumer);
   const int warp_row = threadIdx.x / 32 % 4 * 16;
 
   Slab<VALUE_DIM> out;
   HalfSlab<STEP> weights;  // of the previous step, not yet in `out`
   ResultRows previous_rows;
   bool started = false;
-  auto store = [&](const ResultRows& rows) { rows.store(out, p.out.strides[2], p.value_dim); };
+  auto store = [&](const ResultRows& rows, const Slab<VALUE_DIM>& sums) {
+    rows.store(sums, parts.outs ? p.value_dim : p.out.strides[2], p.value_dim);
+  };
 
   shared.queue.for_each(p, [&](const Work& work) {
     const Head head = Head::of(p, work.sequence, work.head);
     const int slab_row = work.first + 64 * consumer + warp_row;
     OnlineSoftmax softmax;
-    if (work.idle()) {
-      finish_rows(head, softmax, slab_row + slab_first_row()).store(Slab<VALUE_DIM>{}, p.out.strides[2], p.value_dim);
-      return;
-    }
+    auto finish = [&] { return finish_rows(head, softmax, slab_row + slab_first_row(), parts, work.split); };
+    if (work.idle()) return store(finish(), {});
 
     const QueryTile& q_tile = queries.take();
-    HalfSlab<HEAD_DIM> q_slab;
-    if constexpr (OWN_IN_REGISTERS) q_slab = q_tile.slab<HEAD_DIM>(warp_row);
 
     auto step = [&](int key, auto has_previous) {
       Slab<STEP> scores, cap_slopes;
       const KeyTile& k_tile = keys.take();
       turns.wait();
-      if constexpr (OWN_IN_REGISTERS) wgmma::start_times_transposed<Element, HEAD_DIM>(scores, q_slab, k_tile);
-      else wgmma::start_times_transposed<Element, HEAD_DIM>(scores, q_tile, k_tile);
+      wgmma::start_times_transposed<Element, HEAD_DIM>(scores, q_tile, k_tile);
       if constexpr (has_previous.value) wgmma::start_adding<Element>(out, weights, values.take());
       turns.pass();
 
       wgmma::finish<has_previous.value>(scores);
       keys.release();
-      if (OWN_IN_REGISTERS ? key == work.span.begin : key + STEP >= work.span.end) queries.release();
+      if (key + STEP >= work.span.end) queries.release();
       const auto place = QueriesByKeys::of(slab_row, key);
       bias.to_logits(shared.bias, shared.bias_rings, head, scores, place, cap_slopes);
       if (!work.span.is_solid(key, STEP)) head.hide(scores, place);
@@ -115,7 +121,7 @@ INLINE void attend(const Params& p, Shared& shared, int consumer) {
       }
       weights = to_half<Element>(scores);
       if (key == work.span.begin) {
-        if constexpr (has_previous.value) store(previous_rows);
+        if constexpr (has_previous.value) store(previous_rows, out);
         out.fill(0);
       } else if (grew) {
         out.scale_rows(shrink);
@@ -126,18 +132,19 @@ INLINE void attend(const Params& p, Shared& shared, int consumer) {
     if (!started) step(key, Constant<false>()), key += STEP;
     started = true;
     NO_UNROLL for (; key < work.span.end; key += STEP) step(key, Constant<true>());
-    previous_rows = finish_rows(head, softmax, slab_row + slab_first_row());
+    previous_rows = finish();
   });
 
   if (!started) return;
   wgmma::start_adding<Element>(out, weights, values.take());
   wgmma::finish<0>(out);
-  store(previous_rows);
+  store(previous_rows, out);
 }
 
 KERNEL __launch_bounds__(THREADS, 1) attention_forward(
     const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ TensorMap q_map,
-    const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap bias_map) {
+    const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap bias_map,
+    const __grid_constant__ Parts parts) {
   extern __shared__ Shared shared_memory[];
   Shared& shared = shared_memory[0];
   const int warp = warp_index();
@@ -152,6 +159,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention_forward(
   if (threadIdx.x == 32) prefetch_map(q_map), prefetch_map(k_map), prefetch_map(v_map);
   __syncthreads();
   wait_for_earlier_grid();
+  let_next_grid_start();
 
   if (warp < 4) {
     if constexpr (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
@@ -161,6 +169,6 @@ KERNEL __launch_bounds__(THREADS, 1) attention_forward(
     else fetch_keys(p, v_map, shared.queue, Writer<ValueTile, VALUE_STAGES>{shared.v_ring, shared.v});
   } else {
     if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
-    attend(p, shared, warp / 4 - 1);
+    attend(p, parts, shared, warp / 4 - 1);
   }
 }

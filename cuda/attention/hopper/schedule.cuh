@@ -14,6 +14,7 @@ struct Schedule {
   int heads;       // of the whole batch, or of all packed sequences together
   int tiles;       // of each of them
   int tail_heads;  // the last heads, whose tiles go out together, longest first
+  int splits;      // where tiles are too few for the SMs, each one's keys are divided into this many runs
   int counter;     // which of `counters` is this kernel's
   u32* counters;   // zeros, from which tickets are drawn where tiles differ in length; if null they are dealt in turn
 };
@@ -22,6 +23,7 @@ struct Work {
   Sequence sequence;
   int head;      // a KV head if OWNS_KEYS; negative when nothing is left
   int first, end;  // own rows
+  int split;
   KeySpan span;  // the other side's rows: keys, or (begin and end alone) queries
 
   INLINE bool idle() const { return span.end <= span.begin; }
@@ -42,7 +44,7 @@ INLINE Range queries_for(const Params& p, const Sequence& sequence, int kv_head,
 
 // Tickets go head by head, so that few heads are in L2 at a time and long and short tiles run side by side. Only at the
 // end does the order decide how evenly the blocks finish.
-INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket) {
+INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket, int split) {
   const u32 early_heads = schedule.heads - schedule.tail_heads, early = early_heads * schedule.tiles;
   const u32 head = ticket < early ? ticket / schedule.tiles : early_heads + (ticket - early) % schedule.tail_heads;
   const u32 rank = ticket < early ? ticket % schedule.tiles : (ticket - early) / schedule.tail_heads;
@@ -64,6 +66,12 @@ INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket) {
     work.span = Head{p, work.sequence, work.head}.keys_for(work.first, work.end - work.first);
   }
   if (!work.idle()) work.span.begin &= ~7;  // a tile of the bias must start on a 16-byte boundary
+  work.split = split;
+  if (!OWNS_KEYS && schedule.splits > 1 && !work.idle()) {
+    const int run = ceil_div(work.span.end - work.span.begin, schedule.splits * STEP) * STEP;
+    work.span.begin += split * run;
+    work.span.end = min(work.span.end, work.span.begin + run);
+  }
   return work;
 }
 
@@ -83,14 +91,14 @@ struct WorkQueue {
 
   INLINE void run_scheduler(const Params& p, const Schedule& schedule) {
     Writer<Work, 1> writer{ring, slots};
-    const u32 count = schedule.heads * schedule.tiles;
+    const u32 count = schedule.heads * schedule.tiles * schedule.splits;
     bool more = true;
     for (u32 round = 0; more; ++round)
       writer.fill([&](Work& slot, Barrier& full) {
         u32 ticket = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
         if (round > 0 && schedule.counters) ticket = gridDim.x + from_first_lane(lane_index() == 0 ? atomicAdd(schedule.counters + schedule.counter, 1) : 0);
         more = ticket < count;
-        const Work work = more ? work_of(p, schedule, ticket) : Work{.head = -1};
+        const Work work = more ? work_of(p, schedule, ticket / schedule.splits, ticket % schedule.splits) : Work{.head = -1};
         if (elected()) slot = work, full.arrive();
       });
   }

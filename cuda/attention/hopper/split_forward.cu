@@ -7,7 +7,8 @@
 #include "attention/results.cuh"
 #include "core/wgmma.cuh"
 
-constexpr int STEP = SPLIT_TOKENS, HEAD_COLUMNS = part_columns(HEAD_DIM), VALUE_COLUMNS = part_columns(VALUE_DIM);
+static_assert(STEP == SPLIT_TOKENS);
+constexpr int HEAD_COLUMNS = part_columns(HEAD_DIM), VALUE_COLUMNS = part_columns(VALUE_DIM);
 using QueryTile = Panels<64, 2 * HEAD_COLUMNS>;
 using KeyTile = Panels<STEP, 2 * HEAD_COLUMNS>;
 using ValueTile = Panels<STEP, 2 * VALUE_COLUMNS>;

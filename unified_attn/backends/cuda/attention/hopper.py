@@ -11,6 +11,7 @@ from ..device import Device
 from .bias_gradient import add_bias_gradient
 from .hopper_schedule import Schedule, rows_map, schedules_for
 from .hopper_tiles import FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
+from .parts import Parts, add_merge, reserve_parts
 from .passes import add_delta, add_mask_spans, ceil_div
 from .pipeline import Pipeline
 
@@ -23,18 +24,21 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
 def build(pipeline: Pipeline) -> Launch:
     problem = pipeline.problem
     kernels = [(role, tiling_for(problem, role, pipeline.gpu.device)) for role in roles(problem)]
-    schedules = schedules_for(pipeline, [(role.owns_keys, 64 * tiling.consumers) for role, tiling in kernels])
+    splits = kernels[0][1].splits
+    schedules = schedules_for(pipeline, [(role.owns_keys, 64 * tiling.consumers) for role, tiling in kernels], splits)
+    parts = reserve_parts(pipeline, splits)
     add_mask_spans(pipeline)
     if problem.backward:
         add_delta(pipeline)
     for (role, tiling), schedule in zip(kernels, schedules, strict=True):
-        _add_kernel(pipeline, role, tiling, schedule)
+        _add_kernel(pipeline, role, tiling, schedule, parts)
+    add_merge(pipeline, parts, splits)
     add_bias_gradient(pipeline)
     shapes = ", ".join(f"{role.name} {64 * tiling.consumers}x{tiling.step}" for role, tiling in kernels)
-    return pipeline.launch(f"hopper {shapes}")
+    return pipeline.launch(f"hopper {shapes}" + (f", keys split in {splits}" if splits > 1 else ""))
 
 
-def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedule) -> None:
+def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedule, parts: Parts) -> None:
     problem, device, step = pipeline.problem, pipeline.gpu.device, tiling.step
     nbytes = shared_bytes(problem, role, tiling)
 
@@ -64,7 +68,8 @@ def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedu
         WITH_P=role.with_p,
         FIRST=role == roles(problem)[0],
         SHARED_BYTES=nbytes,
-        **{name.upper(): value for name, value in asdict(tiling).items()},
+        **{name.upper(): value for name, value in asdict(tiling).items() if name != "splits"},
     )
-    blocks = min(schedule.heads * schedule.tiles, device.sms)
-    pipeline.kernel(module, f"attention_{direction}", blocks, tiling.threads, (schedule, *maps), nbytes, early=True)
+    blocks = min(schedule.heads * schedule.tiles * schedule.splits, device.sms)
+    arguments = (schedule, *maps) if problem.backward else (schedule, *maps, parts)
+    pipeline.kernel(module, f"attention_{direction}", blocks, tiling.threads, arguments, nbytes, early=True)

@@ -16,7 +16,7 @@ _TAIL_TILES_PER_SM = 3
 
 class Schedule(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int32) for name in ("heads", "tiles", "tail_heads", "counter")),
+        *((name, ctypes.c_int32) for name in ("heads", "tiles", "tail_heads", "splits", "counter")),
         ("counters", ctypes.c_uint64),
     )
 
@@ -25,7 +25,7 @@ def _is_ragged(problem: AttentionProblem) -> bool:
     return problem.packed or bool(problem.operands.q_lengths or problem.operands.kv_lengths)
 
 
-def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]]) -> list[Schedule]:
+def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], splits: int = 1) -> list[Schedule]:
     """One for each kernel of a call, given whether it owns keys and the rows in its tile."""
     problem, sms = pipeline.problem, pipeline.gpu.device.sms
     uneven = _is_ragged(problem) or problem.window != (None, None) or problem.operands.mask is not None
@@ -36,7 +36,7 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]]) -> li
         if not problem.packed:
             heads, tiles = heads * problem.batch, tiles // problem.batch
         tail_heads = min(ceil_div(_TAIL_TILES_PER_SM * sms, tiles), heads) if uneven else 0
-        schedules.append(Schedule(heads, tiles, tail_heads, counter))
+        schedules.append(Schedule(heads, tiles, tail_heads, splits, counter))
     if uneven and any(schedule.heads * schedule.tiles > 2 * sms for schedule in schedules):
         counters = ctypes.c_uint64()
         pipeline.scratch((len(kernels),), "int32", counters, "value", cleared=True)

@@ -7,6 +7,8 @@ from ....problems import AttentionProblem
 from ..device import Device
 from .passes import ceil_div
 
+_MOST_SPLITS = 32  # the merge reads a row's parts one after another
+
 
 @dataclass(frozen=True)
 class Role:
@@ -32,8 +34,8 @@ class Tiling:
     own_stages: int = 1
     stages: int = 2
     value_stages: int = 2
-    own_in_registers: bool = False  # forward: Q is read from shared memory once
     take_turns: bool = True
+    splits: int = 1  # forward: runs of keys that different blocks take
 
     @property
     def threads(self) -> int:
@@ -61,14 +63,14 @@ def _panel_bytes(rows: int, columns: int) -> int:
 
 
 def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
-    """The size of the kernel's `Shared`, which it asserts."""
+    """Room for the kernel's `Shared`, as it asserts."""
     own = _panel_bytes(64, problem.head_dim) + (_panel_bytes(64, problem.value_dim) if role.with_ds else 0)
     tiles = tiling.consumers * tiling.own_stages * own + tiling.stages * _panel_bytes(tiling.step, problem.head_dim)
     tiles += tiling.value_stages * _panel_bytes(tiling.step, problem.value_dim)
     if stages_bias(problem):
         tiles += tiling.consumers * (_panel_bytes(tiling.step, 64) if role.owns_keys else _panel_bytes(64, tiling.step))
-    row_states = tiling.stages * (8 * tiling.step + 8) if role.owns_keys else 0
-    return tiles + ceil_div(row_states + 512, 1024) * 1024  # barriers and the work queue take less than 512
+    notes = tiling.stages * 4 * tiling.step * (2 * role.owns_keys + bool(problem.backward and problem.dropout))
+    return tiles + ceil_div(notes + 512, 1024) * 1024  # barriers and the like take less than 512
 
 
 def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bool:
@@ -78,32 +80,48 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
     per_score = 2 + bool(problem.softcap) if role.with_ds else 1.5
     if operands.bias:
         per_score += 0.25 if stages_bias(problem) else 0.5
-    rest = 28 + 8 * sum(map(bool, (problem.dropout, operands.mask, operands.alibi_slopes)))
-    own = problem.head_dim // 4 if tiling.own_in_registers else 0
-    return sums + per_score * tiling.step / 2 + own + rest <= (160 if tiling.consumers == 3 else 232)
+    rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
+    return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
 
 
-def _narrow_forward(problem: AttentionProblem, device: Device) -> Tiling:
-    """Up to head dim 64 the softmax takes as long as the products, and a third consumer hides it a fifth better.
-    That is lost if its taller tiles leave rows or SMs idle."""
-
-    def time(consumers: int, speed: float) -> float:
-        tiles = problem.heads * ceil_div(problem.q_len, 64 * consumers) * (1 if problem.packed else problem.batch)
-        return ceil_div(tiles, device.sms) * consumers / speed
-
-    three = Tiling(3, 128, own_stages=2)
-    if time(3, 1.2) < time(2, 1) and _fits_registers(problem, FORWARD, three):
-        return three
-    return Tiling(2, 128, own_in_registers=True)
+def _tiles(problem: AttentionProblem, role: Role, consumers: int) -> int:
+    heads, tokens = (problem.kv_heads, problem.kv_len) if role.owns_keys else (problem.heads, problem.q_len)
+    return heads * ceil_div(tokens, 64 * consumers) * (1 if problem.packed else problem.batch)
 
 
-def _tuned(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
+def _forward_microseconds(problem: AttentionProblem, tiling: Tiling, device: Device) -> float:
+    """A rough estimate, from an H100's speeds. Up to head dim 64 the softmax takes as long as the products, and a
+    third consumer hides it a fifth better."""
+    columns = max(problem.head_dim + problem.value_dim, 128)
+    flops_per_microsecond = 5.4e6 if columns > 128 else 4.3e6 if tiling.consumers == 3 else 3.6e6  # of one SM
+    left, right = problem.window
+    keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + 128)
+    steps = ceil_div(keys, tiling.step * tiling.splits)
+    waves = ceil_div(_tiles(problem, FORWARD, tiling.consumers) * tiling.splits, device.sms)
+    merge = 3 + tiling.splits / 8 if tiling.splits > 1 else 0
+    return waves * steps * 2 * 64 * tiling.consumers * tiling.step * columns / flops_per_microsecond + merge
+
+
+def _forward(problem: AttentionProblem, device: Device) -> Tiling:
+    """Steps are as long as shared memory allows, up to 128: beyond that causal tiles waste what the others gain."""
     dim = max(problem.head_dim, problem.value_dim)
-    if role == FORWARD:
-        if dim <= 64:
-            return _narrow_forward(problem, device)
-        return Tiling(2, 128, own_in_registers=True) if dim <= 128 else Tiling(2, 96 if dim <= 192 else 80)
+    candidates = [Tiling(2, 128, own_stages=2) if dim <= 128 else Tiling(2, 96 if dim <= 192 else 80)]
+    if dim <= 64 and _fits_registers(problem, FORWARD, three := Tiling(3, 128, own_stages=2)):
+        candidates.append(three)
+    if not (problem.packed or problem.operands.sinks):  # each run would count the sink
+        for tiling in candidates[:]:
+            most = min(device.sms // _tiles(problem, FORWARD, tiling.consumers), _MOST_SPLITS)
+            candidates += [replace(tiling, splits=splits) for splits in range(2, most + 1)]
+    return min(candidates, key=lambda tiling: _forward_microseconds(problem, tiling, device))
+
+
+def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
+    """The longest step whose scores and their gradients fit in registers beside the sums."""
+    dim = max(problem.head_dim, problem.value_dim)
     if dim <= 64:
+        free_sms = device.sms - _tiles(problem, DK_DV, 2)
+        if role == DQ and _tiles(problem, DQ, 3) <= free_sms < _tiles(problem, DQ, 2):
+            return Tiling(3, 96, stages=3, value_stages=3)  # so that all blocks of both kernels run at once
         return Tiling(2, 128, own_stages=2, stages=3, value_stages=3, take_turns=False)
     if role == DK_DV:
         return Tiling(2, 64, own_stages=2, stages=3, value_stages=3)
@@ -117,7 +135,7 @@ def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
     for step in range(tiling.step, 0, -16):
         tiling = replace(tiling, step=step)
         single = replace(tiling, own_stages=1)
-        lean = replace(single, stages=2, value_stages=2, own_in_registers=False)
+        lean = replace(single, stages=2, value_stages=2)
         yield from (tiling, single, lean, replace(lean, value_stages=1))
 
 
@@ -138,6 +156,6 @@ def can_build(problem: AttentionProblem) -> bool:
 def tiling_for(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     return _requested(problem) or next(
         tiling
-        for tiling in _ever_smaller(_tuned(problem, role, device))
+        for tiling in _ever_smaller(_forward(problem, device) if role == FORWARD else _backward(problem, role, device))
         if shared_bytes(problem, role, tiling) <= device.shared_bytes and _fits_registers(problem, role, tiling)
     )

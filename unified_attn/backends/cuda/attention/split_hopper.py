@@ -40,6 +40,7 @@ def build(pipeline: Pipeline) -> Launch:
         VALUE_DIM=problem.value_dim,
         CONSUMERS=consumers,
         STAGES=stages,
+        STEP=SPLIT_TOKENS,
         OWNS_KEYS=False,
         SHARED_BYTES=shared_bytes,
     )
