@@ -1,6 +1,7 @@
 """NVRTC: from a source file and a block of constants to a cubin. It needs no GPU."""
 
 import hashlib
+import re
 from typing import Any, NamedTuple
 
 from ...sources import KERNELS
@@ -79,14 +80,15 @@ def version() -> tuple[int, int]:
     return _checked(nvrtc.nvrtcVersion())
 
 
-def _sources_digest() -> str:
-    """Taken anew each time, as NVRTC reads the files: an upgrade may replace them under a running process."""
-    digest = hashlib.sha256()
-    for file in sorted(SOURCES.rglob("*.cu*")):
-        digest.update(f"\0{file.relative_to(SOURCES).as_posix()}\0".encode() + file.read_bytes())
-    return digest.hexdigest()
+def _included(text: str, found: dict[str, str]) -> dict[str, str]:
+    """Read anew each time, as NVRTC reads them: an upgrade may replace the files under a running process."""
+    for name in re.findall(r'#include "(.+)"', text):
+        if name not in found:
+            found[name] = (SOURCES / name).read_text("utf-8")
+            _included(found[name], found)
+    return found
 
 
 def fingerprint(text: str, target: int) -> str:
     """Changes with anything that could change the cubin."""
-    return hashlib.sha256(repr((text, _options(target), version(), _sources_digest())).encode()).hexdigest()
+    return hashlib.sha256(repr((text, _options(target), version(), _included(text, {}))).encode()).hexdigest()
