@@ -9,7 +9,6 @@ from .params import Strided
 from .passes import ceil_div, token_tiles
 from .pipeline import Pipeline
 
-
 # The tiles of the last heads go out longest first. Three for each SM are enough for the short ones to fill the gaps.
 _TAIL_TILES_PER_SM = 3
 
