@@ -163,13 +163,16 @@ def test_checkpointing_with_dropout():
 
 
 @pytest.mark.parametrize("part", ["model", "layers"])
-def test_compiled(part):
+def test_compiled(part, monkeypatch):
     ours, eager = small("gemma2")
     torch.compiler.reset()
     for module in [ours] if part == "model" else ours.model.layers:
         module.compile(fullgraph=True, backend="aot_eager")
     inputs = {"input_ids": TOKENS, "attention_mask": RIGHT, "use_cache": False}
-    assert_close(*(outputs_and_gradients(model, RIGHT, **inputs) for model in (ours, eager)), 5e-5)
+    expected = outputs_and_gradients(eager, RIGHT, **inputs)
+    if part == "layers":
+        monkeypatch.setattr(transformers.masking_utils, "sdpa_mask", lambda **_: pytest.fail("a mask was built"))
+    assert_close(outputs_and_gradients(ours, RIGHT, **inputs), expected, 5e-5)
 
 
 def test_what_cannot_be_honoured_is_named():
