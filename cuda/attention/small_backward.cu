@@ -34,9 +34,9 @@ struct Stage {
 
   INLINE void fetch(const Params& p, const Sequence& sequence, Step step) {
     const int rows = sequence.q_len - step.first, thread = Warps::thread();
-    q.fetch<THREADS, READ_ONCE>(sequence.query_row(p.q, step.head, step.first), p.q.strides[2], rows, p.head_dim, thread);
-    dout.fetch<THREADS, READ_ONCE>(sequence.query_row(p.dout, step.head, step.first), p.dout.strides[2], rows, p.value_dim, thread);
-    out.fetch<THREADS, READ_ONCE>(sequence.query_row(p.out, step.head, step.first), p.out.strides[2], rows, p.value_dim, thread);
+    q.fetch<THREADS>(sequence.query_row(p.q, step.head, step.first), p.q.strides[2], rows, p.head_dim, thread);
+    dout.fetch<THREADS>(sequence.query_row(p.dout, step.head, step.first), p.dout.strides[2], rows, p.value_dim, thread);
+    out.fetch<THREADS>(sequence.query_row(p.out, step.head, step.first), p.out.strides[2], rows, p.value_dim, thread);
     if (thread < QUERIES) {
       const i64 row = sequence.row_index(p, step.head, step.first + thread);
       copy_async<4>(shared_address(shift + thread), p.lse + row, thread < rows);
@@ -97,8 +97,8 @@ KERNEL __launch_bounds__(TEAMS * THREADS, BLOCKS) small_backward(const __grid_co
 
   Shared& shared = Warps::shared<Shared>();
   const int keys = sequence.kv_len - first_key;
-  shared.k.fetch<THREADS, READ_ONCE>(sequence.key_row(p.k, kv_head, first_key), p.k.strides[2], keys, p.head_dim, Warps::thread());
-  shared.v.fetch<THREADS, READ_ONCE>(sequence.key_row(p.v, kv_head, first_key), p.v.strides[2], keys, p.value_dim, Warps::thread());
+  shared.k.fetch<THREADS>(sequence.key_row(p.k, kv_head, first_key), p.k.strides[2], keys, p.head_dim, Warps::thread());
+  shared.v.fetch<THREADS>(sequence.key_row(p.v, kv_head, first_key), p.v.strides[2], keys, p.value_dim, Warps::thread());
   Step step{kv_head * p.group, 0}, ahead = step;
   auto fetch_ahead = [&](Stage& stage) {
     if (ahead.head < end_head) stage.fetch(p, sequence, ahead);

@@ -159,10 +159,10 @@ KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS) small_forward(const __g
   Shared& shared = Warps::shared<Shared>();
   auto fetch = [&](Stage& stage, int j) {
     const Element *k = sequence.key_row(p.k, rows.kv_head, j), *v = sequence.key_row(p.v, rows.kv_head, j);
-    stage.tile.k.fetch<Warps::THREADS, READ_ONCE>(k, p.k.strides[2], keys.end - j, p.head_dim, Warps::thread());
-    stage.tile.v.fetch<Warps::THREADS, READ_ONCE>(v, p.v.strides[2], keys.end - j, p.value_dim, Warps::thread());
+    stage.tile.k.fetch<Warps::THREADS>(k, p.k.strides[2], keys.end - j, p.head_dim, Warps::thread());
+    stage.tile.v.fetch<Warps::THREADS>(v, p.v.strides[2], keys.end - j, p.value_dim, Warps::thread());
   };
-  shared.q.fetch<Warps::THREADS, READ_ONCE && !SPLIT>([&](int row) { return sequence.query_row(p.q, rows.head(row), rows.query(row)); },
+  shared.q.fetch<Warps::THREADS>([&](int row) { return sequence.query_row(p.q, rows.head(row), rows.query(row)); },
                                  sequence.q_len * GROUP - rows.first, p.head_dim, Warps::thread());
   NO_UNROLL for (int n = 0; n < STAGES; ++n) {
     if (keys.begin + n * KEYS < keys.end) fetch(shared.stages[n], keys.begin + n * KEYS);

@@ -55,14 +55,6 @@ template <class T, int N> INLINE Piece narrowed_piece(const Slab<N>& slab, int c
   else return {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
 }
 
-// `copy_async` for what is read only once. L2 gives it up first, and so keeps what other kernels have left there.
-INLINE void stream_async(u32 to, const void* from, bool real) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, skip, %3; }"
-               ::"r"(to), "l"(from), "r"(u32(real)), "l"(policy) : "memory");
-}
-
 // ROWS x COLUMNS elements in shared memory, both multiples of 16.
 template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
   using Tile = SharedTile<ROWS, COLUMNS * sizeof(T) / 2>;
@@ -93,19 +85,16 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
   }
 
   // THREADS threads start to copy `rows` x `columns` elements from `row_at(row)`. The rest becomes zeros.
-  template <int THREADS, bool ONCE = false, class RowAt> INLINE void fetch(RowAt row_at, int rows, int columns, int thread) {
+  template <int THREADS, class RowAt> INLINE void fetch(RowAt row_at, int rows, int columns, int thread) {
     Tile::template share_out<THREADS>(thread, [&](int row, int n) {
-      const u32 to = shared_address(tile.vectors + Tile::index(row, n));
-      const bool real = row < rows && WIDTH * n < columns;
-      if constexpr (ONCE) stream_async(to, row_at(row) + WIDTH * n, real);
-      else copy_async(to, row_at(row) + WIDTH * n, real);
+      copy_async(shared_address(tile.vectors + Tile::index(row, n)), row_at(row) + WIDTH * n, row < rows && WIDTH * n < columns);
     });
   }
 
-  template <int THREADS, bool ONCE = false> INLINE void fetch(const T* from, i64 stride, int rows, int columns, int thread) {
+  template <int THREADS> INLINE void fetch(const T* from, i64 stride, int rows, int columns, int thread) {
     const int first = thread / Tile::PERMUTED;  // the thread's other rows are a known number of strides further on
     const T* own = from + first * stride;
-    fetch<THREADS, ONCE>([&](int row) { return own + (row - first) * stride; }, rows, columns, thread);
+    fetch<THREADS>([&](int row) { return own + (row - first) * stride; }, rows, columns, thread);
   }
 
   // Fills 16 rows from `row` on.

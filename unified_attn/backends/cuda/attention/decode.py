@@ -36,8 +36,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     least_keys = _LEAST_KEYS if decoding else 128
     runs = ceil_div(min(most_splits, ceil_div(small.reach(problem), least_keys)), small.RUN)
     in_runs = problem.batch * tiling.row_tiles(problem) * runs >= _BLOCKS_PER_SM * device.sms
-    read_once = tiling.row_tiles(problem) == problem.kv_heads
-    return tiling._replace(least_keys=least_keys, most_splits=most_splits, in_runs=in_runs, read_once=read_once)
+    return tiling._replace(least_keys=least_keys, most_splits=most_splits, in_runs=in_runs)
 
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:

@@ -67,7 +67,6 @@ class ForwardTiling(NamedTuple):
     least_keys: int | None = None  # of a split; None if the kernel never splits
     most_splits: int = 1
     in_runs: bool = False  # a team takes a whole run of splits, not one
-    read_once: bool = False
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         (head_dim, value_dim), rows = _dims(problem), 16 * self.row_warps
@@ -105,7 +104,6 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
         STAGES=tiling.stages,
         SPLIT=tiling.least_keys is not None,
         RUN=RUN,
-        READ_ONCE=tiling.read_once,
     )
     splits = _ForwardSplits(most=1, least_keys=tiling.least_keys or 1, per_team=RUN if tiling.in_runs else 1)
     if tiling.least_keys:
@@ -133,7 +131,6 @@ class BackwardTiling(NamedTuple):
     queries: int  # in a step
     stages: int
     registers: int = 0
-    read_once: bool = False
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         size = itemsize(problem.dtype)
@@ -162,7 +159,6 @@ def add_backward(pipeline: Pipeline, tiling: BackwardTiling) -> None:
         QUERIES=tiling.queries,
         STAGES=tiling.stages,
         SPLIT=splits.count > 1,
-        READ_ONCE=tiling.read_once,
     )
     grid = ceil_div(problem.batch * problem.kv_heads, teams), splits.count
     pipeline.kernel(module, "small_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
