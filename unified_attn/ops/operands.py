@@ -122,7 +122,7 @@ class Operands:
         bounds: tuple[int, int],
         check: Callable[[NDArray[Any]], None] | None = None,
     ) -> None:
-        """A dense array of `dtype`. Values on the host must be whole and within `bounds`; others are left to kernels."""
+        """A dense array of `dtype`. Values on the host must be whole and within `bounds`; kernels see to others."""
         library = self.library
         spec, on_host = self.numbers(name, shapes)
         if on_host:
