@@ -5,6 +5,7 @@ It replaces `mx.fast.metal_kernel`, `torch.mps.compile_shader` and the detection
 
 import contextlib
 import platform
+import shutil
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -38,6 +39,8 @@ def installed() -> Iterator[None]:
 def _replacements() -> Iterator[tuple[object, str, object]]:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise SkipTest("the Metal stand-in runs only on x86-64 Linux")
+    if not shutil.which("c++"):
+        raise SkipTest("the Metal stand-in needs a C++ compiler: apt install g++")
     from . import mlx_front
 
     yield mlx_front.mx.fast, "metal_kernel", mlx_front.metal_kernel
