@@ -31,6 +31,10 @@ struct Barrier {
 // Between initialising barriers and the __syncthreads after which the copy engine may use them.
 INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+// Orders a thread's own accesses to shared memory before later ones by the copy engine or wgmma. It is needed after
+// reads too: without it the release of a slot can overtake them.
+INLINE void fence_async_accesses() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // `full[s]` opens when the writers have filled slot s, `empty[s]` when every reading warp has released it.
 // The slots are apart from the barriers, as tiles want a 1024-byte boundary.
 template <int STAGES> struct Ring {

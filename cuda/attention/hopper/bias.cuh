@@ -47,6 +47,7 @@ struct BiasReader {
         const float2 pair = unpack<Element>(bias.at[e / 2]);
         return e % 2 ? pair.y : pair.x;
       });
+      fence_async_accesses();
       reader.release();
       next.advance();
     } else {

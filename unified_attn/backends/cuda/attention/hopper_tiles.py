@@ -7,6 +7,7 @@ from ....problems import AttentionProblem
 from ..device import Device
 from .passes import ceil_div
 
+_THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another
 
 
@@ -98,7 +99,7 @@ def _forward_microseconds(problem: AttentionProblem, tiling: Tiling, device: Dev
     keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + 128)
     steps = ceil_div(keys, tiling.step * tiling.splits)
     waves = ceil_div(_tiles(problem, FORWARD, tiling.consumers) * tiling.splits, device.sms)
-    merge = 3 + tiling.splits / 8 if tiling.splits > 1 else 0
+    merge = 7 + tiling.splits / 8 if tiling.splits > 1 else 0
     return waves * steps * 2 * 64 * tiling.consumers * tiling.step * columns / flops_per_microsecond + merge
 
 
@@ -119,10 +120,12 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     """The longest step whose scores and their gradients fit in registers beside the sums."""
     dim = max(problem.head_dim, problem.value_dim)
     if dim <= 64:
-        free_sms = device.sms - _tiles(problem, DK_DV, 2)
-        if role == DQ and _tiles(problem, DQ, 3) <= free_sms < _tiles(problem, DQ, 2):
-            return Tiling(3, 96, stages=3, value_stages=3)  # so that all blocks of both kernels run at once
-        return Tiling(2, 128, own_stages=2, stages=3, value_stages=3, take_turns=False)
+        if role == DQ and _fits_registers(problem, DQ, three := Tiling(3, 96, own_stages=2, stages=3, value_stages=3)):
+            tall, short = (_tiles(problem, DQ, consumers) for consumers in (3, 2))
+            all_at_once = tall <= device.sms - _tiles(problem, DK_DV, 2) < short  # beside the other kernel's blocks
+            if all_at_once or 3 * ceil_div(tall, device.sms) < 2 * ceil_div(short, device.sms) * _THIRD_CONSUMER_GAIN:
+                return three
+        return Tiling(2, 128, own_stages=2, stages=3, value_stages=3, take_turns=False)  # turns cost 1% here
     if role == DK_DV:
         return Tiling(2, 64, own_stages=2, stages=3, value_stages=3)
     if role == DV:
