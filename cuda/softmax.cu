@@ -48,7 +48,6 @@ struct Params {
   Strided<Element> x, dy, out;  // backward: x is the forward's result
   Summary* summaries;           // [rows, pieces] when SPLIT
   i64 rows, length, inner;
-  i64 rows_ahead;
   u32 pieces;
   int alignment;                // when RAGGED: packets of the result start at a multiple of this many elements
 };
@@ -120,12 +119,6 @@ class Share {
     return own;
   }
 
-  INLINE void prefetch(const Params& params) {
-    if (row + params.rows_ahead >= params.rows || member % 8) return;
-    UNROLL for (int i = 0; i < PREFETCH; ++i)
-      if (i * team < packets_ahead) asm volatile("prefetch.global.L2 [%0];" ::"l"(from_x.item(i) + params.rows_ahead * params.x.strides[0]));
-  }
-
   INLINE void store(Summary whole) {
     const Wide scale = whole.total == 0 ? 0 : 1 / whole.total;
     const auto result = [&](Wide x, Wide dy) { return BACKWARD ? x * (dy - whole.total) : fast_exp(x - whole.peak) * scale; };
@@ -185,9 +178,7 @@ KERNEL __launch_bounds__(MAX_THREADS) __cluster_dims__(CLUSTER, 1, 1) softmax_in
     Share share(params);
     of_blocks.open();
     share.load();
-    const Summary own = share.summarise();
-    if constexpr (PREFETCH > 0) share.prefetch(params);
-    of_blocks.complete(over_team(own));
+    of_blocks.complete(over_team(share.summarise()));
     share.store(merge_column(of_blocks.values, CLUSTER));
   }
 }

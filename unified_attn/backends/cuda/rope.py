@@ -18,7 +18,8 @@ from .packets import packet_width, strides_of
 if TYPE_CHECKING:
     from .driver import Gpu
 
-_THREADS = 128  # at up to 90 registers a thread, larger blocks leave part of an SM empty
+_THREADS = 128  # at about 50 registers a thread, larger blocks leave part of an SM empty
+# A thread's packets, one or two from each head, share their angles. 2 reach 0.78 of a copy, 4 reach 0.98, 8 no more.
 _PACKETS_IN_FLIGHT = 4
 _BASE_PAIRS = 128  # half of the 4 KB that a launch can carry. A wider rotation takes several launches
 

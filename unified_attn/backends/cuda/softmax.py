@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from .driver import Gpu
 
 _WARP = 32
-_PREFETCH, _ROWS_AHEAD = 0, 0
 _MAX_THREADS = 1024
 _MAX_CLUSTER = 8  # the most that every GPU with clusters grants
 _SMALL_BLOCK = 128  # for teams within a warp; 256 is no faster
@@ -29,7 +28,7 @@ class _Params(ctypes.Structure):
     _fields_ = (
         *((name, Strided) for name in ("x", "dy", "out")),
         ("summaries", c_uint64),
-        *((name, c_int64) for name in ("rows", "length", "inner", "rows_ahead")),
+        *((name, c_int64) for name in ("rows", "length", "inner")),
         ("pieces", c_uint32),
         ("alignment", c_int32),
     )
@@ -126,10 +125,9 @@ def prepare(problem: SoftmaxProblem, library: Library, gpu: "Gpu") -> Launch:
         TEAM=layout.team if layout.in_warp else 0,
         CLUSTER=1 if layout.split else layout.pieces,
         SPLIT=layout.split,
-        PREFETCH=_PREFETCH,
         STASH=stash_bytes > 0,
     )
-    params = _Params(rows=rows, length=length, inner=inner, pieces=layout.pieces, rows_ahead=_ROWS_AHEAD)
+    params = _Params(rows=rows, length=length, inner=inner, pieces=layout.pieces)
     # Whole cache lines for each warp, where the team has a thread for each element that this leaves over.
     params.alignment = _LINE_BYTES // itemsize(problem.dtype) if layout.team >= _LINE_BYTES else layout.width
     x, dy, out = params.x, params.dy, params.out
