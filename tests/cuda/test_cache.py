@@ -154,4 +154,6 @@ def test_the_fingerprint_changes_with_the_constants_the_gpu_and_the_compiler(nvr
     seen = [compiler.fingerprint(*call) for call in [(PROBE, 80), (PROBE, 86), (PROBE.replace("f16", "bf16"), 80)]]
     status, major, minor = nvrtc.nvrtcVersion()
     monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (status, major, minor + 1))
-    assert len({*seen, compiler.fingerprint(PROBE, 80)}) == 4
+    seen.append(compiler.fingerprint(PROBE, 80))
+    monkeypatch.setattr("os.path.getsize", lambda library: 1)  # a patch release
+    assert len({*seen, compiler.fingerprint(PROBE, 80)}) == 5

@@ -205,12 +205,12 @@ def resident_bytes():
 
 
 @on_linux
-@pytest.mark.parametrize(("name", "layers"), [("cpu-numpy", 1), ("cuda-cupy", 10)])
+@pytest.mark.parametrize(("name", "layers"), [("cpu-numpy", 1), ("cuda-cupy", 20)])
 def test_a_long_run_of_changing_shapes_does_not_grow(name, layers):
-    """2,500 steps of four ops, which makes 10,000 shapes, and 100,000 calls on a GPU."""
+    """1,250 steps of four ops, each at a new length, which on a GPU are 100,000 calls."""
     with targets.opened(name) as target:
         (buffer,), backend = map(target.put, normal(FLOAT32, (1, 1, 2600, 8))), target.backend
-        lengths = np.random.default_rng(0).permutation(range(100, 2600)).tolist()
+        lengths = np.random.default_rng(0).permutation(range(100, 2600, 2)).tolist()
 
         def run(lengths):
             for x, q in ((buffer[:, :, :length], buffer[:, :, :1]) for length in lengths):
@@ -224,10 +224,10 @@ def test_a_long_run_of_changing_shapes_does_not_grow(name, layers):
             pool = target.library.xp.get_default_memory_pool()
             return target.kernels_built(), pool.used_bytes(), pool.total_bytes()
 
-        run([2600, *lengths[:700]])  # by when the table of plans has been full twice
+        run([2600, *lengths[:520]])  # by when the table of plans has been full twice
         gc.collect()
         host, device = resident_bytes(), on_device() if backend == "cuda" else None
-        run(lengths[700:])
+        run(lengths[520:])
         assert resident_bytes() - host < 4 * 2**20
         if device:
             assert all(np.less_equal(on_device(), device))

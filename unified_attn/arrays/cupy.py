@@ -25,6 +25,8 @@ class CupyArrays(StridedLibrary):
         self.index = index
 
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
+        if cupy.cuda.runtime.getDevice() == self.index:
+            return op.execute(self, operands, options, backend)
         with cupy.cuda.Device(self.index):
             return op.execute(self, operands, options, backend)
 

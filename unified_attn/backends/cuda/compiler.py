@@ -1,6 +1,7 @@
 """NVRTC: from a source file and a block of constants to a cubin. It needs no GPU."""
 
 import hashlib
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -80,6 +81,13 @@ def version() -> tuple[int, int]:
     return _checked(nvrtc.nvrtcVersion())
 
 
+def _build() -> tuple[int, ...]:
+    """NVRTC does not tell its patch level, so the size of its library stands for that."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    return *version(), os.path.getsize(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
 def _included(text: str, found: dict[str, str]) -> dict[str, str]:
     """Read anew each time, as NVRTC reads them: an upgrade may replace the files under a running process."""
     for name in re.findall(r'#include "(.+)"', text):
@@ -91,4 +99,4 @@ def _included(text: str, found: dict[str, str]) -> dict[str, str]:
 
 def fingerprint(text: str, target: int) -> str:
     """Changes with anything that could change the cubin."""
-    return hashlib.sha256(repr((text, _options(target), version(), _included(text, {}))).encode()).hexdigest()
+    return hashlib.sha256(repr((text, _options(target), _build(), _included(text, {}))).encode()).hexdigest()
