@@ -55,7 +55,11 @@ def test_a_plan_refuses_another_library():
 
 def test_strides_are_free_and_a_positional_axis_is_kept():
     (x,) = normal(FLOAT32, (4, 4))
-    assert_array_equal(ua.plan(ua.softmax, x, 0)(x.T), ua.softmax(x.T, 0))
+    plan = ua.plan(ua.softmax, x, 0)
+    assert_array_equal(plan(x.T), ua.softmax(x.T, 0))
+    assert_array_equal(plan(x, 0), plan(x))
+    with pytest.raises(TypeError, match="takes 1 arrays, got 2"):
+        plan(x, 1)
 
 
 def test_numbers_and_lists_of_parts_are_arguments_too():

@@ -57,6 +57,8 @@ class Plan:
         return f"Plan({self._op.__name__}, {shown})"
 
     def __call__(self, *arrays: Any) -> Any:
+        if self._trailing and arrays and arrays[-1] is self._trailing[0]:
+            arrays = arrays[:-1]
         if len(arrays) != len(self._outlines):
             raise TypeError(f"the plan takes {len(self._outlines)} arrays, got {len(arrays)}")
         for position, (planned, x) in enumerate(zip(self._outlines, arrays, strict=True)):
