@@ -21,8 +21,18 @@ using ValueTile = Panels<STEP, VALUE_DIM>;
 struct OwnPair {
   OwnScoreTile score;
   OwnValueTile value;
+
+  INLINE void load(Barrier& full, const TileSource& a, const TileSource& b) { score.load(full, a), value.load(full, b); }
+  static INLINE void prefetch(const TileSource& a, const TileSource& b) { OwnScoreTile::prefetch(a), OwnValueTile::prefetch(b); }
 };
-struct OwnScoreAlone { OwnScoreTile score; };
+
+struct OwnScoreAlone {
+  OwnScoreTile score;
+
+  INLINE void load(Barrier& full, const TileSource& a, const TileSource&) { score.load(full, a); }
+  static INLINE void prefetch(const TileSource& a, const TileSource&) { OwnScoreTile::prefetch(a); }
+};
+
 using OwnTiles = Choose<WITH_DS, OwnPair, OwnScoreAlone>;
 
 // What the softmax left for one query. Past the sequence's end it makes every weight 0.
@@ -64,67 +74,29 @@ struct Shared {
   Ring<VALUE_STAGES> value_ring;
   BiasRings bias_rings;
   WorkQueue queue;
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-struct Maps { const TensorMap &own_score, &own_value, &score, &value, &bias; };
-
-// A tile of keys meets the queries of each head in its group; a tile of queries meets one head's keys.
-struct Steps {
-  const Work& work;
-  int head, row, left;
-
-  INLINE Steps(const Params& p, const Work& work)
-      : work(work), head(OWNS_KEYS ? work.head * p.group : work.head), row(work.span.begin),
-        left(from_first_lane(ceil_div(work.span.end - row, STEP) * (OWNS_KEYS ? p.group : 1))) {}
-
-  INLINE bool last() const { return left == 1; }
-  INLINE bool advance() {
-    row += STEP;
-    if (OWNS_KEYS && row >= work.span.end) row = work.span.begin, ++head;
-    return --left > 0;
-  }
-  INLINE TileSource source(const Params& p, const TensorMap& map) const {
-    return OWNS_KEYS ? query_rows(p, map, work.sequence, head, row) : key_rows(p, map, work.sequence, head / p.group, row);
+  INLINE void init() {
+    UNROLL for (auto& ring : own_ring) ring.init(1 + WITH_DS, 4);
+    score_ring.init(HAS_NOTES ? 1 + 32 : 1, CONSUMER_WARPS), value_ring.init(1, CONSUMER_WARPS), bias_rings.init();
   }
 };
 
-template <class Do> INLINE void for_each_step(const Params& p, const Work& work, Do body) {
-  if (work.idle()) return;
-  Steps steps(p, work);
-  NO_UNROLL do body(steps);
-  while (steps.advance());
-}
-
-INLINE void fetch_own(const Params& p, const Maps& maps, Shared& shared) {
+INLINE void fetch_own(const Params& p, const TensorMap& score_map, const TensorMap& value_map, const TensorMap& bias_map, Shared& shared) {
+  prefetch_map(score_map), prefetch_map(value_map);
   Cursor<OWN_STAGES> next;
   BiasFetcher bias;
   shared.queue.for_each(p, [&](const Work& work) {
-    if (work.idle()) return;
-    auto rows = [&](const TensorMap& map, int consumer) {
-      return (OWNS_KEYS ? key_rows : query_rows)(p, map, work.sequence, work.head, work.first + 64 * consumer);
-    };
-    if constexpr (OWN_STAGES == 1)
-      UNROLL for (int c = 0; c < CONSUMERS; ++c) {
-        rows(maps.own_score, c).template prefetch<OwnScoreTile>();
-        if constexpr (WITH_DS) rows(maps.own_value, c).template prefetch<OwnValueTile>();
-      }
-    UNROLL for (int c = 0; c < CONSUMERS; ++c)
-      Writer<OwnTiles, OWN_STAGES>{shared.own_ring[c], shared.own[c], next}.fill([&](auto& tiles, Barrier& full) {
-        rows(maps.own_score, c)(tiles.score, full);
-        if constexpr (WITH_DS) rows(maps.own_value, c)(tiles.value, full);
-      });
-    next.advance();
-    if constexpr (STAGED_BIAS)
-      for_each_step(p, work, [&](const Steps& step) { bias.fetch(p, maps.bias, shared.bias, shared.bias_rings, work, step.head, step.row); });
+    fetch_own_rows(p, work, shared.own_ring, shared.own, next, score_map, value_map);
+    bias.fetch(p, bias_map, shared.bias, shared.bias_rings, work);
   });
 }
 
-INLINE void fetch_score_tiles(const Params& p, const Maps& maps, Shared& shared) {
+// Each lane arrives on the score tile's barrier once it has written its notes.
+INLINE void fetch_scores_with_notes(const Params& p, const TensorMap& map, Shared& shared) {
+  prefetch_map(map);
   Writer<ScoreTile, STAGES> writer{shared.score_ring, shared.score};
   shared.queue.for_each(p, [&](const Work& work) {
     for_each_step(p, work, [&](const Steps& step) {
-      if constexpr (!HAS_NOTES) return writer.fill(step.source(p, maps.score));
       constexpr int PER_LANE = ceil_div(STEP, 32);
       const Head head = Head::of(p, work.sequence, step.head);
       RowState rows[PER_LANE];
@@ -135,7 +107,7 @@ INLINE void fetch_score_tiles(const Params& p, const Maps& maps, Shared& shared)
       }
       StepNotes& notes = shared.notes[writer.next.stage()];
       writer.fill([&](ScoreTile& tile, Barrier& full) {
-        step.source(p, maps.score)(tile, full);
+        tile.load(full, step_rows(p, map, step));
         UNROLL for (int n = 0; n < PER_LANE; ++n) {
           const int column = 32 * n + lane_index(), row = step.row + column;
           if (column >= STEP) continue;
@@ -147,13 +119,6 @@ INLINE void fetch_score_tiles(const Params& p, const Maps& maps, Shared& shared)
         full.arrive();
       });
     });
-  });
-}
-
-INLINE void fetch_value_tiles(const Params& p, const Maps& maps, Shared& shared) {
-  Writer<ValueTile, VALUE_STAGES> writer{shared.value_ring, shared.value};
-  shared.queue.for_each(p, [&](const Work& work) {
-    for_each_step(p, work, [&](const Steps& step) { writer.fill(step.source(p, maps.value)); });
   });
 }
 
@@ -175,7 +140,7 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
       Steps steps(p, work);
       RowState own_states[2];
       if constexpr (!OWNS_KEYS) UNROLL for (int half = 0; half < 2; ++half) own_states[half] = RowState::of(p, sequence, work.head, lane_row + 8 * half);
-      const OwnTiles& own_rows = own_tiles.take();
+      const OwnTiles& own_pair = own_tiles.take();
       HalfSlab<STEP> weights, dscores;  // of the previous step, not yet in the sums
 
       auto start_sums = [&] {
@@ -229,8 +194,8 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
         if constexpr (WITH_P) weights = to_half<Element>(scores);
       };
 
-      step(own_rows, Constant<false>());
-      NO_UNROLL while (steps.advance()) step(own_rows, Constant<true>());
+      step(own_pair, Constant<false>());
+      NO_UNROLL while (steps.advance()) step(own_pair, Constant<true>());
       start_sums();
       finish_sums(Constant<0>());
     }
@@ -247,37 +212,16 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
   });
 }
 
-// The kernels of one backward pass need nothing of each other, so each but the FIRST moves onto SMs as the one before
-// leaves them. It waits for that one only at its end, so that whatever comes next finds all of them done.
+// The kernels of one backward pass need nothing of each other: only the FIRST must wait for what came before.
 KERNEL __launch_bounds__(THREADS, 1) attention_backward(
     const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ TensorMap own_score,
     const __grid_constant__ TensorMap own_value, const __grid_constant__ TensorMap score, const __grid_constant__ TensorMap value,
     const __grid_constant__ TensorMap bias) {
-  extern __shared__ Shared shared_memory[];
-  Shared& shared = shared_memory[0];
-  const Maps maps{own_score, own_value, score, value, bias};
-  const int warp = warp_index();
-  if (threadIdx.x == 0) {
-    UNROLL for (auto& ring : shared.own_ring) ring.init(1 + WITH_DS, 4);
-    shared.score_ring.init(HAS_NOTES ? 1 + 32 : 1, CONSUMER_WARPS);
-    shared.value_ring.init(1, CONSUMER_WARPS);
-    shared.bias_rings.init();
-    shared.queue.init();
-    publish_barriers();
-  }
-  if (threadIdx.x == 32) prefetch_map(own_score), prefetch_map(own_value), prefetch_map(score), prefetch_map(value);
-  __syncthreads();
-  if constexpr (FIRST) wait_for_earlier_grid();
-  let_next_grid_start();
-
-  if (warp < 4) {
-    if constexpr (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) shared.queue.run_scheduler(p, schedule), wait_for_earlier_grid();
-    else if (warp == 1) fetch_own(p, maps, shared);
-    else if (warp == 2) fetch_score_tiles(p, maps, shared);
-    else fetch_value_tiles(p, maps, shared);
-  } else {
-    if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
-    differentiate(p, shared, warp / 4 - 1);
-  }
+  auto fetch = [&](Shared& shared, int fetcher) {
+    if (fetcher == 0) fetch_own(p, own_score, own_value, bias, shared);
+    else if (fetcher == 1) fetch_steps(p, value, shared.queue, shared.value_ring, shared.value);
+    else if constexpr (HAS_NOTES) fetch_scores_with_notes(p, score, shared);
+    else fetch_steps(p, score, shared.queue, shared.score_ring, shared.score);
+  };
+  run_block<Shared, FIRST>(p, schedule, fetch, [&](Shared& shared, int consumer) { differentiate(p, shared, consumer); });
 }

@@ -1,7 +1,7 @@
 // With STAGED_BIAS the copy engine brings the bias, a tile for each consumer and step. Lanes that fetch their own
 // elements, as they must for other dtypes and layouts, touch eight cache lines for every 32 of them.
 #pragma once
-#include "attention/hopper/schedule.cuh"
+#include "attention/hopper/block.cuh"
 
 using BiasTile = Choose<OWNS_KEYS, Panels<STEP, 64>, Panels<64, STEP>>;  // queries by keys
 constexpr int BIAS_STAGES = 1;
@@ -19,18 +19,17 @@ struct BiasRings {
 struct BiasFetcher {
   Cursor<BIAS_STAGES> next;
 
-  // `own` is the tile's first row, `other` the step's.
-  template <class Storage>
-  INLINE void fetch(const Params& p, const TensorMap& map, Storage& tiles, BiasRings& rings, const Work& work, int head, int other) {
-    if constexpr (STAGED_BIAS) {
-      const int h = p.bias.strides[1] ? head : 0, b = p.bias.strides[0] ? work.sequence.index : 0;
-      UNROLL for (int c = 0; c < CONSUMERS; ++c) {
-        const int own = work.first + 64 * c;
-        Writer<BiasTile, BIAS_STAGES>{rings.of[c], tiles.slots[c], next}.fill(
-            TileSource{map, {OWNS_KEYS ? own : other, OWNS_KEYS ? other : own, 0, h, b}});
-      }
-      next.advance();
-    }
+  template <class Storage> INLINE void fetch(const Params& p, const TensorMap& map, Storage& tiles, BiasRings& rings, const Work& work) {
+    if constexpr (STAGED_BIAS)
+      for_each_step(p, work, [&](const Steps& step) {
+        const int head = p.bias.strides[1] ? step.head : 0, batch = p.bias.strides[0] ? work.sequence.index : 0;
+        UNROLL for (int c = 0; c < CONSUMERS; ++c) {
+          const int own = work.first + 64 * c;
+          const TileSource source{map, {OWNS_KEYS ? own : step.row, OWNS_KEYS ? step.row : own, 0, head, batch}};
+          Writer<BiasTile, BIAS_STAGES>{rings.of[c], tiles.slots[c], next}.fill([&](BiasTile& tile, Barrier& full) { tile.load(full, source); });
+        }
+        next.advance();
+      });
   }
 };
 

@@ -1,7 +1,7 @@
 // Attention forward on Hopper. A consumer warpgroup owns 64 queries and walks the keys STEP at a time.
 //
-// Shared memory holds a ring of Q tiles for each consumer, and one ring of K tiles and one of V tiles for all. Each
-// ring has its own fetching warp. In its turn a consumer starts this step's Q·Kᵀ and the previous step's P·V, and then
+// Shared memory holds a ring of Q tiles for each consumer, and one ring of K tiles and one of V tiles for all.
+// In its turn a consumer starts this step's Q·Kᵀ and the previous step's P·V, and then
 // does the softmax while those and the other consumers' products run. "Previous" reaches across tiles of queries: a
 // tile's last P·V and its store happen in the first step of the next, so the tensor cores never drain.
 #include "attention/hopper/bias.cuh"
@@ -27,27 +27,20 @@ struct Shared {
   Ring<VALUE_STAGES> v_ring;
   BiasRings bias_rings;
   WorkQueue queue;
+
+  INLINE void init() {
+    UNROLL for (auto& ring : q_ring) ring.init(1, 4);
+    k_ring.init(1, CONSUMER_WARPS), v_ring.init(1, CONSUMER_WARPS), bias_rings.init();
+  }
 };
-static_assert(sizeof(Shared) == SHARED_BYTES, "hopper_tiles.py must mirror Shared");
 
 INLINE void fetch_queries(const Params& p, const TensorMap& map, const TensorMap& bias_map, Shared& shared) {
+  prefetch_map(map);
   Cursor<OWN_STAGES> next;
   BiasFetcher bias;
   shared.queue.for_each(p, [&](const Work& work) {
-    if (work.idle()) return;
-    auto rows = [&](int consumer) { return query_rows(p, map, work.sequence, work.head, work.first + 64 * consumer); };
-    if constexpr (OWN_STAGES == 1) UNROLL for (int c = 0; c < CONSUMERS; ++c) rows(c).template prefetch<QueryTile>();
-    UNROLL for (int c = 0; c < CONSUMERS; ++c) Writer<QueryTile, OWN_STAGES>{shared.q_ring[c], shared.q[c], next}.fill(rows(c));
-    next.advance();
-    if constexpr (STAGED_BIAS)
-      NO_UNROLL for (int key = work.span.begin; key < work.span.end; key += STEP) bias.fetch(p, bias_map, shared.bias, shared.bias_rings, work, work.head, key);
-  });
-}
-
-template <class Writer> INLINE void fetch_keys(const Params& p, const TensorMap& map, WorkQueue& queue, Writer writer) {
-  queue.for_each(p, [&](const Work& work) {
-    const int kv_head = work.head / p.group;
-    NO_UNROLL for (int key = work.span.begin; key < work.span.end; key += STEP) writer.fill(key_rows(p, map, work.sequence, kv_head, key));
+    fetch_own_rows(p, work, shared.q_ring, shared.q, next, map);
+    bias.fetch(p, bias_map, shared.bias, shared.bias_rings, work);
   });
 }
 
@@ -145,30 +138,10 @@ KERNEL __launch_bounds__(THREADS, 1) attention_forward(
     const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ TensorMap q_map,
     const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap bias_map,
     const __grid_constant__ Parts parts) {
-  extern __shared__ Shared shared_memory[];
-  Shared& shared = shared_memory[0];
-  const int warp = warp_index();
-  if (threadIdx.x == 0) {
-    UNROLL for (auto& ring : shared.q_ring) ring.init(1, 4);
-    shared.k_ring.init(1, CONSUMER_WARPS);
-    shared.v_ring.init(1, CONSUMER_WARPS);
-    shared.bias_rings.init();
-    shared.queue.init();
-    publish_barriers();
-  }
-  if (threadIdx.x == 32) prefetch_map(q_map), prefetch_map(k_map), prefetch_map(v_map);
-  __syncthreads();
-  wait_for_earlier_grid();
-  let_next_grid_start();
-
-  if (warp < 4) {
-    if constexpr (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) shared.queue.run_scheduler(p, schedule);
-    else if (warp == 1) fetch_queries(p, q_map, bias_map, shared);
-    else if (warp == 2) fetch_keys(p, k_map, shared.queue, Writer<KeyTile, STAGES>{shared.k_ring, shared.k});
-    else fetch_keys(p, v_map, shared.queue, Writer<ValueTile, VALUE_STAGES>{shared.v_ring, shared.v});
-  } else {
-    if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
-    attend(p, parts, shared, warp / 4 - 1);
-  }
+  auto fetch = [&](Shared& shared, int fetcher) {
+    if (fetcher == 0) fetch_queries(p, q_map, bias_map, shared);
+    else if (fetcher == 1) fetch_steps(p, k_map, shared.queue, shared.k_ring, shared.k);
+    else fetch_steps(p, v_map, shared.queue, shared.v_ring, shared.v);
+  };
+  run_block<Shared>(p, schedule, fetch, [&](Shared& shared, int consumer) { attend(p, parts, shared, consumer); });
 }

@@ -1,14 +1,14 @@
 // How the Hopper kernels divide their work. A block stays on its SM and takes one tile after another: a tile of
 // queries, which then meets keys, or (OWNS_KEYS) a tile of keys, which meets queries. Each of its CONSUMERS warpgroups
-// owns 64 rows of the tile. One more warpgroup has a warp that schedules and three that fetch.
+// owns 64 rows of the tile, and meets the other side STEP rows at a time.
 #pragma once
 #include "attention/options.cuh"
-#include "core/tma.cuh"
+#include "core/ring.cuh"
 
-constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, THREADS = 128 * (CONSUMERS + 1);
+constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, FETCHING_WARPS = 3;
 
-// The register file holds 512 for each thread of one warpgroup.
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232;
+// Steps start on a multiple of this: a tile of the bias on a 16-byte boundary, split float32 where its scale changes.
+constexpr int FIRST_STEP_GRAIN = sizeof(Element) == 2 ? 8 : STEP;
 
 struct Schedule {
   int heads;       // of the whole batch, or of all packed sequences together
@@ -65,7 +65,7 @@ INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket, int s
   } else {
     work.span = Head{p, work.sequence, work.head}.keys_for(work.first, work.end - work.first);
   }
-  if (!work.idle()) work.span.begin &= ~7;  // a tile of the bias must start on a 16-byte boundary
+  if (!work.idle()) work.span.begin &= -FIRST_STEP_GRAIN;
   work.split = split;
   if (!OWNS_KEYS && schedule.splits > 1 && !work.idle()) {
     const int run = ceil_div(work.span.end - work.span.begin, schedule.splits * STEP) * STEP;
@@ -87,7 +87,7 @@ struct WorkQueue {
   Ring<1> ring;
   Work slots[1];
 
-  INLINE void init() { ring.init(1, CONSUMER_WARPS + 3); }
+  INLINE void init() { ring.init(1, CONSUMER_WARPS + FETCHING_WARPS); }
 
   INLINE void run_scheduler(const Params& p, const Schedule& schedule) {
     Writer<Work, 1> writer{ring, slots};
@@ -117,15 +117,26 @@ struct WorkQueue {
   }
 };
 
-// A map's axes are (column, row, end, head, batch). For ragged sequences `row` and `end` both step by one token, and
-// the map begins `tokens` rows before the array. Setting `end` to the sequence's end then puts that on the map's edge,
-// so whatever follows a sequence is read as zeros, NaN or not.
-INLINE TileSource rows_of(const TensorMap& map, int tokens, int start, int length, int row, int head, int batch) {
-  return {map, {0, RAGGED ? tokens - length + row : row, RAGGED ? start + length : 0, head, batch}};
-}
-INLINE TileSource query_rows(const Params& p, const TensorMap& map, const Sequence& s, int head, int i) {
-  return rows_of(map, p.q_len, s.q_start, s.q_len, i, head, s.batch());
-}
-INLINE TileSource key_rows(const Params& p, const TensorMap& map, const Sequence& s, int head, int j) {
-  return rows_of(map, p.kv_len, s.k_start, s.kv_len, j, head, s.batch());
+// A tile of keys meets the queries of each head in its group; a tile of queries meets one head's keys.
+struct Steps {
+  const Work& work;
+  int head, row, left;  // the query head, the other side's first row, and the steps to go
+
+  INLINE Steps(const Params& p, const Work& work)
+      : work(work), head(OWNS_KEYS ? work.head * p.group : work.head), row(work.span.begin),
+        left(from_first_lane(ceil_div(work.span.end - row, STEP) * (OWNS_KEYS ? p.group : 1))) {}
+
+  INLINE bool last() const { return left == 1; }
+  INLINE bool advance() {
+    row += STEP;
+    if (OWNS_KEYS && row >= work.span.end) row = work.span.begin, ++head;
+    return --left > 0;
+  }
+};
+
+template <class Do> INLINE void for_each_step(const Params& p, const Work& work, Do body) {
+  if (work.idle()) return;
+  Steps steps(p, work);
+  NO_UNROLL do body(steps);
+  while (steps.advance());
 }

@@ -3,9 +3,9 @@
 // Work is divided as schedule.cuh says. Keys and values come already split, SPLIT_TOKENS at a time, through a ring
 // each. Queries come as they are, and each warp splits its own 16 in place. A tile's row is its high parts and then its
 // low ones. Products are so long that taking turns at them hides the softmax, so a consumer waits for each at once.
-#include "attention/hopper/schedule.cuh"
+#include "attention/hopper/block.cuh"
+#include "attention/hopper/split_product.cuh"
 #include "attention/results.cuh"
-#include "core/wgmma.cuh"
 
 static_assert(STEP == SPLIT_TOKENS);
 constexpr int HEAD_COLUMNS = part_columns(HEAD_DIM), VALUE_COLUMNS = part_columns(VALUE_DIM);
@@ -20,32 +20,12 @@ struct Shared {
   Ring<1> q_ring[CONSUMERS];
   Ring<STAGES> k_ring, v_ring;
   WorkQueue queue;
+
+  INLINE void init() {
+    UNROLL for (auto& ring : q_ring) ring.init(1, 4);
+    k_ring.init(1, CONSUMER_WARPS), v_ring.init(1, CONSUMER_WARPS);
+  }
 };
-static_assert(sizeof(Shared) == SHARED_BYTES, "split_hopper.py must mirror Shared");
-
-// A step must not straddle two units.
-INLINE int first_key(const Work& work) { return work.span.begin / STEP * STEP; }
-
-INLINE void fetch_queries(const Params& p, const TensorMap& map, Shared& shared) {
-  Cursor<1> next;
-  shared.queue.for_each(p, [&](const Work& work) {
-    if (work.idle()) return;
-    auto rows = [&](int consumer) { return query_rows(p, map, work.sequence, work.head, work.first + 64 * consumer); };
-    UNROLL for (int c = 0; c < CONSUMERS; ++c) rows(c).template prefetch<QueryTile>();
-    UNROLL for (int c = 0; c < CONSUMERS; ++c) Writer<QueryTile, 1>{shared.q_ring[c], shared.q[c], next}.fill(rows(c));
-    next.advance();
-  });
-}
-
-template <class Writer> INLINE void fetch_keys(const Params& p, const TensorMap& map, WorkQueue& queue, Writer writer) {
-  queue.for_each(p, [&](const Work& work) {
-    if (work.idle()) return;
-    NO_UNROLL for (int j = first_key(work); j < work.span.end; j += STEP) writer.fill(key_rows(p, map, work.sequence, work.head / p.group, j));
-  });
-}
-
-// wgmma sees what a thread has stored in shared memory only after this and a barrier.
-INLINE void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A row's parts take the bytes that it had. The quad that will hold the row's scores splits it, and gets its unit.
 INLINE float split_row(QueryTile& tile, int row) {
@@ -72,16 +52,10 @@ INLINE float split_row(QueryTile& tile, int row) {
   return unit;
 }
 
-// sums = left * right, where `left(part, k)` and `right(part, k)` give terms 16k to 16k + 15. The small products come
-// first, because the tensor cores round every sum towards zero.
 template <int DEPTH, bool BY_ROWS, int N, class Turns, class Left, class Right>
 INLINE void multiply(const Turns& turns, Slab<N>& sums, Left left, Right right) {
   turns.wait();
-  wgmma::begin();
-  UNROLL for (int product = 0; product < 3; ++product)
-    UNROLL for (int k = 0; k < ceil_div(DEPTH, 16); ++k)
-      wgmma::step<Half, BY_ROWS>(sums, left(product == 0, k), right(product == 1, k), product + k > 0);
-  wgmma::commit();
+  start_split_product<DEPTH, BY_ROWS>(sums, left, right);
   turns.pass();
   wgmma::finish<0>(sums);
 }
@@ -102,9 +76,9 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
     if (!work.idle()) {
       QueryTile& q = queries.take();
       const float q_units[2] = {split_row(q, warp_row + slab_first_row()), split_row(q, warp_row + slab_first_row() + 8)};
-      publish_to_tensor_cores();  // the barrier that must follow is that of the next turn
+      fence_async_accesses();  // the barrier that must follow is that of the next turn
 
-      NO_UNROLL for (int j = first_key(work); j < work.span.end; j += STEP) {
+      NO_UNROLL for (int j = work.span.begin; j < work.span.end; j += STEP) {
         const float k_unit = in.k.key_unit(work.sequence, head.kv_index(), j), v_unit = in.v.key_unit(work.sequence, head.kv_index(), j);
         auto columns_of = [](const auto& tile) { return [&tile](int part, int k) { return wgmma::columns(tile, part * HEAD_COLUMNS / 16 + k); }; };
         Slab<STEP> scores;
@@ -138,27 +112,11 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
 KERNEL __launch_bounds__(THREADS, 1) split_forward(
     const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs in,
     const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
-  extern __shared__ Shared shared_memory[];
-  Shared& shared = shared_memory[0];
-  const int warp = warp_index();
-  if (threadIdx.x == 0) {
-    UNROLL for (auto& ring : shared.q_ring) ring.init(1, 4);
-    shared.k_ring.init(1, CONSUMER_WARPS);
-    shared.v_ring.init(1, CONSUMER_WARPS);
-    shared.queue.init();
-    publish_barriers();
-  }
-  __syncthreads();
-  wait_for_earlier_grid();
-
-  if (warp < 4) {
-    shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) shared.queue.run_scheduler(p, schedule);
-    else if (warp == 1) fetch_queries(p, q_map, shared);
-    else if (warp == 2) fetch_keys(p, k_map, shared.queue, Writer<KeyTile, STAGES>{shared.k_ring, shared.k});
-    else fetch_keys(p, v_map, shared.queue, Writer<ValueTile, STAGES>{shared.v_ring, shared.v});
-  } else {
-    grow_registers<CONSUMER_REGISTERS>();
-    attend(p, in, shared, warp / 4 - 1);
-  }
+  auto fetch = [&](Shared& shared, int fetcher) {
+    Cursor<1> next;
+    if (fetcher == 0) shared.queue.for_each(p, [&](const Work& work) { fetch_own_rows(p, work, shared.q_ring, shared.q, next, q_map); });
+    else if (fetcher == 1) fetch_steps(p, k_map, shared.queue, shared.k_ring, shared.k);
+    else fetch_steps(p, v_map, shared.queue, shared.v_ring, shared.v);
+  };
+  run_block<Shared>(p, schedule, fetch, [&](Shared& shared, int consumer) { attend(p, in, shared, consumer); });
 }

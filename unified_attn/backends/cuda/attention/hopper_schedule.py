@@ -51,7 +51,7 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], split
 def rows_map(
     pipeline: Pipeline, array: Strided, shape: Shape, itemsize: int, box_rows: int, whole: bool = False
 ) -> Any:
-    """The map that `rows_of` describes, which follows `array` from call to call. It counts columns in 16 bits.
+    """The map that `rows_of` in `block.cuh` describes. It follows `array` from call to call, and has 16-bit columns.
 
     A `whole` map does not stop at the ends of sequences.
     """
