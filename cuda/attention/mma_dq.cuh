@@ -18,7 +18,7 @@ template <int COLUMNS> struct DqSums {
       UNROLL for (int line = 0; line < N / 4; ++line) {
         float* sum = own + half * 8 * COLUMNS + 32 * line;
         const float x = slabs[half / 2].at[line / 2 * 4 + half % 2 * 2 + line % 2];
-        if constexpr (BEGIN) asm volatile("st.global.cg.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
+        if constexpr (BEGIN) asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
         else asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
       }
     }
@@ -37,7 +37,7 @@ template <int COLUMNS> struct DqSums {
 //
 // Blocks are numbered as they start, wait only for a lower number, and end by publishing the highest mark. So whatever
 // else shares the GPU, and whatever the lengths hold, the block that is waited for is running or done.
-struct Turns {
+struct DqTurns {
   static constexpr int FINISHED = 0x7fffffff;
   int* counters;  // zero at the start: the blocks that have started, and then each block's mark
 
@@ -61,7 +61,8 @@ struct Turns {
     return mark;
   }
 
-  // No fence need follow: the additions are atomics in the L2 cache, and none is issued before the loop has ended.
+  // PTX would want an acquire here, which makes every step wait for the L2 cache. This rests on the hardware instead:
+  // the additions are atomics that the L2 cache performs, and none is issued before the loop has ended.
   INLINE void wait_for(int block, int mark, int peeked) const {
     while (peeked < mark) peeked = peek(block);
   }

@@ -62,5 +62,5 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
     }
   }
 
-  UNROLL for (int s = 0; s < SLABS; ++s) write_output(head, softmax[s], own_queries + 16 * s, out[s], VALUE_DIM);
+  UNROLL for (int s = 0; s < SLABS; ++s) write_output(head, softmax[s], block.first + warp_index() * 16 * SLABS + 16 * s, out[s], VALUE_DIM);
 }

@@ -53,6 +53,9 @@ template <int N> struct Operand {
   }
 };
 
+// A warp's share of a product's result: so many slabs, each of so many pieces.
+struct ShareShape { int slabs, pieces; };
+
 // What split.cu makes of q, k, v or dout. A row of `parts` is all high parts and then all low ones. Each token has its
 // unit, which is the same throughout each SPLIT_TOKENS tokens of a sequence.
 constexpr int SPLIT_TOKENS = 128;

@@ -22,9 +22,10 @@ template <int N> INLINE Fragment columns(const HalfSlab<N>& slab, int k) {
   return {slab.at[4 * k], slab.at[4 * k + 1], slab.at[4 * k + 2], slab.at[4 * k + 3]};
 }
 
-// sums = a * b, plus sums if `add`. The sum runs along b's columns, or with B_BY_ROWS along its rows.
+// sums = a * b, plus sums if `add`. The sum runs along b's columns, or with B_BY_ROWS along its rows; likewise a's.
 // Operands that are only read are bound as outputs all the same, so that their numbers do not depend on N.
-template <class T, bool B_BY_ROWS, int N, class A> INLINE void step(Slab<N>& sums, A a, Descriptor b, u32 add) {
+template <class T, bool B_BY_ROWS, bool A_BY_ROWS = false, int N, class A>
+INLINE void step(Slab<N>& sums, A a, Descriptor b, u32 add) {
   Fragment f{};
   if constexpr (SAME<A, Descriptor>) f.at[0] = a.low;
   else f = a;
@@ -34,13 +35,15 @@ template <class T, bool B_BY_ROWS, int N, class A> INLINE void step(Slab<N>& sum
                ", b, add, 1, 1, " flags "; }"                                                                \
                : "+r"(f.at[0]), "+r"(f.at[1]), "+r"(f.at[2]), "+r"(f.at[3]), "+r"(b.low), "+r"(add), OPERANDS_##n)
 #define BY_SOURCE(n, type)                                                        \
-  if constexpr (SAME<A, Descriptor>) ISSUE(n, type, "a", "0, 0");                 \
+  if constexpr (A_BY_ROWS) ISSUE(n, type, "a", "1, 1");                           \
+  else if constexpr (SAME<A, Descriptor> && B_BY_ROWS) ISSUE(n, type, "a", "0, 1"); \
+  else if constexpr (SAME<A, Descriptor>) ISSUE(n, type, "a", "0, 0");            \
   else if constexpr (B_BY_ROWS) ISSUE(n, type, "{%0, %1, %2, %3}", "1");          \
   else ISSUE(n, type, "{%0, %1, %2, %3}", "0");
 #define BY_TYPE(n)                                      \
   if constexpr (N == n && SAME<T, f16>) { BY_SOURCE(n, "f16") } \
   else if constexpr (N == n) { BY_SOURCE(n, "bf16") }
-  static_assert(N % 16 == 0 && N <= 256 && !(B_BY_ROWS && SAME<A, Descriptor>));
+  static_assert(N % 16 == 0 && N <= 256 && (!A_BY_ROWS || (B_BY_ROWS && SAME<A, Descriptor>)));
   FOR_EACH_WIDTH(BY_TYPE)
 #undef BY_TYPE
 #undef BY_SOURCE

@@ -41,7 +41,6 @@ def add_bias_gradient(pipeline: Pipeline) -> None:
         VALUE_DIM=problem.value_dim,
         TENSOR_CORES=tensor_cores,
         ROWS=rows,
-        LONGEST_CHAIN=0,
         THREADS=threads,
     )
     pipeline.result("dbias", bias.shape, bias.dtype, pipeline.params.dbias, "data")

@@ -5,7 +5,6 @@ import math
 
 from ....problems import AttentionProblem
 from ...base import Launch
-from ..compiler import Module
 from ..device import Device
 from . import mma_tiles
 from .bias_gradient import add_bias_gradient
@@ -13,8 +12,6 @@ from .blocks import key_order, query_order
 from .passes import add_delta, add_mask_spans, ceil_div
 from .pipeline import Pipeline
 from .split import Inputs, add_split
-
-TUNING = mma_tiles.TUNING
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
@@ -24,47 +21,43 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
 
 def build(pipeline: Pipeline) -> Launch:
     problem = pipeline.problem
-    tiles = mma_tiles.choose(problem, pipeline.gpu.device)
-    is_split = problem.dtype == "float32"
-    add_mask_spans(pipeline)
-    inputs = add_split(pipeline, "dout" if problem.backward else "q") if is_split else Inputs()
-    (_add_backward if problem.backward else _add_forward)(pipeline, tiles, inputs)
+    tiles, is_split = mma_tiles.choose(problem, pipeline.gpu.device), problem.dtype == "float32"
+    shared_bytes = mma_tiles.shared_bytes(problem, tiles)
     name = f"{'mma-split' if is_split else 'mma'} {tiles.block_q}x{tiles.block_kv}"
-    return pipeline.launch(name, problem.deterministic or not problem.backward)
+    if problem.backward:
+        columns = mma_tiles.tile_columns(problem.head_dim)
+        return build_backward(pipeline, name, "mma_backward.cu", tiles, 1, columns, shared_bytes)
+
+    add_mask_spans(pipeline)
+    arguments = [order := query_order(pipeline, tiles.block_q), add_split(pipeline, "q") if is_split else Inputs()]
+    module = pipeline.module("mma_forward.cu", **_constants(problem, tiles, shared_bytes))
+    pipeline.kernel(module, "mma_forward", order.blocks, 32 * tiles.warps, arguments, shared_bytes)
+    return pipeline.launch(name)
 
 
-def _module(pipeline: Pipeline, source: str, tiles: mma_tiles.Tiles, **more: int) -> Module:
+def _constants(problem: AttentionProblem, tiles: mma_tiles.Tiles, shared_bytes: int) -> dict[str, int]:
+    sizes = {"HEAD_DIM": problem.head_dim, "VALUE_DIM": problem.value_dim, "SHARED_BYTES": shared_bytes}
+    return sizes | {name.upper(): value for name, value in tiles._asdict().items()}
+
+
+def build_backward(
+    pipeline: Pipeline, name: str, source: str, tiles: mma_tiles.Tiles, stages: int, columns: int, shared_bytes: int
+) -> Launch:
+    """For a `source` that includes mma_backward.cuh, and whose tile of q has so many `columns`."""
     problem = pipeline.problem
-    return pipeline.module(
-        source,
-        HEAD_DIM=problem.head_dim,
-        VALUE_DIM=problem.value_dim,
-        SHARED_BYTES=mma_tiles.shared_bytes(problem, tiles),
-        **{name.upper(): value for name, value in tiles._asdict().items()},
-        **more,
-        **TUNING,
-    )
-
-
-def _add_forward(pipeline: Pipeline, tiles: mma_tiles.Tiles, inputs: Inputs) -> None:
-    module, order = _module(pipeline, "mma_forward.cu", tiles), query_order(pipeline, tiles.block_q)
-    shared_bytes = mma_tiles.shared_bytes(pipeline.problem, tiles)
-    pipeline.kernel(module, "mma_forward", order.blocks, 32 * tiles.warps, [order, inputs], shared_bytes)
-
-
-def _add_backward(pipeline: Pipeline, tiles: mma_tiles.Tiles, inputs: Inputs) -> None:
-    problem = pipeline.problem
-    module = _module(pipeline, "mma_backward.cu", tiles, ORDERED=problem.deterministic)
-    order, rows = key_order(pipeline, tiles.block_kv), math.prod(problem.operands.q.shape[:3])
+    add_mask_spans(pipeline)
+    inputs = add_split(pipeline, "dout") if problem.dtype == "float32" else Inputs()
     add_delta(pipeline)
     add_bias_gradient(pipeline)
 
-    dq_sums, turns = ctypes.c_uint64(), ctypes.c_uint64()
-    sums_shape = (ceil_div(rows, 8), 8, mma_tiles.tile_columns(problem.head_dim))
-    pipeline.scratch(sums_shape, "float32", dq_sums, "value", cleared=not problem.deterministic)
-    if problem.deterministic:
-        pipeline.scratch((1 + order.blocks,), "int32", turns, "value", cleared=True)
-    arguments, shared_bytes = [order, inputs, dq_sums, turns], mma_tiles.shared_bytes(problem, tiles)
-    pipeline.kernel(module, "mma_backward", order.blocks, 32 * tiles.warps, arguments, shared_bytes)
-    steps = query_order(pipeline, tiles.block_q)
-    pipeline.kernel(module, "finish_dq", steps.blocks, 4 * tiles.block_q, [steps, dq_sums])
+    by_key, by_query = key_order(pipeline, tiles.block_kv), query_order(pipeline, tiles.block_q)
+    dq_sums, turns, ordered = ctypes.c_uint64(), ctypes.c_uint64(), problem.deterministic
+    rows = math.prod(problem.operands.q.shape[:3])
+    pipeline.scratch((ceil_div(rows, 8), 8, columns), "float32", dq_sums, "value", cleared=not ordered)
+    if ordered:
+        pipeline.scratch((1 + by_key.blocks,), "int32", turns, "value", cleared=True)
+    module = pipeline.module(source, **_constants(problem, tiles, shared_bytes), STAGES=stages, ORDERED=ordered)
+    arguments = [by_key, inputs, dq_sums, turns]
+    pipeline.kernel(module, "mma_backward", by_key.blocks, 32 * tiles.warps, arguments, shared_bytes)
+    pipeline.kernel(module, "finish_dq", by_query.blocks, 4 * tiles.block_q, [by_query, dq_sums])
+    return pipeline.launch(name, ordered)

@@ -8,7 +8,6 @@ from ....problems import AttentionProblem
 from ....tiles import TileConfig, check_fit
 from ..device import Device
 
-TUNING = {"LONGEST_CHAIN": 32, "DQ_WIDTH": 32, "SPARE": 0, "PAIRED": 0, "PREFETCH": 0, "PUBLISH_EARLY": 0}
 MAX_HEAD_DIM = 256
 SPLIT_TOKENS = 128  # as in operands.cuh
 
@@ -29,8 +28,8 @@ _FORWARD = {
         256: [Tiles(64, 64, 4)],
     },
     4: {
-        64: [Tiles(128, 64, 4)],
-        128: [Tiles(64, 64, 4)],
+        64: [Tiles(128, 32, 4)],
+        128: [Tiles(64, 32, 4)],
         256: [Tiles(64, 32, 4), Tiles(64, 16, 4)],
     },
 }
@@ -60,9 +59,8 @@ def forward_shared_bytes(block_q: int, block_kv: int, head_dim: int, value_dim: 
 
 def backward_shared_bytes(block_q: int, block_kv: int, head_dim: int, value_dim: int, dtype: str) -> int:
     """A tile each of q, k, v, dout, the weights and their gradient, and one line for what the warps tell each other."""
-    spare, swap = TUNING["SPARE"] * block_q * tile_columns(value_dim), TUNING["PAIRED"] * 4 * block_q * block_kv
     columns = tile_columns(head_dim) + tile_columns(value_dim)
-    return ((block_q + block_kv) * columns + 2 * block_q * block_kv + spare) * itemsize(dtype) + 128 + swap
+    return ((block_q + block_kv) * columns + 2 * block_q * block_kv) * itemsize(dtype) + 128
 
 
 def shared_bytes(problem: AttentionProblem, tiles: Tiles) -> int:

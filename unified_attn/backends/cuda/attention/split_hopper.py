@@ -1,29 +1,43 @@
-"""The float32 forward pass on Hopper's wgmma (`cuda/attention/hopper/split_forward.cu`)."""
+"""float32 attention on Hopper's wgmma (`split_forward.cu` and `split_backward.cu` in `cuda/attention/hopper/`)."""
 
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
 from .hopper_schedule import rows_map, schedules_for
-from .mma_tiles import SPLIT_TOKENS
+from .mma import build_backward
+from .mma_tiles import SPLIT_TOKENS, Tiles
 from .passes import add_mask_spans
 from .pipeline import Pipeline
 from .split import add_split, part_columns
 
-TUNING: dict = {}
+_BOOKKEEPING_BYTES = 1024  # barriers and the like, rounded up to the alignment of a tile
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     """Narrower heads are bound by their softmax, and wider ones do not fit."""
     fits = all(32 < dim <= 128 for dim in (problem.head_dim, problem.value_dim))
-    return device.arch == 90 and problem.dtype == "float32" and fits and not (problem.backward or problem.tiles)
+    return device.arch == 90 and problem.dtype == "float32" and fits and not problem.tiles
 
 
 def build(pipeline: Pipeline) -> Launch:
+    return _backward(pipeline) if pipeline.problem.backward else _forward(pipeline)
+
+
+def _backward(pipeline: Pipeline) -> Launch:
+    """Two narrow blocks share an SM and fill each other's waits. A wide one is alone, and fetches further ahead."""
+    columns = part_columns(max(pipeline.problem.head_dim, pipeline.problem.value_dim))
+    warps, stages = (4, 1) if columns == 64 else (8, 2)
+    shared_bytes = 4 * 64 * (2 * (1 + stages) * columns + 2 * 64) + _BOOKKEEPING_BYTES
+    source, tiles = "hopper/split_backward.cu", Tiles(64, 64, warps)
+    return build_backward(pipeline, "hopper-split 64x64", source, tiles, stages, columns, shared_bytes)
+
+
+def _forward(pipeline: Pipeline) -> Launch:
     problem, device = pipeline.problem, pipeline.gpu.device
     head_columns, value_columns = part_columns(problem.head_dim), part_columns(problem.value_dim)
-    narrow = head_columns == value_columns == 64
-    consumers, stages = (TUNING.get("consumers", 3), 2) if narrow else (2, 1)
-    shared_bytes = 4 * (consumers * 64 * head_columns + stages * SPLIT_TOKENS * (head_columns + value_columns)) + 1024
+    consumers, stages = 2, 2 if head_columns == value_columns == 64 else 1  # a third consumer would spill
+    elements = consumers * 64 * head_columns + stages * SPLIT_TOKENS * (head_columns + value_columns)
+    shared_bytes = 4 * elements + _BOOKKEEPING_BYTES
 
     (schedule,) = schedules_for(pipeline, [(False, 64 * consumers)])
     add_mask_spans(pipeline)

@@ -1,0 +1,193 @@
+// The gradients of attention on tensor cores. The file that includes this one brings the tiles and their products.
+//
+// A block owns BLOCK_KV keys of one KV head, and keeps their dk and dv in registers. It walks the queries that see them,
+// BLOCK_Q of one head at a time, and adds its share of their dq to sums in global memory (mma_dq.cuh).
+//
+// Shared memory has the keys and values, the weights and the gradient of the scores, and STAGES tiles each of q and dout.
+// As every operand is there, each of the five products shares its result among the warps in the way that suits its shape.
+// A step's barriers say that q and dout have arrived and the last step is over; that the weights and their gradient are
+// stored; and, with one stage, that q and dout are free, so that the next ones can arrive during the product for dq.
+#pragma once
+#include "attention/mma_dq.cuh"
+#include "attention/mma_gradients.cuh"
+#include "attention/results.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
+constexpr float WEIGHT_UNIT = 0x1p-14f;  // no weight is much above 1
+
+struct Shared {
+  OperandTile<BLOCK_KV, HEAD_COLUMNS> k;
+  OperandTile<BLOCK_KV, VALUE_COLUMNS> v;
+  OperandTile<BLOCK_Q, HEAD_COLUMNS> q[STAGES];
+  OperandTile<BLOCK_Q, VALUE_COLUMNS> dout[STAGES];
+  OperandTile<BLOCK_Q, BLOCK_KV> weights, dscores;
+  float largest[WARPS];  // of each warp's dscores, if they are to be split
+  int number;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES, "the host must mirror Shared");
+extern __shared__ Shared shared_memory[];
+
+// A warp's share of a ROWS x COLUMNS result.
+template <int ROWS, int COLUMNS> struct Share {
+  static constexpr ShareShape SHAPE = share_shape(ROWS, COLUMNS, WARPS);
+  static constexpr int SLABS = SHAPE.slabs, WIDTH = 16 * SHAPE.pieces, DOWN = ROWS / 16 / SLABS, SHARES = DOWN * (COLUMNS / WIDTH);
+
+  Slab<WIDTH> slabs[SLABS];
+
+  static INLINE bool exists() { return SHARES == WARPS || threadIdx.x / 32 < SHARES; }
+  static INLINE int row() { return threadIdx.x / 32 % DOWN * 16 * SLABS; }
+  static INLINE int column() { return threadIdx.x / 32 % SHARES / DOWN * WIDTH; }
+
+  template <class Tile> INLINE void store(Tile& tile, float unit) const {
+    if (exists())
+      UNROLL for (int s = 0; s < SLABS; ++s) tile.store({u32(row()), u32(column())}, 16 * s, Operand<WIDTH>::of(slabs[s], unit));
+  }
+
+  INLINE void write(Rows<Element> to, int dim, float factor) {
+    if (exists())
+      UNROLL for (int s = 0; s < SLABS; ++s) {
+        slabs[s].scale_rows({factor, factor});
+        write_slab(to, dim, row() + 16 * s, column(), slabs[s]);
+      }
+  }
+};
+using Scores = Share<BLOCK_Q, BLOCK_KV>;
+
+// A block's walk: through the tiles of queries, and at each through the heads of the group.
+struct Step {
+  int i, member;
+  bool solid, follows;  // all its queries see all of the block's keys; an earlier block has a share in their dq
+
+  INLINE int head(const Params& p, const Block& block) const { return block.head * p.group + member; }
+  INLINE int mark(const Params& p) const { return u32(i) / BLOCK_Q * p.group + member + 1; }
+
+  // On to the next step that has a key to see, if there is one.
+  INLINE bool advance(const Params& p, const Block& block, int end) {
+    while (true) {
+      if (++member == p.group) member = 0, i += BLOCK_Q;
+      if (i >= end) return false;
+      const KeySpan span = Head::of(p, block.sequence, head(p, block)).keys_for(i, BLOCK_Q);
+      solid = span.is_solid(block.first, BLOCK_KV);
+      follows = ORDERED && span.end > block.first + BLOCK_KV && block.earlier >= 0;
+      if (!MASK || overlaps(span, block.first, BLOCK_KV)) return true;
+    }
+  }
+};
+
+// The unit for a whole tile. All threads call it together, and it is a barrier.
+INLINE float unit_of(const Scores& x, Shared& shared) {
+  float largest = 0;
+  if (Scores::exists())
+    UNROLL for (int s = 0; s < x.SLABS; ++s)
+      UNROLL for (int e = 0; e < x.WIDTH / 2; ++e) largest = max(largest, abs(x.slabs[s].at[e]));
+  largest = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(largest)));
+  if (lane_index() == 0) shared.largest[threadIdx.x / 32] = largest;
+  __syncthreads();
+  UNROLL for (int warp = 0; warp < WARPS; ++warp) largest = max(largest, shared.largest[warp]);
+  return unit_for(largest);
+}
+
+KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
+mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_constant__ Inputs split_inputs,
+             DqSums<HEAD_COLUMNS> dq_sums, DqTurns turns) {
+  const bool publishes = threadIdx.x == THREADS - 1;
+  Shared& shared = *shared_memory;
+  const Inputs in = split_inputs.or_own(p);
+  const int number = turns.number_block(shared.number);
+  const Block block = key_block<BLOCK_KV, ORDERED>(p, order, number);
+  const Sequence& sequence = block.sequence;
+  const Range queries = sequence.queries_for(block.first, BLOCK_KV);
+
+  Share<BLOCK_KV, HEAD_COLUMNS> dk{};
+  Share<BLOCK_KV, VALUE_COLUMNS> dv{};
+  Step step{queries.begin / BLOCK_Q * BLOCK_Q, -1};
+  RowTerms terms[Scores::SLABS];
+  auto fetch_queries = [&](int stage) {
+    shared.q[stage].fetch<THREADS>(query_rows(sequence, in.q.parts, step.head(p, block), step.i), HEAD_DIM);
+    shared.dout[stage].fetch<THREADS>(query_rows(sequence, in.dout.parts, step.head(p, block), step.i), VALUE_DIM);
+  };
+  auto load_terms = [&] {
+    UNROLL for (int s = 0; s < Scores::SLABS; ++s) terms[s] = RowTerms::of(p, sequence, step.head(p, block), step.i + Scores::row() + 16 * s);
+  };
+
+  if (queries.begin < queries.end && step.advance(p, block, queries.end)) {
+    shared.k.fetch<THREADS>(key_rows(sequence, in.k.parts, block.head, block.first), HEAD_DIM);
+    shared.v.fetch<THREADS>(key_rows(sequence, in.v.parts, block.head, block.first), VALUE_DIM);
+    fetch_queries(0);
+    load_terms();
+    const float k_unit = in.k.key_unit(sequence, block.head, block.first), v_unit = in.v.key_unit(sequence, block.head, block.first);
+    int added = 0, stage = 0;
+
+    for (bool more = true; more; stage = (stage + 1) % STAGES) {
+      const Step now = step;
+      const Head head = Head::of(p, sequence, now.head(p, block));
+      const float q_unit = in.q.query_unit(sequence, head.index, now.i), dout_unit = in.dout.query_unit(sequence, head.index, now.i);
+      const auto& q = shared.q[stage];
+      const auto& dout = shared.dout[stage];
+      auto fetch_next = [&] {
+        more = step.advance(p, block, queries.end);
+        if (more) fetch_queries((stage + 1) % STAGES);
+      };
+      commit_copies();
+      wait_for_copies();
+      publish_tiles();
+
+      Scores weights, dscores;
+      const int row = Scores::row(), column = Scores::column();
+      if (Scores::exists()) multiply<ceil_div(VALUE_DIM, 16) * 16>(dscores.slabs, dout.rows(row), shared.v.rows(column), dout_unit * v_unit);
+      if (publishes && added) turns.publish(number, added);  // by now the additions have drained, so this hardly waits
+      if constexpr (STAGES > 1) fetch_next();
+      if (Scores::exists()) {
+        multiply<ceil_div(HEAD_DIM, 16) * 16>(weights.slabs, q.rows(row), shared.k.rows(column), q_unit * k_unit);
+        to_gradients<true>(head, weights.slabs, dscores.slabs, terms, now.i + row, block.first + column, now.solid);
+      }
+      weights.store(shared.weights, WEIGHT_UNIT);
+      const float dscores_unit = SPLIT ? unit_of(dscores, shared) : 1;
+      dscores.store(shared.dscores, dscores_unit);
+      publish_tiles();
+
+      if (dv.exists()) add_product<BLOCK_Q>(dv.slabs, shared.weights.columns(dv.row()), dout.columns(dv.column()), WEIGHT_UNIT * dout_unit);
+      if (dk.exists()) add_product<BLOCK_Q>(dk.slabs, shared.dscores.columns(dk.row()), q.columns(dk.column()), dscores_unit * q_unit);
+      const int peeked = now.follows ? turns.peek(block.earlier) : DqTurns::FINISHED;
+      if constexpr (STAGES == 1) __syncthreads(), fetch_next();
+      if (more) load_terms();
+
+      if (Share<BLOCK_Q, HEAD_COLUMNS> dq; dq.exists()) {
+        multiply<BLOCK_KV>(dq.slabs, shared.dscores.rows(dq.row()), shared.k.columns(dq.column()), dscores_unit * k_unit);
+        const int i = now.i + dq.row();
+        const i64 first_row = sequence.row_index(p, head.index, i);
+        turns.wait_for(block.earlier, now.mark(p), peeked);
+        if (ORDERED && !now.follows) dq_sums.add<true>(first_row, sequence.q_len - i, dq.column(), dq.slabs);
+        else dq_sums.add<false>(first_row, sequence.q_len - i, dq.column(), dq.slabs);
+      }
+      added = now.mark(p);
+    }
+    __syncthreads();
+  }
+  if (publishes) turns.publish(number, DqTurns::FINISHED);
+  dk.write(key_results(sequence, p.dk, block.head, block.first), HEAD_DIM, p.scale);
+  dv.write(key_results(sequence, p.dv, block.head, block.first), VALUE_DIM, p.keep_scale);
+}
+
+// dq from its sums, or zeros where no block has been. A block takes the queries of one step, and a quad one of them.
+KERNEL __launch_bounds__(4 * BLOCK_Q) finish_dq(const __grid_constant__ Params p, BlockOrder order, DqSums<HEAD_COLUMNS> dq_sums) {
+  const Block block = query_block<BLOCK_Q>(p, order, blockIdx.x);
+  const int i = block.first + threadIdx.x / 4;
+  if (i >= block.sequence.q_rows) return;
+  const KeySpan span = Head{p, block.sequence, block.head}.keys_for(block.first, BLOCK_Q);
+  const bool summed = span.begin < span.end && i < block.sequence.q_len;
+  const i64 row = block.sequence.row_index(p, block.head, i);
+  Element* dq = block.sequence.query_row(p.dq, block.head, i);
+  constexpr int WIDTH = Vector<Element>::SIZE, TURNS = ceil_div(HEAD_DIM, 32);
+  float sums[TURNS][8] = {};
+  auto column = [](int turn) { return 32 * turn + threadIdx.x % 4 * 8; };
+  UNROLL for (int turn = 0; turn < TURNS; ++turn)
+    if (summed && column(turn) < HEAD_DIM) dq_sums.read(row, column(turn), sums[turn]);
+  UNROLL for (int turn = 0; turn < TURNS; ++turn)
+    UNROLL for (int first = 0; first < 8; first += WIDTH) {
+      Vector<Element> vector;
+      UNROLL for (int e = 0; e < WIDTH; ++e) vector.at[e] = narrow<Element>(sums[turn][first + e] * p.scale);
+      if (column(turn) + first < HEAD_DIM) vector.store(dq + column(turn) + first);
+    }
+}
