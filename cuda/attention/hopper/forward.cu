@@ -44,7 +44,7 @@ INLINE void fetch_queries(const Params& p, const TensorMap& map, const TensorMap
   });
 }
 
-// With split keys each run's results go here, dense, for a later kernel to merge. Otherwise `outs` is null.
+// With IN_PARTS the keys are split, and each run's results go here, dense, for a later kernel to merge.
 struct Parts {
   Element* outs;
   float* lses;
@@ -54,9 +54,10 @@ struct Parts {
 // Writes the lse of a lane's rows, the upper of which is query i, and says where their output goes.
 INLINE ResultRows finish_rows(const Head& head, const OnlineSoftmax& softmax, int i, const Parts& parts, int split) {
   const Params& p = head.p;
-  const i64 row = split * parts.rows + head.sequence.row_index(p, head.index, i);
-  float* const lse = parts.outs ? parts.lses : p.lse;
-  ResultRows rows{parts.outs ? parts.outs + row * p.value_dim : head.sequence.query_row(p.out, head.index, i), head.sequence.q_rows - i};
+  const i64 row = (IN_PARTS ? split * parts.rows : 0) + head.sequence.row_index(p, head.index, i);
+  float* const lse = IN_PARTS ? parts.lses : p.lse;
+  Element* const out = IN_PARTS ? parts.outs + row * p.value_dim : head.sequence.query_row(p.out, head.index, i);
+  ResultRows rows{out, head.sequence.q_rows - i};
   UNROLL for (int half = 0; half < 2; ++half) {
     const RowEnd end = softmax.finish(head, half, i + 8 * half);
     rows.factor[half] = end.factor;
@@ -78,7 +79,7 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
   ResultRows previous_rows;
   bool started = false;
   auto store = [&](const ResultRows& rows, const Slab<VALUE_DIM>& sums) {
-    rows.store(sums, parts.outs ? p.value_dim : p.out.strides[2], p.value_dim);
+    rows.store(sums, IN_PARTS ? p.value_dim : p.out.strides[2], p.value_dim);
   };
 
   shared.queue.for_each(p, [&](const Work& work) {

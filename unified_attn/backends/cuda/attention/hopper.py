@@ -63,6 +63,7 @@ def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedu
         HEAD_DIM=ceil_div(problem.head_dim, 16) * 16,
         VALUE_DIM=ceil_div(problem.value_dim, 16) * 16,
         STAGED_BIAS=stages_bias(problem),
+        IN_PARTS=tiling.splits > 1,
         OWNS_KEYS=role.owns_keys,
         WITH_DS=role.with_ds,
         WITH_P=role.with_p,
