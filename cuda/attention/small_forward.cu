@@ -6,7 +6,7 @@
 //
 // The keys that the rows see are cut into splits by their own number alone, and sums are always added in one order:
 // warps into splits, RUN splits into a run, runs into the result. A team takes one split, or in a large batch a whole
-// run; what several teams have summed, `combine_splits` adds up. So a sequence's batch and its arrays' capacity decide
+// run; what several teams have summed, `combine` adds up. So a sequence's batch and its arrays' capacity decide
 // where an addition takes place, and never a bit of the result.
 //
 // Shared memory holds the queries and a ring of STAGES tiles of keys and values. One barrier says that a tile has
@@ -15,6 +15,7 @@
 #include "attention/team.cuh"
 #include "core/matrix.cuh"
 
+constexpr bool SPLIT = SPLIT_KEYS > 0;  // another split is begun for every so many keys, up to `Splits::most`
 using Warps = Team<ROW_WARPS * KEY_WARPS>;
 constexpr int ROWS = 16 * ROW_WARPS, KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int SHARES = even_shares(VALUE_DIM, KEY_WARPS), SHARE = VALUE_DIM / SHARES;
@@ -60,7 +61,6 @@ struct Splits {
   float* outs;     // [B, H, Tq, teams, Dv]
   Total* totals;   // [B, H, Tq, teams]
   int most;        // splits of a sequence
-  int least_keys;  // beyond which another split is begun
   int per_team;    // 1 or RUN
   int teams;       // for `most` splits
 };
@@ -89,7 +89,7 @@ struct Rows {
   INLINE int query(int row) const { return u32(first + row) / GROUP; }
 
   INLINE int count_splits(const Splits& splits) const {
-    return SPLIT ? clamp<int>(ceil_div<u32>(span.end - span.begin, splits.least_keys), 1, splits.most) : 1;
+    return clamp<int>(ceil_div<u32>(span.end - span.begin, SPLIT ? SPLIT_KEYS : 1), 1, SPLIT ? splits.most : 1);
   }
 
   // The first key of split n of `count`, which share out whole tiles evenly.
@@ -132,14 +132,17 @@ INLINE Sums<SHARE> trade(const Params& p, const auto& own, auto& shared, Stage& 
       UNROLL for (int half = 0; half < 2; ++half) shared.traded[16 * warp + 8 * half + slab_first_row()] = {own.totals[half].top, own.totals[half].sum};
     Warps::barrier();
     Sums<SHARE> all;
-    NO_UNROLL for (int other = warp % ROW_WARPS; share < SHARES && other < KEY_WARPS * ROW_WARPS; other += ROW_WARPS) {
+    if (share >= SHARES) return all;
+    UNROLL for (int key_warp = 0; key_warp < KEY_WARPS; ++key_warp) {
+      const int other = key_warp * ROW_WARPS + warp % ROW_WARPS;
       Sums<SHARE> more;
       UNROLL for (int half = 0; half < 2; ++half) more.totals[half] = __builtin_bit_cast(Total, shared.traded[16 * other + 8 * half + slab_first_row()]);
       UNROLL for (int n = 0; n < SHARE / 8; ++n) {
         const float4 x = stage.traded[other * VECTORS + share * (SHARE / 8) + n][lane_index()];
         more.out.at[4 * n] = x.x, more.out.at[4 * n + 1] = x.y, more.out.at[4 * n + 2] = x.z, more.out.at[4 * n + 3] = x.w;
       }
-      all.add(p, more);
+      if (key_warp == 0) all = more;
+      else all.add(p, more);
     }
     return all;
   }
@@ -246,41 +249,43 @@ struct RowSums {
     UNROLL for (int e = 0; e < 4; ++e) adder(out.at[e], more.out.at[e]);
   }
 
-  INLINE RowSums of_lane(int distance) const {
-    auto get = [&](float x) { return __shfl_xor_sync(ALL_LANES, x, distance); };
+  INLINE RowSums of_lane(int lane) const {
+    auto get = [&](float x) { return __shfl_sync(ALL_LANES, x, lane); };
     return {{get(total.top), get(total.sum)}, {get(out.at[0]), get(out.at[1]), get(out.at[2]), get(out.at[3])}};
   }
 };
 
-// A warp takes 32 columns of a row: 8 lanes side by side, in 4 strands that each add up every fourth run.
-KERNEL __launch_bounds__(COMBINE_THREADS) combine_splits(const __grid_constant__ Params p, const Splits splits) {
-  constexpr int PARTS = ceil_div(VALUE_DIM, 32);
-  const u32 warp = blockIdx.x * (COMBINE_THREADS / 32) + warp_index(), index = warp / PARTS;
+// A warp takes columns of one row. Where teams have left single splits, a small batch waits for this kernel, so the
+// warp forms four strands that each fetch and add up a run at the same time.
+template <int PER_TEAM> INLINE void combine(const Params& p, const Splits& splits) {
+  constexpr int PER_RUN = RUN / PER_TEAM, STRANDS = PER_TEAM == 1 ? 4 : 1, LANES = 32 / STRANDS, WARPS = ceil_div(VALUE_DIM, 4 * LANES);
+  const u32 warp = blockIdx.x * (COMBINE_THREADS / 32) + warp_index(), index = warp / WARPS;
   const int i = index % p.q_len, head = index / p.q_len % p.heads, sequence = index / p.q_len / p.heads;
   if (sequence >= p.batch) return;
   const Rows rows = Rows::of(p, sequence, head / GROUP, (i * GROUP + head % GROUP) / ROWS * ROWS);
-  const int teams = ceil_div<u32>(rows.count_splits(splits), splits.per_team), per_run = splits.per_team == 1 ? RUN : 1;
-  const int strand = lane_index() / 8, column = warp % PARTS * 32 + lane_index() % 8 * 4;
+  const int teams = ceil_div<u32>(rows.count_splits(splits), PER_TEAM);
+  const int strand = lane_index() / LANES, lane = lane_index() % LANES, column = 4 * (warp % WARPS * LANES + lane);
   const Total* totals = splits.totals + i64(index) * splits.teams;
   const float* outs = splits.outs + i64(index) * splits.teams * p.value_dim + min(column, p.value_dim - 4);
   wait_for_earlier_grid();  // only the sums come from it. Even without work, this grid must not end before it
   if (teams == 1) return;
 
   RowSums sums;
-  NO_UNROLL for (int first = strand * per_run; first < teams; first += 4 * per_run) {
-    const int count = min(per_run, teams - first);
-    RowSums parts[RUN];
-    UNROLL for (int n = 0; n < RUN; ++n)
-      if (n < count) parts[n] = {totals[first + n], Vector<float>::load(outs + (first + n) * p.value_dim)};
-    UNROLL for (int n = 1; n < RUN; ++n) parts[0].add(p, parts[n]);
-    sums.add(p, parts[0]);
+  NO_UNROLL for (int first = 0; first < teams; first += STRANDS * PER_RUN) {
+    RowSums run[PER_RUN];
+    UNROLL for (int n = 0; n < PER_RUN; ++n)
+      if (const int team = first + strand * PER_RUN + n; team < teams) run[n] = {totals[team], Vector<float>::load(outs + team * p.value_dim)};
+    UNROLL for (int n = 1; n < PER_RUN; ++n) run[0].add(p, run[n]);
+    UNROLL for (int n = 0; n < STRANDS; ++n) sums.add(p, STRANDS == 1 ? run[0] : run[0].of_lane(n * LANES + lane));
   }
-  sums.add(p, sums.of_lane(8));
-  sums.add(p, sums.of_lane(16));
   if (strand > 0 || column >= p.value_dim) return;
 
   const RowEnd end = sums.total.finish(Head::of(p, rows.sequence, head), i);
-  Element* out = rows.sequence.query_row(p.out, head, i) + column;
-  UNROLL for (int e = 0; e < 4; ++e) out[e] = narrow<Element>(end.factor == 0 ? 0 : sums.out.at[e] * end.factor);
+  struct alignas(4 * sizeof(Element)) Four { Element at[4]; } out;
+  UNROLL for (int e = 0; e < 4; ++e) out.at[e] = narrow<Element>(end.factor == 0 ? 0 : sums.out.at[e] * end.factor);
+  *reinterpret_cast<Four*>(rows.sequence.query_row(p.out, head, i) + column) = out;
   if (column == 0 && p.lse) p.lse[index] = end.lse;
 }
+
+KERNEL __launch_bounds__(COMBINE_THREADS) combine_splits(const __grid_constant__ Params p, const Splits splits) { combine<1>(p, splits); }
+KERNEL __launch_bounds__(COMBINE_THREADS) combine_runs(const __grid_constant__ Params p, const Splits splits) { combine<RUN>(p, splits); }

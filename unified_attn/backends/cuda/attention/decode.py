@@ -1,7 +1,7 @@
 """Few queries against any number of keys: the keys are split among blocks, so that they fill the GPU.
 
 For up to `_DECODED_QUERIES` queries, no choice that touches a result's bits depends on the batch or on the cache's
-capacity. With more, as in cross-attention, the family steps in only where whole heads would leave the GPU idle.
+capacity. With more, as in cross-attention, splits are only as many as the GPU has room for.
 """
 
 from ....dtypes import itemsize
@@ -11,57 +11,70 @@ from ..device import Device
 from . import short, small
 from .passes import ceil_div
 from .pipeline import Pipeline
-from .small import BackwardTiling, ForwardTiling, power_of_two
+from .small import RUN, BackwardTiling, ForwardTiling, power_of_two
 
 _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
-_LEAST_KEYS = 512
-_BLOCKS_PER_SM = 2
+_BLOCKS_PER_SM = 2  # one loads while the other computes
+_BLOCK_BYTES = 113 * 1024  # two such fit in Hopper's shared memory
+_DECODED_SPLIT_KEYS = 512  # with 256, 8192 keys take 7% longer: twice the sums to write and add up
+_FEW_SPLIT_KEYS = 128  # 1500 keys of 8 heads then make a block for most SMs
+_MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
-    decoding = problem.q_len <= _DECODED_QUERIES
     row_warps = min(power_of_two(ceil_div(problem.group * problem.q_len, 16)), 4)
-    if problem.kv_len <= _DECODED_QUERIES:  # all keys fall to the first warps anyway, so the bits are the same
+    if problem.kv_len <= _DECODED_QUERIES:  # all keys would fall to the first warps anyway, so the bits are the same
         return ForwardTiling(row_warps, 1, 16, 1)
     key_warps = 4 // row_warps
-    shapes = [(key_warps, 64 // key_warps, 3), (key_warps, 64 // key_warps, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
+    most_keys = 16 if problem.value_dim > 128 else 32 if small.has_score_options(problem) else 64  # for the registers
+    warp_keys = min(64 // key_warps, most_keys)
+    shapes = [(key_warps, warp_keys, 3), (key_warps, warp_keys, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
     tiling = next(
         tiling
-        for tiling in (ForwardTiling(row_warps, *shape) for shape in shapes)
-        if tiling.shared_bytes(problem) <= min(device.shared_bytes, 113 * 1024)
+        for tiling in (ForwardTiling(row_warps, *shape, registers=256) for shape in shapes)
+        if tiling.shared_bytes(problem) <= min(device.shared_bytes, _BLOCK_BYTES)
     )
-    teams = tiling.row_tiles(problem) * (1 if decoding else problem.batch)
-    most_splits = max(_BLOCKS_PER_SM * device.sms // teams, 1)
-    least_keys = _LEAST_KEYS if decoding else 128
-    runs = ceil_div(min(most_splits, ceil_div(small.reach(problem), least_keys)), small.RUN)
-    in_runs = problem.batch * tiling.row_tiles(problem) * runs >= _BLOCKS_PER_SM * device.sms
-    return tiling._replace(least_keys=least_keys, most_splits=most_splits, in_runs=in_runs)
+
+    room, row_tiles = _BLOCKS_PER_SM * device.sms, tiling.row_tiles(problem)
+    if problem.q_len <= _DECODED_QUERIES:
+        split_keys, most_splits = _DECODED_SPLIT_KEYS, RUN * max(room // (row_tiles * RUN), 1)
+    else:
+        split_keys, most_splits = _FEW_SPLIT_KEYS, max(room // (row_tiles * problem.batch), 1)
+    splits = min(most_splits, ceil_div(small.reach(problem), split_keys))
+    in_runs = splits > 1 and problem.batch * row_tiles * ceil_div(splits, RUN) >= 0.9 * room
+    return tiling._replace(split_keys=split_keys, most_splits=most_splits, in_runs=in_runs)
 
 
-def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
-    return short.backward_tiling(problem)
+def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
+    """128 keys to a block. Blocks are few, so each may have all registers, and take its queries in one step."""
+    width = small.key_bytes(problem)
+    longest = 64 if problem.dtype != "float32" and width <= 256 and not small.has_score_options(problem) else 32
+    queries = min(power_of_two(max(problem.q_len, 16)), longest)
+    return BackwardTiling(8, queries, min(problem.group * ceil_div(problem.q_len, queries), 2), registers=256)
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    widest = 128 if problem.backward else 512 // itemsize(problem.dtype)
-    if not small.fits(problem, device, widest) or not small.may_split(problem):
+    widest = (256 if problem.backward else 512) // itemsize(problem.dtype)
+    if not small.fits(problem, device, widest) or not small.may_split(problem) or problem.q_len > _FEW_QUERIES:
         return False
     if problem.q_len <= _DECODED_QUERIES and not problem.backward:
         return True
-    if problem.q_len > _FEW_QUERIES or problem.kv_len <= 128 or problem.batch * problem.kv_heads >= device.sms:
+    if problem.kv_len <= _DECODED_QUERIES or short.serves(problem, device):
         return False
+    idle = problem.batch * problem.kv_heads < device.sms
     if not problem.backward:
-        return True
-    tiling = backward_tiling(problem, device)
-    return tiling.shared_bytes(problem) <= device.shared_bytes and tiling.splits(problem) <= 256
+        return idle or problem.q_len <= _FEW_QUERIES // 2  # a general kernel's tile would be mostly empty
+    tiling = backward_tiling(problem)
+    fits = tiling.shared_bytes(problem) <= device.shared_bytes and tiling.splits(problem) <= _MOST_BACKWARD_SPLITS
+    return idle and fits
 
 
 def build(pipeline: Pipeline) -> Launch:
-    problem, device = pipeline.problem, pipeline.gpu.device
+    problem = pipeline.problem
     if problem.backward:
-        small.add_backward(pipeline, backward_tiling(problem, device))
+        small.add_backward(pipeline, backward_tiling(problem))
         return pipeline.launch("decode")
-    tiling = forward_tiling(problem, device)
+    tiling = forward_tiling(problem, pipeline.gpu.device)
     small.add_forward(pipeline, tiling)
     return pipeline.launch("decode in runs" if tiling.in_runs else "decode")

@@ -8,24 +8,41 @@ from .passes import ceil_div
 from .pipeline import Pipeline
 from .small import BackwardTiling, ForwardTiling, power_of_two
 
-_LONGEST = 128
-_WIDEST = 128
+_WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
+
+
+def _longest(problem: AttentionProblem, device: Device) -> int:
+    """Where the general kernels catch up on Hopper. Their tiles are 128 tokens long, and on narrow heads half empty."""
+    width = small.key_bytes(problem)
+    is_half = problem.dtype != "float32"
+    if is_half and width <= 64:
+        return 256 if problem.backward and not small.has_score_options(problem) else 128 if problem.backward else 512
+    if is_half and width > 128 and device.arch == 90 and not problem.backward:
+        return 64
+    return 128 if width <= 256 else 64
 
 
 def forward_tiling(problem: AttentionProblem) -> ForwardTiling:
-    row_warps = min(power_of_two(ceil_div(problem.group * problem.q_len, 16)), 8)
-    keys = min(power_of_two(max(problem.kv_len, 16)), 64)
+    """Four small blocks hide each other's loads better than two large ones. One tile needs no running softmax."""
+    row_warps = min(power_of_two(ceil_div(problem.group * problem.q_len, 16)), 4)
+    roomy = problem.dtype != "float32" and problem.kv_len <= 128 and not small.has_score_options(problem)
+    keys = min(power_of_two(max(problem.kv_len, 16)), 128 if roomy else 64 if small.key_bytes(problem) <= 512 else 32)
     return ForwardTiling(row_warps, 1, keys, min(ceil_div(problem.kv_len, keys), 2))
 
 
 def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
-    key_warps = min(power_of_two(ceil_div(problem.kv_len, 16)), 8)
-    queries = 32 if problem.q_len > 16 and key_warps > 1 else 16
-    return BackwardTiling(key_warps, queries, min(problem.group * ceil_div(problem.q_len, queries), 2))
+    """Steps are as long as 128 registers allow: each costs three barriers, and two blocks of 8 warps must fit an SM."""
+    key_warps = power_of_two(ceil_div(problem.kv_len, 16))
+    width = small.key_bytes(problem)
+    lean = problem.dtype != "float32" and width <= 256 and not small.has_score_options(problem)
+    longest = 64 if lean and width <= 128 else 32 if width <= 512 else 16
+    queries = min(power_of_two(max(problem.q_len, 16)), 16 * key_warps, longest)
+    stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
+    return BackwardTiling(key_warps, queries, stages, 128 if lean and key_warps >= 4 else None)
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    if not small.fits(problem, device, _WIDEST) or max(problem.q_len, problem.kv_len) > _LONGEST:
+    if not small.fits(problem, device, _WIDEST) or max(problem.q_len, problem.kv_len) > _longest(problem, device):
         return False
     tiling = backward_tiling(problem) if problem.backward else forward_tiling(problem)
     return tiling.shared_bytes(problem) <= device.shared_bytes

@@ -34,6 +34,12 @@ def may_split(problem: AttentionProblem) -> bool:
     return problem.batch * problem.heads * problem.q_len < _MOST_ROWS
 
 
+def has_score_options(problem: AttentionProblem) -> bool:
+    """Whether a score takes more registers than its own."""
+    operands = problem.operands
+    return bool(operands.mask or operands.bias or operands.alibi_slopes or problem.softcap or problem.dropout)
+
+
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
@@ -51,9 +57,13 @@ def _teams(warps: int, team_bytes: int, device: Device) -> int:
     return min(_LONE_WARPS, device.shared_bytes // team_bytes) if warps == 1 else 1
 
 
-def _module(pipeline: Pipeline, source: str, teams: int, team_bytes: int, blocks: int, **more: int) -> Module:
+def _blocks(registers: int | None, warps: int) -> int:
+    """For `__launch_bounds__`, so that a thread gets so many of an SM's 65,536 registers; 0 leaves it to ptxas."""
+    return 2048 // (registers * warps) if registers else 0
+
+
+def _module(pipeline: Pipeline, source: str, teams: int, team_bytes: int, **more: int) -> Module:
     head_dim, value_dim = _dims(pipeline.problem)
-    more["BLOCKS"] = blocks
     sizes = {"HEAD_DIM": head_dim, "VALUE_DIM": value_dim, "TEAMS": teams, "SHARED_BYTES": teams * team_bytes}
     return pipeline.module(source, **sizes, COMBINE_THREADS=_COMBINE_THREADS, **more)
 
@@ -62,9 +72,9 @@ class ForwardTiling(NamedTuple):
     row_warps: int  # of 16 rows each
     key_warps: int
     warp_keys: int
-    stages: int
-    registers: int = 0
-    least_keys: int | None = None  # of a split; None if the kernel never splits
+    stages: int  # 1 only if there is never a second tile or step
+    registers: int | None = None
+    split_keys: int = 0  # a split is begun for every so many keys; 0 if the kernel never splits
     most_splits: int = 1
     in_runs: bool = False  # a team takes a whole run of splits, not one
 
@@ -83,7 +93,7 @@ class _ForwardSplits(ctypes.Structure):
     _fields_ = (
         ("outs", ctypes.c_uint64),
         ("totals", ctypes.c_uint64),
-        *((name, ctypes.c_int32) for name in ("most", "least_keys", "per_team", "teams")),
+        *((name, ctypes.c_int32) for name in ("most", "per_team", "teams")),
     )
 
 
@@ -96,18 +106,18 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
         "small_forward.cu",
         teams,
         team_bytes,
-        2048 // (tiling.registers * warps * teams) if tiling.registers else 0,
+        BLOCKS=_blocks(tiling.registers, warps * teams),
         GROUP=problem.group,
         ROW_WARPS=tiling.row_warps,
         KEY_WARPS=tiling.key_warps,
         WARP_KEYS=tiling.warp_keys,
         STAGES=tiling.stages,
-        SPLIT=tiling.least_keys is not None,
+        SPLIT_KEYS=tiling.split_keys,
         RUN=RUN,
     )
-    splits = _ForwardSplits(most=1, least_keys=tiling.least_keys or 1, per_team=RUN if tiling.in_runs else 1)
-    if tiling.least_keys:
-        splits.most = min(tiling.most_splits, ceil_div(reach(problem), tiling.least_keys))
+    splits = _ForwardSplits(most=1, per_team=RUN if tiling.in_runs else 1)
+    if tiling.split_keys:
+        splits.most = min(tiling.most_splits, ceil_div(reach(problem), tiling.split_keys))
     splits.teams = ceil_div(splits.most, splits.per_team)
     add_mask_spans(pipeline)
     grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.teams
@@ -116,8 +126,9 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
         rows = problem.batch * problem.heads * problem.q_len
         pipeline.scratch((rows, splits.teams, problem.value_dim), "float32", splits, "outs")
         pipeline.scratch((rows, splits.teams, 2), "float32", splits, "totals")
-        blocks = ceil_div(rows * ceil_div(_dims(problem)[1], 32), _COMBINE_THREADS // 32)
-        pipeline.kernel(module, "combine_splits", blocks, _COMBINE_THREADS, [splits], early=True)
+        name, warp_columns = ("combine_runs", 128) if tiling.in_runs else ("combine_splits", 32)
+        blocks = ceil_div(rows * ceil_div(_dims(problem)[1], warp_columns), _COMBINE_THREADS // 32)
+        pipeline.kernel(module, name, blocks, _COMBINE_THREADS, [splits], early=True)
 
 
 def reach(problem: AttentionProblem) -> int:
@@ -129,8 +140,8 @@ def reach(problem: AttentionProblem) -> int:
 class BackwardTiling(NamedTuple):
     key_warps: int  # of 16 keys each
     queries: int  # in a step
-    stages: int
-    registers: int = 0
+    stages: int  # 1 only if there is never a second tile or step
+    registers: int | None = None
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         size = itemsize(problem.dtype)
@@ -154,7 +165,7 @@ def add_backward(pipeline: Pipeline, tiling: BackwardTiling) -> None:
         "small_backward.cu",
         teams,
         team_bytes,
-        2048 // (tiling.registers * tiling.key_warps * teams) if tiling.registers else 0,
+        BLOCKS=_blocks(tiling.registers, tiling.key_warps * teams),
         KEY_WARPS=tiling.key_warps,
         QUERIES=tiling.queries,
         STAGES=tiling.stages,
