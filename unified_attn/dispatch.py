@@ -79,8 +79,10 @@ class Op:
 
     def execute(self, library: Library, operands: Sequence[Any], options: tuple[Any, ...], backend: Any) -> Results:
         """Run on the arrays as they are. A repeated call is a look-up, a few views and a launch."""
+        key: Hashable | None
         try:
-            key = (self, library, options, backend or os.environ.get(_VARIABLE), library.signature(operands))
+            kinds = tuple(map(type, options))  # 1, 1.0 and True are equal, but not equally valid
+            key = (self, library, options, kinds, backend or os.environ.get(_VARIABLE), library.signature(operands))
             prepared = _plans.get(key)
         except (TypeError, ValueError):  # an unhashable option or a ragged list: the facade will name it
             key = prepared = None

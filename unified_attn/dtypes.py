@@ -1,5 +1,6 @@
 """Element types. Below the adapters a dtype is its NumPy name, such as "bfloat16"."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -9,6 +10,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 HALVES = ("float16", "bfloat16")
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
@@ -21,6 +23,7 @@ def float_name(dtype: Any) -> str:
     return name
 
 
+@functools.cache
 def itemsize(name: str) -> int:
     return numpy_dtype(name).itemsize
 

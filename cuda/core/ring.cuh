@@ -24,7 +24,7 @@ struct Barrier {
     asm volatile(
         "{ .reg .pred done;\n"
         "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra.uni AGAIN; }" ::"r"(shared_address(this)), "r"(phase) : "memory");
+        "@!done bra AGAIN; }" ::"r"(shared_address(this)), "r"(phase) : "memory");
   }
 };
 
@@ -80,6 +80,7 @@ template <class Slot, int STAGES> struct Reader {
   }
   INLINE Slot& held() const { return slots[oldest.stage()]; }
   INLINE void release() {
+    __syncwarp();
     if (elected()) ring.empty[oldest.stage()].arrive();
     oldest.advance();
   }

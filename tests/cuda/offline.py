@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 
 from unified_attn.backends.cuda import compiler
 from unified_attn.backends.cuda.device import Device
@@ -45,4 +46,6 @@ def build(arch, module):
 
 
 def spilled_bytes(log):
+    if compiler.version() != (13, 0):
+        pytest.skip("registers are tuned for NVRTC 13.0, which the nvrtc extra installs")
     return sum(int(count) for count in re.findall(r"(\d+) bytes spill stores", log))

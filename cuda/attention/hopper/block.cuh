@@ -22,6 +22,7 @@ INLINE void run_block(const Params& p, const Schedule& schedule, Fetch fetch, Co
   if (threadIdx.x == 0) shared.init(), shared.queue.init(), publish_barriers();
   __syncthreads();
   if constexpr (DEPENDENT) wait_for_earlier_grid();
+  else __threadfence();  // for what earlier grids wrote, which the one before has waited for
   let_next_grid_start();
 
   if (warp < 4) {

@@ -14,8 +14,6 @@ from .device import as_forced
 if TYPE_CHECKING:
     from .driver import Gpu
 
-_OLDEST_ARCH = 75
-
 
 def absence() -> str | None:
     return detection.absence()
@@ -46,7 +44,7 @@ def prepare(problem: Problem, library: Library) -> Launch:
 
 
 def prepare_on(gpu: "Gpu", problem: Problem, library: Library) -> Launch:
-    if gpu.device.arch < _OLDEST_ARCH:
+    if gpu.device.arch < detection.OLDEST_ARCH:
         raise UnsupportedError(f"{gpu.device.name} is older than Turing (sm_75): use backend='cpu'")
     op = type(problem).__name__.removesuffix("Problem").lower()
     return importlib.import_module(f"{__name__}.{op}").prepare(problem, library, gpu)
