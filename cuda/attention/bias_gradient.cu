@@ -36,7 +36,7 @@ template <bool TENSOR_CORES> struct Terms {
   INLINE void add(Shared& shared, const Head& head, int i, int j, bool solid) {
     const Params& p = head.p;
     const Sequence& sequence = head.sequence;
-    const RowTerms terms[1] = {RowTerms::of(p, sequence, head.index, i + own_rows())};
+    const RowTerms terms = RowTerms::of(p, sequence, head.index, i + own_rows());
     Slab<COLUMNS> scores[1] = {}, dweights[1] = {};
     _Pragma("unroll 1") for (int d = 0; d < max(HEAD_DIM, VALUE_DIM); d += 64) {
       auto fetch = [&](auto& tile, auto rows, int dim) { tile.template fetch<THREADS>({rows.first + d, rows.stride, rows.count}, dim - d); };

@@ -24,6 +24,7 @@ struct Shared {
   OperandTile<BLOCK_Q, BLOCK_KV> weights, dscores;
   float largest[WARPS];  // of each warp's dscores, if they are to be split
   int number;
+  Block block;  // kept here, as there are no registers to spare
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host must mirror Shared");
 extern __shared__ Shared shared_memory[];
@@ -94,28 +95,29 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
   const bool publishes = threadIdx.x == THREADS - 1;
   Shared& shared = *shared_memory;
   const Inputs in = split_inputs.or_own(p);
-  const int number = turns.number_block(shared.number);
-  const Block block = key_block<BLOCK_KV, ORDERED>(p, order, number);
+  if (threadIdx.x == 0) {
+    shared.number = turns.number_block();
+    shared.block = key_block<BLOCK_KV, ORDERED>(p, order, shared.number);
+  }
+  __syncthreads();
+  const Block& block = shared.block;
   const Sequence& sequence = block.sequence;
   const Range queries = sequence.queries_for(block.first, BLOCK_KV);
 
   Share<BLOCK_KV, HEAD_COLUMNS> dk{};
   Share<BLOCK_KV, VALUE_COLUMNS> dv{};
   Step step{queries.begin / BLOCK_Q * BLOCK_Q, -1};
-  RowTerms terms[Scores::SLABS];
   auto fetch_queries = [&](int stage) {
     shared.q[stage].fetch<THREADS>(query_rows(sequence, in.q.parts, step.head(p, block), step.i), HEAD_DIM);
     shared.dout[stage].fetch<THREADS>(query_rows(sequence, in.dout.parts, step.head(p, block), step.i), VALUE_DIM);
   };
-  auto load_terms = [&] {
-    UNROLL for (int s = 0; s < Scores::SLABS; ++s) terms[s] = RowTerms::of(p, sequence, step.head(p, block), step.i + Scores::row() + 16 * s);
-  };
+  auto load_terms = [&] { return RowTerms::of(p, sequence, step.head(p, block), step.i + Scores::row()); };
 
   if (queries.begin < queries.end && step.advance(p, block, queries.end)) {
     shared.k.fetch<THREADS>(key_rows(sequence, in.k.parts, block.head, block.first), HEAD_DIM);
     shared.v.fetch<THREADS>(key_rows(sequence, in.v.parts, block.head, block.first), VALUE_DIM);
     fetch_queries(0);
-    load_terms();
+    RowTerms terms = load_terms();
     const float k_unit = in.k.key_unit(sequence, block.head, block.first), v_unit = in.v.key_unit(sequence, block.head, block.first);
     int added = 0, stage = 0;
 
@@ -136,7 +138,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
       Scores weights, dscores;
       const int row = Scores::row(), column = Scores::column();
       if (Scores::exists()) multiply<ceil_div(VALUE_DIM, 16) * 16>(dscores.slabs, dout.rows(row), shared.v.rows(column), dout_unit * v_unit);
-      if (publishes && added) turns.publish(number, added);  // by now the additions have drained, so this hardly waits
+      if (publishes && added) turns.publish(shared.number, added);  // by now the additions have drained, so this hardly waits
       if constexpr (STAGES > 1) fetch_next();
       if (Scores::exists()) {
         multiply<ceil_div(HEAD_DIM, 16) * 16>(weights.slabs, q.rows(row), shared.k.rows(column), q_unit * k_unit);
@@ -151,7 +153,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
       if (dk.exists()) add_product<BLOCK_Q>(dk.slabs, shared.dscores.columns(dk.row()), q.columns(dk.column()), dscores_unit * q_unit);
       const int peeked = now.follows ? turns.peek(block.earlier) : DqTurns::FINISHED;
       if constexpr (STAGES == 1) __syncthreads(), fetch_next();
-      if (more) load_terms();
+      if (more) terms = load_terms();
 
       if (Share<BLOCK_Q, HEAD_COLUMNS> dq; dq.exists()) {
         multiply<BLOCK_KV>(dq.slabs, shared.dscores.rows(dq.row()), shared.k.columns(dq.column()), dscores_unit * k_unit);
@@ -165,7 +167,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
     }
     __syncthreads();
   }
-  if (publishes) turns.publish(number, DqTurns::FINISHED);
+  if (publishes) turns.publish(shared.number, DqTurns::FINISHED);
   dk.write(key_results(sequence, p.dk, block.head, block.first), HEAD_DIM, p.scale);
   dv.write(key_results(sequence, p.dv, block.head, block.first), VALUE_DIM, p.keep_scale);
 }

@@ -41,13 +41,8 @@ struct DqTurns {
   static constexpr int FINISHED = 0x7fffffff;
   int* counters;  // zero at the start: the blocks that have started, and then each block's mark
 
-  // Called once, by all threads. `scratch` is in shared memory.
-  INLINE int number_block(int& scratch) const {
-    if constexpr (!ORDERED) return blockIdx.x;
-    if (threadIdx.x == 0) scratch = atomicAdd(counters, 1);
-    __syncthreads();
-    return scratch;
-  }
+  // Called by one thread of each block.
+  INLINE int number_block() const { return ORDERED ? atomicAdd(counters, 1) : blockIdx.x; }
 
   // Between all threads' additions and this there must be a barrier.
   INLINE void publish(int block, int mark) const {
