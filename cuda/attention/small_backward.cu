@@ -73,7 +73,7 @@ INLINE void write_dq(const Params& p, const Splits& splits, const Sequence& sequ
   const int row = Warps::warp() % SLABS * 16, column = SHARES > 1 ? Warps::warp() / SLABS * COLUMNS : 0;
   Slab<COLUMNS> dq;
   dq.fill(0);
-  UNROLL for (int key = 0; key < KEYS; key += DEPTH<Element>) {
+  _Pragma("unroll STEPS_AT_ONCE<Element>") for (int key = 0; key < KEYS; key += DEPTH<Element>) {
     const Piece dscores = shared.dscores.turned_piece(key, row);
     UNROLL for (int n = 0; n < COLUMNS; n += 16) add_product<Element>(dq, n, dscores, shared.k.turned_piece<true>(key, column + n));
   }

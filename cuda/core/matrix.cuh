@@ -9,6 +9,9 @@
 // A piece has 16 rows of 32 bytes: so many terms of a product's sum.
 template <class T> constexpr int DEPTH = 32 / sizeof(T);
 
+// Of a product's sum. Unrolled further, float32's parts are split so far ahead that they spill.
+template <class T> constexpr int STEPS_AT_ONCE = SAME<T, float> ? 4 : 16;
+
 // Among how many of `warps`, a power of two, so many columns can be shared out in whole pieces.
 constexpr int even_shares(int columns, int warps) { return columns % (16 * warps) == 0 ? warps : even_shares(columns, warps / 2); }
 
@@ -117,7 +120,7 @@ INLINE Slab<N> row_products(const SharedMatrix<T, LEFT_ROWS, COLUMNS>& left, int
                             const SharedMatrix<T, RIGHT_ROWS, COLUMNS>& right, int right_row) {
   Slab<N> sum;
   sum.fill(0);
-  UNROLL for (int k = 0; k < COLUMNS; k += DEPTH<T>) {
+  _Pragma("unroll STEPS_AT_ONCE<T>") for (int k = 0; k < COLUMNS; k += DEPTH<T>) {
     const Piece piece = left.piece(left_row, k);
     UNROLL for (int n = 0; n < N; n += 16) add_product<T>(sum, n, piece, right.template piece<true>(right_row + n, k));
   }

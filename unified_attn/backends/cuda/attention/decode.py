@@ -23,16 +23,18 @@ _MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
-    row_warps = min(power_of_two(ceil_div(problem.group * problem.q_len, 16)), 4)
+    most_row_warps = 4 if problem.value_dim <= 64 else 2 if problem.value_dim <= 128 else 1  # a share of 64 columns
+    row_warps = min(power_of_two(ceil_div(problem.group * problem.q_len, 16)), most_row_warps)
     if problem.kv_len <= _DECODED_QUERIES:  # all keys would fall to the first warps anyway, so the bits are the same
         return ForwardTiling(row_warps, 1, 16, 1)
     key_warps = 4 // row_warps
-    most_keys = 16 if problem.value_dim > 128 else 32 if small.has_score_options(problem) else 64  # for the registers
+    most_keys = 32 if small.has_score_options(problem) else 64  # for the registers
     warp_keys = min(64 // key_warps, most_keys)
     shapes = [(key_warps, warp_keys, 3), (key_warps, warp_keys, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
+    registers = 256 if small.key_bytes(problem) <= 512 else None  # told to take all, ptxas spills on wider heads
     tiling = next(
         tiling
-        for tiling in (ForwardTiling(row_warps, *shape, registers=256) for shape in shapes)
+        for tiling in (ForwardTiling(row_warps, *shape, registers) for shape in shapes)
         if tiling.shared_bytes(problem) <= min(device.shared_bytes, _BLOCK_BYTES)
     )
 

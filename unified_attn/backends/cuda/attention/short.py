@@ -35,10 +35,10 @@ def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
     key_warps = power_of_two(ceil_div(problem.kv_len, 16))
     width = small.key_bytes(problem)
     lean = problem.dtype != "float32" and width <= 256 and not small.has_score_options(problem)
-    longest = 64 if lean and width <= 128 else 32 if width <= 512 else 16
+    longest = 64 if lean and width <= 64 else 32 if width <= 512 else 16
     queries = min(power_of_two(max(problem.q_len, 16)), 16 * key_warps, longest)
     stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
-    return BackwardTiling(key_warps, queries, stages, 128 if lean and key_warps >= 4 else None)
+    return BackwardTiling(key_warps, queries, stages, 128 if lean and key_warps >= 8 else None)
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
