@@ -20,7 +20,8 @@ class Tiles(NamedTuple):
 
 
 # By bytes in an element and then by the largest head dim served, best first; a device takes the first that fits.
-# Loads from shared memory limit these kernels, so a warp gets as many sums as its registers hold: about 192 a thread.
+# Loads from shared memory limit these kernels, so a warp gets as many sums as its registers hold without spilling.
+# Four warps beat eight where two such blocks share an SM, as one then multiplies while the other is at its softmax.
 _FORWARD = {
     2: {
         64: [Tiles(128, 128, 4)],
