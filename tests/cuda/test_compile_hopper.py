@@ -50,7 +50,7 @@ def test_every_option_compiles_together(backward):
 @pytest.mark.parametrize("every_option", [False, True])
 def test_every_pair_of_head_dims_fits_the_shared_memory(every_option, backward):
     for head_dim, value_dim in itertools.product((8, 64, 72, 128, 136, 192, 256), repeat=2):
-        launch, kernels = attention_call(90, backward, "bfloat16", head_dim, value_dim, 256, every_option)
+        launch, kernels = attention_call(90, backward, "bfloat16", head_dim, value_dim, 640, every_option)
         assert launch.kernel.startswith("hopper")
         assert max(kernel.shared_bytes for kernel in kernels) <= DEVICES[90].shared_bytes
 
