@@ -41,7 +41,7 @@ struct Head {
   }
 
   INLINE int kv_index() const { return index / p.group; }
-  INLINE Wide sink() const { return SINKS ? p.sinks[index] : -Wide(INF); }
+  INLINE Wide sink() const { return SINKS && (!PACKED || sequence.index < p.batch) ? p.sinks[index] : -Wide(INF); }
 
   // The keys for `count` queries from query i. If there are none, `end <= begin`.
   INLINE KeySpan keys_for(int i, int count) const {

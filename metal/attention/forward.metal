@@ -53,7 +53,8 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
       *args.summaries.at(batch, row, segment, 1) = sum;
     }
   } else {
-    const RowEnd end = finish_row(softmax.top, sum, kSinks ? args.sinks[rows.head] : -INFINITY);
+    const bool has_sink = kSinks && rows.sequence.index < args.batch;  // tokens past the last sequence have none
+    const RowEnd end = finish_row(softmax.top, sum, has_sink ? args.sinks[rows.head] : -INFINITY);
     out.store(rows.row_of(args.out), end.factor * args.keep_scale, seat);
     if (seat.leads_row()) *rows.row_of(args.lse) = end.lse;
   }

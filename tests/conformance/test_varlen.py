@@ -64,6 +64,13 @@ def test_tokens_past_the_last_sequence_give_zeros(target, lengths, spare):
 
 
 @every_path
+def test_tokens_past_the_last_sequence_have_no_sink(target):
+    q, k, v, _, *sums = pack([3, 5], [3, 5], spare=2)
+    result = check_attention(target, q, k, v, None, *sums, sinks=[1.0, 2.0])
+    assert (result.lse[:, -2:] == -np.inf).all()
+
+
+@every_path
 def test_nan_in_one_sequence_leaves_its_neighbours_alone(target):
     arrays = pack([70, 9, 70], [70, 9, 70])
     clean = run_attention(target, *arrays)
