@@ -84,8 +84,11 @@ INLINE float weight_shift(float lse) {
   return abs(shift) > 0x1p22f ? shift + abs(shift) * 0x1p-22f : shift;
 }
 
+// Kernels round float32 products differently, so a huge logit can come out far above its lse. NaN stays NaN.
 INLINE float weight_of(const Params& p, float logit, float shift) {
-  return SCALED_LOGITS ? fast_exp(logit - shift) : fast_exp2(fmaf(logit, p.scale_log2, -shift));
+  float exponent = SCALED_LOGITS ? logit - shift : fmaf(logit, p.scale_log2, -shift);
+  if (SAME<Element, float> && exponent > 0) exponent = 0;
+  return SCALED_LOGITS ? fast_exp(exponent) : fast_exp2(exponent);
 }
 
 INLINE double weight_shift(double lse) { return lse == -INF ? INF : lse; }

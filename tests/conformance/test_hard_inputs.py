@@ -87,6 +87,15 @@ def test_logits_beyond_the_range_of_float16(target, dtype):
     assert_close(out, v.astype(dtype)[:, :, :140:2], FORWARD[dtype])
 
 
+@pytest.mark.parametrize("shape", [LONG, DECODING], ids=["long", "decoding"])
+def test_huge_float32_logits_with_a_bias_give_finite_gradients(target, shape):
+    """Near 1e12 two ways to round q·k differ by far more than the exponential can bear."""
+    q, k, v, dout = shape._replace(batch=1).arrays(FLOAT32)
+    bias = np.zeros((shape.queries, shape.keys), FLOAT32)
+    result = run_attention(target, q * 2.0**20, k * 2.0**20, v, dout, bias=bias)
+    assert all(np.isfinite(x).all() for x in (result.dq, result.dk, result.dv, result.dbias))
+
+
 @every_float32_kernel
 @pytest.mark.parametrize(
     "gains",
