@@ -84,7 +84,7 @@ class Op:
             kinds = tuple(map(type, options))  # 1, 1.0 and True are equal, but not equally valid
             key = (self, library, options, kinds, backend or os.environ.get(_VARIABLE), library.signature(operands))
             prepared = _plans.get(key)
-        except (TypeError, ValueError):  # an unhashable option or a ragged list: the facade will name it
+        except (TypeError, ValueError, RuntimeError):  # an unhashable option, a sparse tensor: the facade will name it
             key = prepared = None
         if prepared is None:
             prepared = self._prepare(library, operands, options, backend)
@@ -135,6 +135,8 @@ def _candidates(library: Library, asked: Any) -> list[str]:
         argument, asked = _VARIABLE, os.environ.get(_VARIABLE) or None
     if asked is not None and asked not in NAMES:
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, NAMES))}, got {asked!r}")
+    if library.device == "meta":
+        raise UnsupportedError("tensors on meta have no backend to plan for: use AttentionConfig.plan, or real tensors")
     names = library.backends if asked is None else (asked,)
     present = [name for name in names if backend_named(name).absence() is None]
     if not present:

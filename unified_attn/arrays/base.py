@@ -67,6 +67,10 @@ class Library(ABC):
     @abstractmethod
     def spec(self, x: Any) -> Spec: ...
 
+    def plain(self, name: str, x: Any) -> Callable[[Any], Any] | None:
+        """What makes `x` a strided array whose memory holds its values, unless it is one. Raises if nothing does."""
+        return None
+
     def dense_spec(self, spec: Spec) -> Spec:
         """The spec of what `from_numpy` makes of an array of this shape and dtype."""
         return Spec(spec.shape, spec.dtype)

@@ -44,7 +44,7 @@ class TorchTensors(StridedLibrary):
                 if x is None
                 else int
                 if type(x) is int
-                else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+                else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
                 if isinstance(x, torch.Tensor)
                 else signature_of(x)
                 for x in operands
@@ -54,13 +54,18 @@ class TorchTensors(StridedLibrary):
     def spec(self, x: Any) -> Spec:
         return Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."), x.stride(), x.data_ptr() % 16 == 0)
 
+    def plain(self, name: str, x: Any) -> Callable[[Any], Any] | None:
+        if x.is_nested or x.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if x.is_nested else x.layout}")
+        return torch.resolve_neg if x.is_neg() else None  # such as `z.conj().imag`, whose sign is only a flag
+
     def to_numpy(self, x: Any) -> NDArray[Any]:
         if x.dtype == torch.bfloat16:
             return x.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
         return x.numpy(force=True)
 
     def from_numpy(self, x: NDArray[Any]) -> Any:
-        if self.device != "cpu" or not x.flags.writeable or min(x.strides, default=0) < 0:
+        if self.device != "cpu" or not x.flags.writeable or any(s < 0 or s % x.itemsize for s in x.strides):
             x = np.array(x, order="C")
         if x.dtype.name == "bfloat16":
             return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(self.torch_device)
@@ -85,7 +90,9 @@ class TorchTensors(StridedLibrary):
         return x.to(getattr(torch, dtype))
 
     def refuses_out(self, x: Any) -> str | None:
-        return "it requires a gradient" if x.requires_grad else None
+        if x.is_inference() and not torch.is_inference_mode_enabled():
+            return "it is an inference tensor, outside inference mode"
+        return "it requires a gradient" if x.requires_grad else "it is a negated view" if x.is_neg() else None
 
     def assign(self, out: Any, values: Any) -> None:
         out.copy_(values)

@@ -47,6 +47,8 @@ def attention(
     """`softmax(scale * q @ kᵀ) @ v` in memory linear in the sequence length; `(out, lse)` with `return_lse`."""
     if seed is None and dropout:
         seed = library_of(q).draw_seed()
+    if type(window) is list:  # a plan's key must be hashable
+        window = tuple(window)
     operands = (q, k, v, mask, bias, alibi_slopes, sinks, q_lengths, kv_lengths, q_offset, None, None, seed)
     options = (layout, num_heads, scale, causal, window, softcap, dropout, return_lse, deterministic, tiles, False)
     results = ATTENTION(operands, options, backend)
@@ -79,7 +81,7 @@ def varlen_attention_backward(
     return AttentionGradients(*ATTENTION_BACKWARD((*operands, dout, out, lse, dlse), settings, backend))
 
 
-_DEFAULTS: dict[str, Any] = dict(attention.__kwdefaults__ or {})
+KEYWORDS: dict[str, Any] = dict(attention.__kwdefaults__ or {})  # with their defaults
 _NOT_FOR_PACKED = ("layout", "num_heads", "mask", "bias", "q_lengths", "kv_lengths")
 _FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
 
@@ -89,9 +91,11 @@ def _call(
 ) -> tuple[tuple[Any, ...], AttentionOptions, Any]:
     """Operands, options and backend of a function that takes `attention`'s keywords as `**options`."""
     for name, value in given.items():
-        if name not in _DEFAULTS or (cu_seqlens and name in _NOT_FOR_PACKED and value is not None):
+        if name not in KEYWORDS or (cu_seqlens and name in _NOT_FOR_PACKED and value is not None):
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
-    values = {**_DEFAULTS, **given, "q": q, "k": k, "v": v, "bias_grad": False}
+    values = {**KEYWORDS, **given, "q": q, "k": k, "v": v, "bias_grad": False}
+    if type(values["window"]) is list:
+        values["window"] = tuple(values["window"])
     if cu_seqlens:
         values["layout"] = "bthd"
         for name, value in zip(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens, strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..arrays import Library, library_of
 from ..dispatch import Results, Step
@@ -28,8 +29,8 @@ def destination(
     _check(library, operands.given)
     if 0 not in x.shape:
         footprint = library.footprint(out)
-        if any(size > 1 and stride == 0 for size, stride in zip(footprint.shape, footprint.strides, strict=True)):
-            raise ValueError("out must have memory of its own for each element, got a broadcast array")
+        if _overlaps_itself(footprint):
+            raise ValueError("out must have memory of its own for each element, got a broadcast or overlapping view")
         in_place = view is None or np.may_share_memory(footprint, library.footprint(view(out)))
         operands.then("out", view if in_place else lambda out: None)
 
@@ -41,6 +42,12 @@ def destination(
         return (given[-1],)
 
     return finish, lambda given: _check(library, given)
+
+
+def _overlaps_itself(x: NDArray[Any]) -> bool:
+    """Two elements that share memory differ first along some axis, and can be shifted to index 0 of those before it."""
+    rests = (x[(0,) * axis] for axis in range(x.ndim))
+    return any(np.shares_memory(rest[:1], rest[1:]) for rest in rests)
 
 
 def _check(library: Library, given: Sequence[Any]) -> None:

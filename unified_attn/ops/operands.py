@@ -61,6 +61,7 @@ class Operands:
             dtype = None if isinstance(value, np.ndarray | np.generic) else np.float64
             value = np.asarray(_on_host(label, value), dtype)
             self.then(name, lambda x: np.asarray(x, dtype))
+        self.then(name, self.library.plain(label, value))
         spec = self.library.spec(value)
         if spec.dtype not in FLOATS:
             raise TypeError(f"{label} must have dtype float16, bfloat16, float32 or float64, got {spec.dtype}")
@@ -81,6 +82,7 @@ class Operands:
         if source is NUMPY:
             self.then(name, np.asarray)
             return NUMPY.spec(_on_host(name, value)), True
+        self.then(name, source.plain(name, value))
         if source.device == "cpu" or (source is not self.library and source.device == "unified"):
             self.then(name, source.to_numpy)
             return source.spec(value), True
@@ -102,7 +104,7 @@ class Operands:
         """Bring what `small` described to the call's device, as `dtype`."""
         library = self.library
         if on_host:
-            self.then(name, lambda x: library.from_numpy(_narrowed(x, dtype)))
+            self.then(name, lambda x: library.from_numpy(narrowed(x, dtype)))
         elif spec.dtype != dtype:
             self.then(name, lambda x: library.astype(x, dtype))
 
@@ -139,7 +141,7 @@ class Operands:
 
     def offset(self, name: str, lead: Shape, dtype: str, limit: int) -> None:
         """An int, or one integer for each batch element."""
-        if isinstance(getattr(self.given, name), int | np.integer):
+        if isinstance(given := getattr(self.given, name), int | np.integer) and not isinstance(given, bool):
             self.then(name, lambda value: _within(name, int(value), -limit, limit))
         else:
             self.integers(name, [*per_batch(lead), ()], (math.prod(lead),), dtype, (-limit, limit))
@@ -186,14 +188,16 @@ def _on_host(name: str, value: Any) -> NDArray[Any]:
         array = np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} must be rectangular, got lists of unequal lengths") from None
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a list of numbers or one array, got a list of arrays: stack them") from error
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype.name}")
     return array
 
 
-def _narrowed(x: NDArray[Any], dtype: str) -> NDArray[Any]:
+def narrowed(x: NDArray[Any], dtype: str) -> NDArray[Any]:
     """`x` as `dtype`; a finite float64 stays finite."""
-    if x.dtype == np.float64 and dtype == "float32":
+    if x.dtype.type is np.float64 and dtype == "float32":
         largest = float(np.finfo(np.float32).max)
         x = np.where(np.isinf(x), x, x.clip(-largest, largest))
     return np.asarray(x, numpy_dtype(dtype))

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 
+def _unwrapped(value: Any) -> Any:
+    """A NumPy scalar or 0-d array as Python's. Not a tensor: it is hashed by identity, so a plan would go stale."""
+    return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+
+
 def integer(name: str, value: Any) -> int:
+    value = _unwrapped(value)
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     return int(value)
@@ -15,6 +21,7 @@ def integer(name: str, value: Any) -> int:
 
 def real(name: str, value: Any, dtype: str = "float64") -> float:
     """`dtype` is the type in which kernels will hold it."""
+    value = _unwrapped(value)
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not abs(value if isinstance(value, int) else float(value)) <= float(np.finfo(dtype).max):
@@ -30,7 +37,7 @@ def positive(name: str, value: Any, dtype: str = "float64") -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+    if not isinstance(_unwrapped(value), int) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from ..arrays import NUMPY
+from ..arrays import NUMPY, library_of
 from ..dispatch import Step
-from ..dtypes import FLOATS, accumulator
+from ..dtypes import FLOATS, accumulator, is_integer
 from ..problems import Shape, Spec
 from .operands import Operands, gradient_dtype, reshaper
 
@@ -14,6 +14,8 @@ def read_mask(operands: Operands, lead: Shape, scores: Shape) -> None:
     spec, on_host = operands.small("mask")
     if spec.dtype in FLOATS:
         raise TypeError(f"mask must be boolean or integer, got {spec.dtype}: pass values to add to the scores as bias")
+    if spec.dtype != "bool" and not is_integer(spec.dtype):
+        raise TypeError(f"mask must be boolean or integer, got {spec.dtype}")
     _read(operands, "mask", spec, on_host, lead, scores, "bool", shrink=True)
 
 
@@ -23,6 +25,8 @@ def read_bias(operands: Operands, lead: Shape, scores: Shape, dtype: str, wants_
     spec, on_host = operands.small("bias")
     if spec.dtype == "bool":
         raise TypeError("bias must hold numbers, got dtype bool: pass what hides keys as mask")
+    if spec.dtype not in FLOATS and not is_integer(spec.dtype):
+        raise TypeError(f"bias must hold integers or floats, got dtype {spec.dtype}")
     padded = _read(
         operands, "bias", spec, on_host, lead, scores, dtype if spec.dtype == dtype else wide, not wants_gradient
     )
@@ -55,7 +59,8 @@ def _read(
     source = NUMPY if on_host else library
     operands.then(name, reshaper(source, spec.shape, padded))
     shape = padded
-    if shrink and 0 not in padded:
+    has_strides = library_of(getattr(operands.given, name)).name != "mlx"  # or else the next call's may differ unseen
+    if shrink and has_strides and 0 not in padded:
         shape = tuple(source.unbroadcast(operands.current(name)).shape)
         operands.then(name, source.unbroadcast if shape != padded else None)
     operands.convert(name, spec, on_host, dtype)

@@ -29,8 +29,8 @@ def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> 
     x = operands.array("x", "y" if backward else "x")
     if backward:
         operands.array_like("dy", x.shape, x.dtype, "y")
-    shape = x.shape or (1,)
-    if not -len(shape) <= scalars.integer("axis", axis) < len(shape):
+    shape, axis = x.shape or (1,), scalars.integer("axis", axis)
+    if not -len(shape) <= axis < len(shape):
         raise ValueError(f"axis must be between {-len(shape)} and {len(shape) - 1} for shape {x.shape}, got {axis}")
     axis %= len(shape)
     canonical = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))

@@ -6,13 +6,15 @@ import numpy as np
 
 from ..arrays import NUMPY, library_of
 from ..dtypes import numpy_dtype
-from .attention import attention, attention_backward
+from .attention import KEYWORDS, attention, attention_backward
+from .operands import narrowed
 
 
 def attention_weights(q: Any, k: Any, **options: Any) -> Any:
     """The `[..., H, Tq, Tk]` weights by which `attention(q, k, v, **options)` multiplies `v`. They have no gradient."""
-    if "return_lse" in options:
-        raise TypeError("attention_weights() got an unexpected keyword argument 'return_lse'")
+    for name in options:
+        if name == "return_lse" or name not in KEYWORDS:
+            raise TypeError(f"attention_weights() got an unexpected keyword argument {name!r}")
     if options.get("seed") is None and options.get("dropout"):
         options["seed"] = library_of(q).draw_seed()
     out, lse = attention(q, k, k, return_lse=True, **options)
@@ -20,11 +22,14 @@ def attention_weights(q: Any, k: Any, **options: Any) -> Any:
     shape, dtype, rows = tuple(out.shape), library.spec(out).dtype, library.spec(lse)
     keys = k_shape[-3 if options.get("layout") == "bthd" and num_heads is None else -2]
 
+    if library is not NUMPY:  # autocast may have given the forward pass another dtype
+        q, k = library.astype(q, dtype), library.astype(k, dtype)
+
     bias = options.get("bias")
     if bias is None:
         bias = library.full((), 0, dtype)
-    elif library_of(bias) is NUMPY:
-        bias = library.from_numpy(np.asarray(bias, rows.dtype))
+    elif (source := library_of(bias)) is NUMPY or source.name != library.name:
+        bias = library.from_numpy(narrowed(np.asarray(bias) if source is NUMPY else source.to_numpy(bias), rows.dtype))
     bias = library.reshape(bias, tuple(bias.shape)[-len(rows.shape) - 1 :])
     options["bias"] = library.broadcast_to(bias, (*rows.shape, keys))
 
