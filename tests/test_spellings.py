@@ -1,5 +1,7 @@
 """Unusual spellings of an input give the usual result, whatever was called before, or an error that names them."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -126,3 +128,78 @@ def test_an_inference_tensor_is_written_only_in_inference_mode(torch):
         out = ua.softmax(x, out=torch.empty_like(x))
     with pytest.raises(ValueError, match=r"^out .*inference"):
         ua.softmax(x, out=out)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dloss_beyond_float32_is_its_largest_value(torch):
+    x = torch.tensor(Q)
+    assert torch.equal(ua.mse_loss_backward(1e300, x, x), torch.zeros_like(x))
+
+
+def test_the_torch_drop_ins_read_0d_tensors_as_numbers(torch):
+    q, scale = torch.tensor(Q)[None], torch.tensor(0.0)
+    for value in (0.5, 2.0):
+        expected = ua.attention(q, q, q, scale=value)
+        spelled = ua.torch.scaled_dot_product_attention(q, q, q, dropout_p=torch.tensor(0.0), scale=scale.fill_(value))
+        assert torch.equal(spelled, expected)
+        assert torch.equal(ua.torch.flash_attn_func(*[q.transpose(1, 2)] * 3, 0.0, scale).transpose(1, 2), expected)
+    with pytest.raises(TypeError, match=r"^scale .*requires_grad"):
+        ua.torch.scaled_dot_product_attention(q, q, q, scale=scale.requires_grad_())
+
+
+def test_the_torch_drop_ins_name_a_bad_argument(torch):
+    q, sdpa, flash = torch.ones(2, 2, 4, 8), ua.torch.scaled_dot_product_attention, ua.torch.flash_attn_func
+    for function, query, options, error, words in [
+        (sdpa, q[0, 0, 0], {}, ValueError, "query"),
+        (sdpa, torch.ones(3, 2, 4, 8), {}, ValueError, "batch axes"),
+        (sdpa, q, {"dropout_p": None}, TypeError, "dropout_p"),
+        (sdpa, q, {"is_causal": "no"}, TypeError, "causal"),
+        (flash, q, {"softcap": None}, TypeError, "softcap"),
+        (flash, q, {"window_size": (None, 1)}, TypeError, "window_size"),
+    ]:
+        with pytest.raises(error, match=words):
+            function(query, q, q, **options)
+
+
+def test_the_mlx_drop_ins_read_0d_arrays_as_numbers():
+    mx = pytest.importorskip("mlx.core")
+    q, half = mx.array(Q)[None], mx.array(0.5)
+    ours, theirs = (module.scaled_dot_product_attention(q, q, q, scale=half) for module in (ua.mlx, mx.fast))
+    assert_allclose(ours, theirs, atol=1e-5)
+    options = {"traditional": False, "base": mx.array(100.0), "scale": half, "offset": 3}
+    assert_allclose(ua.mlx.rope(q, 8, **options), mx.fast.rope(q, 8, **options), atol=1e-5)
+    with pytest.raises(TypeError, match=r"^scale"):
+        ua.mlx.rope(q, 8, **{**options, "scale": "1"})
+
+
+def peak_bytes(function):
+    """Of NumPy's memory, in a call that is already planned."""
+    function()
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_broadcast_numpy_mask_stays_small_while_autograd_keeps_it(torch):
+    tokens = 4096
+    q, row = torch.ones(tokens, 1, requires_grad=True), np.arange(tokens) % 2 == 0
+    mask = np.broadcast_to(row, (tokens, tokens))
+    assert peak_bytes(lambda: ua.attention(q, q, q, mask=mask, window=(1, 0))) < mask.size / 4
+    out = ua.attention(q.detach(), q.detach(), q, mask=mask, window=(1, 0))
+    expected, row[:] = 2.0 * row, True
+    out.sum().backward()
+    assert_allclose(q.grad[:, 0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("op", [ua.softmax, ua.rope], ids=lambda op: op.__name__)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cpu_tensor_is_written_in_place_without_a_copy(op, dtype, torch):
+    x = torch.randn(2, 8, 8192, 32).to(getattr(torch, dtype))
+    expected, version = op(x), x._version
+    assert op(x, out=x) is x
+    assert torch.equal(x, expected)
+    assert x._version > version
+    assert peak_bytes(lambda: op(x, out=x)) < x.nbytes / 2

@@ -153,8 +153,8 @@ def _launch(name: str, library: Library, form: Form, problem: Problem) -> Launch
 
     home = backend.home()
     specs: Any = problem.operands
-    if specs._fields[-1] == "out":  # the caller's own destination stays behind, and the facade fills it
-        specs = specs._replace(out=None)
+    if specs._fields[-1] == "out" and not library.device == home.device == "cpu":  # else `copy_in` makes a view
+        specs = specs._replace(out=None)  # the caller's own destination stays behind, and the facade fills it
     specs = form.operands(*(spec if spec in (None, SCALAR) else home.dense_spec(spec) for spec in specs))
     launch = backend.prepare(form.problem(specs), home)
 
@@ -162,7 +162,10 @@ def _launch(name: str, library: Library, form: Form, problem: Problem) -> Launch
         return None if spec is None else x if spec is SCALAR else home.from_numpy(library.to_numpy(x))
 
     def run(operands: Any) -> Results:
-        results = launch.run(form.operands(*map(copy_in, operands, specs)))
+        copies = form.operands(*map(copy_in, operands, specs))
+        results = launch.run(copies)
+        if copies._fields[-1] == "out" and results[0] is copies.out:
+            return (operands.out,)
         return tuple(x if x is None else library.from_numpy(home.to_numpy(x)) for x in results)
 
     return Launch(run, launch.kernel, launch.accumulator, launch.workspace_bytes, launch.deterministic)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 from ..errors import UnsupportedError
 from ..problems import AttentionOperands, RopeOperands, SoftmaxOperands
 from .base import Library, Operation, Saved
+from .numpy import NUMPY
 
 _OPERANDS = {"attention": AttentionOperands._fields, "rope": RopeOperands._fields, "softmax": SoftmaxOperands._fields}
 
@@ -90,6 +92,13 @@ def call(
     return op.execute(library, operands, options, backend)
 
 
+def _snapshot(x: Any) -> Any:
+    """Only a tensor has a version by which autograd could tell that it was changed. A broadcast mask stays small."""
+    if isinstance(x, np.ndarray) and 0 in x.strides:
+        return np.broadcast_to(NUMPY.unbroadcast(x).copy(), x.shape)
+    return copy.deepcopy(x)
+
+
 def _record(
     library: Library, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any
 ) -> tuple[Any, ...]:
@@ -104,6 +113,6 @@ def _record(
                 refuse_constant(op, slot)
             slots.append(slot)
             tensors.append(x)
-        else:  # a list has no version by which autograd could tell that it was changed
-            others[slot] = x if type(x) is int else copy.deepcopy(x)
+        else:
+            others[slot] = x if type(x) is int else _snapshot(x)
     return _apply((library, op, operands, options, backend, slots, others), *tensors)

@@ -39,7 +39,7 @@ def scaled_dot_product_attention(
         if not _array("q", q).dtype == _array("k", k).dtype == _array("v", v).dtype:
             dtype = mx.result_type(q, k, v)
             q, k, v = (x.astype(dtype) for x in (q, k, v))
-        return attention(q, k, v, scale=scale, sinks=sinks, backend=backend, **options)
+        return attention(q, k, v, scale=_number(scale), sinks=sinks, backend=backend, **options)
 
 
 def rope(
@@ -60,6 +60,7 @@ def rope(
         raise ValueError("exactly one of base and freqs must be given")
     if scalars.integer("dims", dims) % 2 or not 0 < dims <= a.shape[-1]:
         raise ValueError(f"dims must be even and between 2 and the last axis of a, {a.shape[-1]}, got {dims}")
+    base, scale = _number(base), scalars.real("scale", _number(scale))
     with _on(stream) as backend:
         angles: dict[str, Any]
         if freqs is not None:
@@ -73,6 +74,11 @@ def rope(
         x = a.reshape(a.shape[0], math.prod(a.shape[1:-2]), *a.shape[-2:])
         turned = rope_op.rope(x, interleaved=traditional, offset=offset, rotary_dim=dims, backend=backend, **angles)
         return turned.reshape(a.shape)
+
+
+def _number(x: Any) -> Any:
+    """MLX reads an array of one element as a number."""
+    return x.item() if isinstance(x, mx.array) and x.size == 1 else x
 
 
 def _array(name: str, x: Any) -> mx.array:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import UnsupportedError
 from ..ops.attention import attention, varlen_attention
+from .arguments import number
 
 
 def flash_attn_func(
@@ -72,10 +73,11 @@ def _options(
         raise UnsupportedError("return_attn_probs is not supported with dropout: the dropped weights are never stored")
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
-    left, right = window_size
+    left, right = number("window_size[0]", window_size[0]), number("window_size[1]", window_size[1])
+    softcap = number("softcap", softcap)
     return {
-        "dropout": dropout_p,
-        "scale": softmax_scale,
+        "dropout": number("dropout_p", dropout_p),
+        "scale": None if softmax_scale is None else number("softmax_scale", softmax_scale),
         "causal": causal,
         "window": (None if left < 0 else left, None if right < 0 else right),
         "softcap": softcap if softcap > 0 else None,

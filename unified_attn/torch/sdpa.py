@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import UnsupportedError
 from ..ops.attention import attention
+from .arguments import number
 
 
 def scaled_dot_product_attention(
@@ -31,7 +32,8 @@ def scaled_dot_product_attention(
     if kv_batch != value_batch or (batch != kv_batch and not (enable_gqa and _only_heads_differ(batch, kv_batch))):
         query, key, value = _broadcast(query, key, value, enable_gqa)
 
-    options: dict[str, Any] = {"causal": True, "q_offset": 0} if is_causal else {}
+    dropout_p, scale = number("dropout_p", dropout_p), None if scale is None else number("scale", scale)
+    options: dict[str, Any] = {"causal": is_causal, "q_offset": 0} if is_causal else {}
     if attn_mask is not None:
         options = {**options, **_mask_options(attn_mask, is_causal)}
     if dropout_p == 1:
@@ -47,6 +49,9 @@ def _only_heads_differ(batch: list[int], kv_batch: list[int]) -> bool:
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Views with the same batch axes. Heads that key and value share among queries stay shared."""
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if x.ndim < 2:
+            raise ValueError(f"{name} must be [..., T, D], got shape {tuple(x.shape)}")
     query, key, value = (x if x.ndim > 2 else x.unsqueeze(0) for x in (query, key, value))
     counts = [x.shape[-3] for x in (query, key, value)]
     heads = counts[0] if enable_gqa or counts[0] != 1 else max(counts)
@@ -55,7 +60,11 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> t
             expected = f"a divisor of {heads}" if enable_gqa else f"1 or {heads} without enable_gqa"
             raise ValueError(f"the heads of {name} must be {expected}, got {count}")
     kv_heads = counts[1] if counts[1] == counts[2] else math.lcm(*counts[1:])
-    lead = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    leads = [tuple(x.shape[:-3]) for x in (query, key, value)]
+    try:
+        lead = torch.broadcast_shapes(*leads)
+    except RuntimeError:
+        raise ValueError(f"the batch axes of query, key and value must broadcast, got {leads}") from None
 
     def expanded(x: Tensor, count: int) -> Tensor:
         if x.shape[-3] not in (1, count):
