@@ -81,13 +81,14 @@ KERNEL merge_backward(const Params params) {
     for (int column = row.lane * WIDTH; column < params.dim; column += LANES * WIDTH) {
       const Item out = row.load_part(part, column), dout = Item::load(row.at(params.dout, column));
       UNROLL for (int e = 0; e < WIDTH; ++e) dshare += dout[e] * out[e];
-      if (row.writes)
-        Item::of([&](int e) { return share * dout[e]; }).store(row.at(params.result, column) + part * params.rows * params.dim);
+      Element* to = row.at(params.result, column) + part * params.rows * params.dim;
+      if (row.writes) Item::of([&](int e) { return share * dout[e]; }).store(to);
     }
     dshare = reduce_lanes<LANES>(dshare, Sum{});
     delta += share * dshare;
     if (leads) dlses[part * params.rows] = dshare;  // until delta is complete
   }
   if (leads)
-    for (int part = 0; part < params.parts; ++part) dlses[part * params.rows] = row.share(part) * (dlses[part * params.rows] - delta);
+    for (int part = 0; part < params.parts; ++part)
+      dlses[part * params.rows] = row.share(part) * (dlses[part * params.rows] - delta);
 }

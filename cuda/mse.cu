@@ -12,7 +12,9 @@ template <class T> struct Line {
   T* data;
   i64 stride;
 
-  template <int N> INLINE Packet<T, N> load(i64 index) const { return Packet<T, N>::load(data + index * (WIDTH > 1 ? 1 : stride)); }
+  template <int N> INLINE Packet<T, N> load(i64 index) const {
+    return Packet<T, N>::load(data + index * (WIDTH > 1 ? 1 : stride));
+  }
 };
 
 struct Params {
@@ -46,8 +48,10 @@ template <int N> struct Inputs {
 template <class Visit> INLINE void for_tile(const Params& params, i64 tile, Visit visit) {
   const i64 first = (tile * ITEMS * THREADS + threadIdx.x) * WIDTH, end = params.count / WIDTH * WIDTH;
   Inputs<WIDTH> inputs[ITEMS];
-  UNROLL for (int i = 0; i < ITEMS; ++i) if (const i64 at = first + i * THREADS * WIDTH; at < end) inputs[i].load(params, at);
-  UNROLL for (int i = 0; i < ITEMS; ++i) if (const i64 at = first + i * THREADS * WIDTH; at < end) visit(inputs[i], at);
+  UNROLL for (int i = 0; i < ITEMS; ++i)
+    if (const i64 at = first + i * THREADS * WIDTH; at < end) inputs[i].load(params, at);
+  UNROLL for (int i = 0; i < ITEMS; ++i)
+    if (const i64 at = first + i * THREADS * WIDTH; at < end) visit(inputs[i], at);
   if (const i64 at = end + threadIdx.x; tile == 0 && at < params.count) {
     Inputs<1> last;
     last.load(params, at);

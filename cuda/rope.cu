@@ -54,14 +54,18 @@ INLINE Rotation rotation_at(i64 position, double radians) {
   return by_half_turns(2 * (turns - rint(turns) + error));
 }
 
-template <class T> INLINE Rotation rotation_of(const Params& params, const Turns& base, i64 batch, i64 token, int pair) {
+template <class T>
+INLINE Rotation rotation_of(const Params& params, const Turns& base, i64 batch, i64 token, int pair) {
   if constexpr (TABLES) {
-    const auto read = [&](const Strided<T>& table) { return Wide(widen(table.row(batch, 0, token)[pair * table.strides[3]])); };
+    const auto read = [&](const Strided<T>& table) {
+      return Wide(widen(table.row(batch, 0, token)[pair * table.strides[3]]));
+    };
     return {read(params.cos), read(params.sin)};
   } else {
     const i64 position = (params.positions ? params.positions[batch * params.position_batch_stride + token] : token) +
                          (params.offsets ? params.offsets[batch] : params.offset);
-    if constexpr (FREQS) return rotation_at(position, static_cast<const Choose<SAME<T, i64>, Turns, T>*>(params.freqs)[pair]);
+    using Frequency = Choose<SAME<T, i64>, Turns, T>;
+    if constexpr (FREQS) return rotation_at(position, static_cast<const Frequency*>(params.freqs)[pair]);
     else return rotation_at(position, base);
   }
 }
@@ -73,7 +77,8 @@ INLINE i64 take_digit(i64& number, i64 radix) {
   return digit;
 }
 
-KERNEL __launch_bounds__(THREADS) rope(const Params params, const Chunks chunks, const __grid_constant__ BaseTurns base) {
+KERNEL __launch_bounds__(THREADS)
+rope(const Params params, const Chunks chunks, const __grid_constant__ BaseTurns base) {
   // Neighbouring threads take neighbouring memory.
   i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
   const int chunk = chunks.first + take_digit(index, chunks.count);
@@ -86,7 +91,7 @@ KERNEL __launch_bounds__(THREADS) rope(const Params params, const Chunks chunks,
   const int pairs = params.rotary_dim / 2, first_pair = chunk * PAIRS;
   const bool turns = first_pair < pairs;
   if (!turns && params.x.data == params.out.data) return;
-  const int start = !turns ? params.rotary_dim + (chunk - pairs / PAIRS) * WIDTH : INTERLEAVED ? 2 * first_pair : first_pair;
+  const int start = turns ? (INTERLEAVED ? 2 : 1) * first_pair : params.rotary_dim + (chunk - pairs / PAIRS) * WIDTH;
   const int partner = !turns ? 0 : INTERLEAVED ? 1 : pairs;
   const int heads = min(params.heads - group * HEADS, i64(HEADS));
   const auto for_packets = [&](const Strided<Element>& array, auto visit) {
@@ -99,7 +104,8 @@ KERNEL __launch_bounds__(THREADS) rope(const Params params, const Chunks chunks,
 
   Item x[HEADS][PACKETS];  // they arrive while the angles are found
   for_packets(params.x, [&](int h, int packet, const Element* from) { x[h][packet] = Item::load(from); });
-  if (!turns) return for_packets(params.out, [&](int h, int packet, Element* to) { if (packet == 0) x[h][0].store(to); });
+  if (!turns)
+    return for_packets(params.out, [&](int h, int packet, Element* to) { if (packet == 0) x[h][0].store(to); });
 
   Rotation rotations[PAIRS];
   UNROLL for (int p = 0; p < PAIRS; ++p) {

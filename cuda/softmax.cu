@@ -35,7 +35,8 @@ struct alignas(2 * sizeof(Wide)) Summary {
   // Over the lanes, of each aligned group of LANES, that are a multiple of STEP apart.
   template <int LANES, int STEP> INLINE Summary over_lanes() const {
     const auto reduce = [](Wide x, auto combine) {
-      UNROLL for (int distance = STEP; distance < LANES; distance *= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+      UNROLL for (int distance = STEP; distance < LANES; distance *= 2)
+        x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
       return x;
     };
     if constexpr (LANES == STEP) return *this;
@@ -121,7 +122,9 @@ class Share {
 
   INLINE void store(Summary whole) {
     const Wide scale = whole.total == 0 ? 0 : 1 / whole.total;
-    const auto result = [&](Wide x, Wide dy) { return BACKWARD ? x * (dy - whole.total) : fast_exp(x - whole.peak) * scale; };
+    const auto result = [&](Wide x, Wide dy) {
+      return BACKWARD ? x * (dy - whole.total) : fast_exp(x - whole.peak) * scale;
+    };
     for_items([&](int i) {
       const Item gradient = dy(i);
       Item::of([&](int e) { return result(x[i][e], gradient[e]); }).store(to.item(i));
@@ -189,7 +192,8 @@ KERNEL __launch_bounds__(MAX_THREADS) summarise_pieces(const Params params) {
     Share share(params);
     share.load();
     const Summary summary = over_team(share.summarise());
-    if (share.member == 0 && share.row < params.rows) params.summaries[share.row * params.pieces + share.piece] = summary;
+    if (share.member == 0 && share.row < params.rows)
+      params.summaries[share.row * params.pieces + share.piece] = summary;
   }
 }
 

@@ -14,7 +14,8 @@ template <class T, int N> struct alignas(N * sizeof(T)) Packet {
   INLINE void store(T* to) const {
     const Bits bits = __builtin_bit_cast(Bits, *this);
     if constexpr (BYTES == 16)
-      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                   ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
     else *reinterpret_cast<Bits*>(to) = bits;
   }
 
