@@ -24,7 +24,9 @@ struct Splits {
 struct Step {
   int head, first;
 
-  INLINE Step next(const Params& p) const { return first + QUERIES < p.q_len ? Step{head, first + QUERIES} : Step{head + 1, 0}; }
+  INLINE Step next(const Params& p) const {
+    return first + QUERIES < p.q_len ? Step{head, first + QUERIES} : Step{head + 1, 0};
+  }
 };
 
 struct Stage {
@@ -35,7 +37,8 @@ struct Stage {
   INLINE void fetch(const Params& p, const Sequence& sequence, Step step) {
     const int rows = sequence.q_len - step.first, thread = Warps::thread();
     q.fetch<THREADS>(sequence.query_row(p.q, step.head, step.first), p.q.strides[2], rows, p.head_dim, thread);
-    dout.fetch<THREADS>(sequence.query_row(p.dout, step.head, step.first), p.dout.strides[2], rows, p.value_dim, thread);
+    dout.fetch<THREADS>(sequence.query_row(p.dout, step.head, step.first), p.dout.strides[2], rows,
+                        p.value_dim, thread);
     out.fetch<THREADS>(sequence.query_row(p.out, step.head, step.first), p.out.strides[2], rows, p.value_dim, thread);
     if (thread < QUERIES) {
       const i64 row = sequence.row_index(p, step.head, step.first + thread);
@@ -75,7 +78,8 @@ INLINE void write_dq(const Params& p, const Splits& splits, const Sequence& sequ
   dq.fill(0);
   _Pragma("unroll STEPS_AT_ONCE<Element>") for (int key = 0; key < KEYS; key += DEPTH<Element>) {
     const Piece dscores = shared.dscores.turned_piece(key, row);
-    UNROLL for (int n = 0; n < COLUMNS; n += 16) add_product<Element>(dq, n, dscores, shared.k.turned_piece<true>(key, column + n));
+    UNROLL for (int n = 0; n < COLUMNS; n += 16)
+      add_product<Element>(dq, n, dscores, shared.k.turned_piece<true>(key, column + n));
   }
   UNROLL for (int half = 0; half < 2; ++half) {
     const int i = step.first + row + slab_first_row() + 8 * half, columns = i < p.q_len ? p.head_dim - column : 0;
@@ -89,16 +93,19 @@ INLINE void write_dq(const Params& p, const Splits& splits, const Sequence& sequ
   }
 }
 
-KERNEL __launch_bounds__(TEAMS * THREADS, BLOCKS) small_backward(const __grid_constant__ Params p, const Splits splits) {
+KERNEL __launch_bounds__(TEAMS * THREADS, BLOCKS)
+small_backward(const __grid_constant__ Params p, const Splits splits) {
   if constexpr (SPLIT) let_next_grid_start();
   if (TEAMS > 1 && Warps::index() / p.kv_heads >= p.batch) return;
   const Sequence sequence = Sequence::of(p, Warps::index() / p.kv_heads);
-  const int kv_head = Warps::index() % p.kv_heads, first_key = SPLIT ? blockIdx.y * KEYS : 0, end_head = (kv_head + 1) * p.group;
+  const int kv_head = Warps::index() % p.kv_heads, first_key = SPLIT ? blockIdx.y * KEYS : 0;
+  const int end_head = (kv_head + 1) * p.group;
 
   Shared& shared = Warps::shared<Shared>();
   const int keys = sequence.kv_len - first_key;
   shared.k.fetch<THREADS>(sequence.key_row(p.k, kv_head, first_key), p.k.strides[2], keys, p.head_dim, Warps::thread());
-  shared.v.fetch<THREADS>(sequence.key_row(p.v, kv_head, first_key), p.v.strides[2], keys, p.value_dim, Warps::thread());
+  shared.v.fetch<THREADS>(sequence.key_row(p.v, kv_head, first_key), p.v.strides[2], keys, p.value_dim,
+                          Warps::thread());
   Step step{kv_head * p.group, 0}, ahead = step;
   auto fetch_ahead = [&](Stage& stage) {
     if (ahead.head < end_head) stage.fetch(p, sequence, ahead);
@@ -128,7 +135,8 @@ KERNEL __launch_bounds__(TEAMS * THREADS, BLOCKS) small_backward(const __grid_co
       Slab<QUERIES> weights = row_products<QUERIES>(shared.k, warp_key, stage.q, 0), cap_slopes;
       dscores = row_products<QUERIES>(shared.v, warp_key, stage.dout, 0);
       head.to_logits(weights, place, cap_slopes);
-      UNROLL for (int e = 0; e < weights.SIZE; ++e) weights.at[e] = weight_of(p, weights.at[e], stage.shift[place.query(e) - step.first]);
+      UNROLL for (int e = 0; e < weights.SIZE; ++e)
+        weights.at[e] = weight_of(p, weights.at[e], stage.shift[place.query(e) - step.first]);
       head.hide(weights, place, 0);
       UNROLL for (int e = 0; e < weights.SIZE; ++e) {
         const float dweight = head.through_dropout(dscores.at[e], head.kept(place.query(e), place.key(e)));
@@ -157,7 +165,8 @@ KERNEL __launch_bounds__(TEAMS * THREADS, BLOCKS) small_backward(const __grid_co
 
 // A thread takes one element of dq.
 KERNEL __launch_bounds__(COMBINE_THREADS) sum_splits(const __grid_constant__ Params p, const Splits splits) {
-  const u32 element = blockIdx.x * COMBINE_THREADS + threadIdx.x, index = element / p.head_dim, column = element % p.head_dim;
+  const u32 element = blockIdx.x * COMBINE_THREADS + threadIdx.x;
+  const u32 index = element / p.head_dim, column = element % p.head_dim;
   const int i = index % p.q_len, head = index / p.q_len % p.heads, sequence = index / p.q_len / p.heads;
   wait_for_earlier_grid();
   if (sequence >= p.batch) return;

@@ -74,12 +74,14 @@ struct Rows {
   static INLINE Rows of(const Params& p, int sequence, int kv_head, int first) {
     Rows rows{Sequence::of(p, sequence), kv_head, first};
     auto keys_for = [&](int member) {
-      return Head::of(p, rows.sequence, kv_head * GROUP + member).keys_for(rows.query(0), rows.query(ROWS - 1) - rows.query(0) + 1);
+      return Head::of(p, rows.sequence, kv_head * GROUP + member)
+          .keys_for(rows.query(0), rows.query(ROWS - 1) - rows.query(0) + 1);
     };
     KeySpan& span = rows.span = keys_for(0);
     for (int member = 1; MASK && p.mask.strides[1] != 0 && member < GROUP; ++member) {
       const KeySpan more = keys_for(member);
-      span = {min(span.begin, more.begin), max(span.end, more.end), max(span.solid_begin, more.solid_begin), min(span.solid_end, more.solid_end)};
+      span = {min(span.begin, more.begin), max(span.end, more.end),
+              max(span.solid_begin, more.solid_begin), min(span.solid_end, more.solid_end)};
     }
     if (span.end <= span.begin) span = {};
     return rows;
@@ -129,17 +131,20 @@ INLINE Sums<SHARE> trade(const Params& p, const auto& own, auto& shared, Stage& 
       stage.traded[warp * VECTORS + n][lane_index()] = {x[0], x[1], x[2], x[3]};
     }
     if (lane_index() % 4 == 0)
-      UNROLL for (int half = 0; half < 2; ++half) shared.traded[16 * warp + 8 * half + slab_first_row()] = {own.totals[half].top, own.totals[half].sum};
+      UNROLL for (int half = 0; half < 2; ++half)
+        shared.traded[16 * warp + 8 * half + slab_first_row()] = {own.totals[half].top, own.totals[half].sum};
     Warps::barrier();
     Sums<SHARE> all;
     if (share >= SHARES) return all;
     UNROLL for (int key_warp = 0; key_warp < KEY_WARPS; ++key_warp) {
       const int other = key_warp * ROW_WARPS + warp % ROW_WARPS;
       Sums<SHARE> more;
-      UNROLL for (int half = 0; half < 2; ++half) more.totals[half] = __builtin_bit_cast(Total, shared.traded[16 * other + 8 * half + slab_first_row()]);
+      UNROLL for (int half = 0; half < 2; ++half)
+        more.totals[half] = __builtin_bit_cast(Total, shared.traded[16 * other + 8 * half + slab_first_row()]);
       UNROLL for (int n = 0; n < SHARE / 8; ++n) {
         const float4 x = stage.traded[other * VECTORS + share * (SHARE / 8) + n][lane_index()];
-        more.out.at[4 * n] = x.x, more.out.at[4 * n + 1] = x.y, more.out.at[4 * n + 2] = x.z, more.out.at[4 * n + 3] = x.w;
+        more.out.at[4 * n] = x.x, more.out.at[4 * n + 1] = x.y;
+        more.out.at[4 * n + 2] = x.z, more.out.at[4 * n + 3] = x.w;
       }
       if (key_warp == 0) all = more;
       else all.add(p, more);
@@ -148,7 +153,8 @@ INLINE Sums<SHARE> trade(const Params& p, const auto& own, auto& shared, Stage& 
   }
 }
 
-KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS) small_forward(const __grid_constant__ Params p, const Splits splits) {
+KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS)
+small_forward(const __grid_constant__ Params p, const Splits splits) {
   if constexpr (SPLIT) let_next_grid_start();
   const u32 row_tiles = ceil_div<u32>(p.q_len * GROUP, ROWS), kv_head = Warps::index() / row_tiles;
   if (TEAMS > 1 && kv_head / p.kv_heads >= p.batch) return;
@@ -175,14 +181,16 @@ KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS) small_forward(const __g
   const int warp_row = Warps::warp() % ROW_WARPS * 16, key_warp = KEY_WARPS > 1 ? Warps::warp() / ROW_WARPS : 0;
   const int row = warp_row + slab_first_row(), queries[2] = {rows.query(row), rows.query(row + 8)};
   const Head heads[2] = {Head::of(p, sequence, rows.head(row)), Head::of(p, sequence, rows.head(row + 8))};
-  const int warp_end = rows.query(warp_row) < sequence.q_len ? min(keys.end, sequence.keys_of(rows.query(warp_row + 15)).end) : 0;
+  const int warp_end =
+      rows.query(warp_row) < sequence.q_len ? min(keys.end, sequence.keys_of(rows.query(warp_row + 15)).end) : 0;
 
   // The warp's keys of one tile.
   auto attend = [&](const Stage& stage, int first_key, OnlineSoftmax& softmax, Slab<VALUE_DIM>& out) {
     auto scores = row_products<WARP_KEYS>(shared.q, warp_row, stage.tile.k, key_warp * WARP_KEYS);
     auto for_each_score = [&](auto visit) {
       UNROLL for (int e = 0; e < scores.SIZE; ++e)
-        visit(scores.at[e], heads[scores.half_of(e)], queries[scores.half_of(e)], first_key + slab_first_column() + scores.column_of(e));
+        visit(scores.at[e], heads[scores.half_of(e)], queries[scores.half_of(e)],
+              first_key + slab_first_column() + scores.column_of(e));
     };
     float shrink[2], unused;
     for_each_score([&](float& x, const Head& head, int i, int j) { x = head.logit(x, head.bias(i, j), i, j, unused); });
@@ -258,7 +266,8 @@ struct RowSums {
 // A warp takes columns of one row. Where teams have left single splits, a small batch waits for this kernel, so the
 // warp forms four strands that each fetch and add up a run at the same time.
 template <int PER_TEAM> INLINE void combine(const Params& p, const Splits& splits) {
-  constexpr int PER_RUN = RUN / PER_TEAM, STRANDS = PER_TEAM == 1 ? 4 : 1, LANES = 32 / STRANDS, WARPS = ceil_div(VALUE_DIM, 4 * LANES);
+  constexpr int PER_RUN = RUN / PER_TEAM, STRANDS = PER_TEAM == 1 ? 4 : 1, LANES = 32 / STRANDS;
+  constexpr int WARPS = ceil_div(VALUE_DIM, 4 * LANES);
   const u32 warp = blockIdx.x * (COMBINE_THREADS / 32) + warp_index(), index = warp / WARPS;
   const int i = index % p.q_len, head = index / p.q_len % p.heads, sequence = index / p.q_len / p.heads;
   if (sequence >= p.batch) return;
@@ -274,7 +283,8 @@ template <int PER_TEAM> INLINE void combine(const Params& p, const Splits& split
   NO_UNROLL for (int first = 0; first < teams; first += STRANDS * PER_RUN) {
     RowSums run[PER_RUN];
     UNROLL for (int n = 0; n < PER_RUN; ++n)
-      if (const int team = first + strand * PER_RUN + n; team < teams) run[n] = {totals[team], Vector<float>::load(outs + team * p.value_dim)};
+      if (const int team = first + strand * PER_RUN + n; team < teams)
+        run[n] = {totals[team], Vector<float>::load(outs + team * p.value_dim)};
     UNROLL for (int n = 1; n < PER_RUN; ++n) run[0].add(p, run[n]);
     UNROLL for (int n = 0; n < STRANDS; ++n) sums.add(p, STRANDS == 1 ? run[0] : run[0].of_lane(n * LANES + lane));
   }
@@ -287,5 +297,9 @@ template <int PER_TEAM> INLINE void combine(const Params& p, const Splits& split
   if (column == 0 && p.lse) p.lse[index] = end.lse;
 }
 
-KERNEL __launch_bounds__(COMBINE_THREADS) combine_splits(const __grid_constant__ Params p, const Splits splits) { combine<1>(p, splits); }
-KERNEL __launch_bounds__(COMBINE_THREADS) combine_runs(const __grid_constant__ Params p, const Splits splits) { combine<RUN>(p, splits); }
+KERNEL __launch_bounds__(COMBINE_THREADS) combine_splits(const __grid_constant__ Params p, const Splits splits) {
+  combine<1>(p, splits);
+}
+KERNEL __launch_bounds__(COMBINE_THREADS) combine_runs(const __grid_constant__ Params p, const Splits splits) {
+  combine<RUN>(p, splits);
+}

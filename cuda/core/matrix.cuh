@@ -13,11 +13,14 @@ template <class T> constexpr int DEPTH = 32 / sizeof(T);
 template <class T> constexpr int STEPS_AT_ONCE = SAME<T, float> ? 4 : 16;
 
 // Among how many of `warps`, a power of two, so many columns can be shared out in whole pieces.
-constexpr int even_shares(int columns, int warps) { return columns % (16 * warps) == 0 ? warps : even_shares(columns, warps / 2); }
+constexpr int even_shares(int columns, int warps) {
+  return columns % (16 * warps) == 0 ? warps : even_shares(columns, warps / 2);
+}
 
 // sum (16 x 8) += left (16 x 8) * right (8 x 8). The low 13 bits of the operands are ignored.
 INLINE void mma_tf32(float* sum, const u32* left, u32 right_low, u32 right_high) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high));
 }
@@ -54,7 +57,8 @@ template <class T, int N> INLINE void add_product(Slab<N>& sum, int column, cons
 // DEPTH columns of a slab, to be multiplied with a `turned_piece`. In float32 both take the even terms before the odd.
 template <class T, int N> INLINE Piece narrowed_piece(const Slab<N>& slab, int column) {
   const float* x = slab.at + column / 2;
-  if constexpr (SAME<T, float>) return {__float_as_uint(x[0]), __float_as_uint(x[2]), __float_as_uint(x[1]), __float_as_uint(x[3])};
+  if constexpr (SAME<T, float>)
+    return {__float_as_uint(x[0]), __float_as_uint(x[2]), __float_as_uint(x[1]), __float_as_uint(x[3])};
   else return {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
 }
 
@@ -64,7 +68,9 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
   static constexpr int WIDTH = Vector<T>::SIZE;
   Tile tile;
 
-  INLINE Vector<T> vector(int row, int n) const { return __builtin_bit_cast(Vector<T>, tile.vectors[Tile::index(row, n)]); }
+  INLINE Vector<T> vector(int row, int n) const {
+    return __builtin_bit_cast(Vector<T>, tile.vectors[Tile::index(row, n)]);
+  }
 
   // 16 rows by DEPTH columns.
   template <bool RIGHT = false> INLINE Piece piece(int row, int column) const {
@@ -90,7 +96,8 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
   // THREADS threads start to copy `rows` x `columns` elements from `row_at(row)`. The rest becomes zeros.
   template <int THREADS, class RowAt> INLINE void fetch(RowAt row_at, int rows, int columns, int thread) {
     Tile::template share_out<THREADS>(thread, [&](int row, int n) {
-      copy_async(shared_address(tile.vectors + Tile::index(row, n)), row_at(row) + WIDTH * n, row < rows && WIDTH * n < columns);
+      copy_async(shared_address(tile.vectors + Tile::index(row, n)), row_at(row) + WIDTH * n,
+                 row < rows && WIDTH * n < columns);
     });
   }
 
@@ -129,10 +136,12 @@ INLINE Slab<N> row_products(const SharedMatrix<T, LEFT_ROWS, COLUMNS>& left, int
 
 // sum += weights * (N rows of `right`).
 template <int N, class T, int ROWS, int COLUMNS>
-INLINE void add_weighted_rows(Slab<COLUMNS>& sum, const Slab<N>& weights, const SharedMatrix<T, ROWS, COLUMNS>& right, int row) {
+INLINE void add_weighted_rows(Slab<COLUMNS>& sum, const Slab<N>& weights,
+                              const SharedMatrix<T, ROWS, COLUMNS>& right, int row) {
   UNROLL for (int k = 0; k < N; k += DEPTH<T>) {
     const Piece piece = narrowed_piece<T>(weights, k);
-    UNROLL for (int n = 0; n < COLUMNS; n += 16) add_product<T>(sum, n, piece, right.template turned_piece<true>(row + k, n));
+    UNROLL for (int n = 0; n < COLUMNS; n += 16)
+      add_product<T>(sum, n, piece, right.template turned_piece<true>(row + k, n));
   }
 }
 

@@ -60,7 +60,7 @@ def test_each_head_of_a_group_has_its_own_mask(gpu):
         (FLOAT16, Shape(2, 2, 1, 50, 300)),
         (FLOAT32, Shape(1, 1, 1, 64, 300, 24)),
         (FLOAT16, Shape(3, 3, 1, 100, 70, 48, 24)),
-        (FLOAT32, Shape(2, 2, 2, 128, 128, 64)),
+        (FLOAT32, Shape(2, 2, 2, 128, 128, 16)),
         (BFLOAT16, Shape(5, 6, 3, 5, 7, 128)),
     ],
     ids=str,

@@ -15,11 +15,13 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
     """Where the general kernels catch up on Hopper. Their tiles are 128 tokens long, and on narrow heads half empty."""
     width = small.key_bytes(problem)
     is_half = problem.dtype != "float32"
+    if problem.backward:
+        if is_half and width <= 64 and not small.has_score_options(problem):  # 16 warps get 128 registers each
+            return 256
+        return 128 if width <= (256 if is_half else 128) else 64
     if is_half and width <= 64:
-        return 256 if problem.backward and not small.has_score_options(problem) else 128 if problem.backward else 512
-    if is_half and width > 128 and device.arch == 90 and not problem.backward:
-        return 64
-    return 128 if width <= 256 else 64
+        return 512
+    return 128 if width <= (128 if is_half and device.arch == 90 else 256) else 64
 
 
 def forward_tiling(problem: AttentionProblem) -> ForwardTiling:
