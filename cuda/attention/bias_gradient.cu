@@ -1,8 +1,9 @@
 // The gradient of the bias, for every family of kernels.
 //
-// A block owns a tile of dbias. It recomputes each tile of scores that the bias's tile is broadcast to, its terms, and adds
-// up their gradients in a fixed order. If dbias has too few tiles to fill the GPU, several blocks each take a share of
-// the terms, and `sum_shares` adds those up. Shared memory holds the operands, 64 columns at a time, and at last the sum.
+// A block owns a tile of dbias. It recomputes each tile of scores that the bias's tile is broadcast to, its terms, and
+// adds up their gradients in a fixed order. If dbias has too few tiles to fill the GPU, several blocks each take a
+// share of the terms, and `sum_shares` adds those up. Shared memory holds the operands, 64 columns at a time, and at
+// last the sum.
 #if ARCH >= 80
 #include "attention/mma_gradients.cuh"
 #include "attention/mma_tiles.cuh"
@@ -20,7 +21,9 @@ template <> struct Terms<false> {
   using Tile = PlainTile<ROWS>;
   Tile sum;
 
-  INLINE void add(Shared& shared, const Head& head, int i, int j, bool) { sum += PlainGradients<ROWS>::of<false>(shared, head, i, j).dlogits; }
+  INLINE void add(Shared& shared, const Head& head, int i, int j, bool) {
+    sum += PlainGradients<ROWS>::of<false>(shared, head, i, j).dlogits;
+  }
   INLINE void store(TileOfSums& to) const {
     Tile::each([&](int r, int c) { to[Tile::row(r)][Tile::score_column(c)] = sum.at[r][c]; });
   }
@@ -39,7 +42,9 @@ template <bool TENSOR_CORES> struct Terms {
     const RowTerms terms = RowTerms::of(p, sequence, head.index, i + own_rows());
     Slab<COLUMNS> scores[1] = {}, dweights[1] = {};
     _Pragma("unroll 1") for (int d = 0; d < max(HEAD_DIM, VALUE_DIM); d += 64) {
-      auto fetch = [&](auto& tile, auto rows, int dim) { tile.template fetch<THREADS>({rows.first + d, rows.stride, rows.count}, dim - d); };
+      auto fetch = [&](auto& tile, auto rows, int dim) {
+        tile.template fetch<THREADS>({rows.first + d, rows.stride, rows.count}, dim - d);
+      };
       __syncthreads();
       fetch(shared.q, query_rows(sequence, p.q, head.index, i), HEAD_DIM);
       fetch(shared.k, key_rows(sequence, p.k, head.kv_index(), j), HEAD_DIM);
@@ -79,7 +84,8 @@ struct Shares {
   Wide* partial;      // [count, *dbias], if there are several
 };
 
-KERNEL __launch_bounds__(THREADS) bias_gradient(const __grid_constant__ Params p, const __grid_constant__ Shares shares) {
+KERNEL __launch_bounds__(THREADS)
+    bias_gradient(const __grid_constant__ Params p, const __grid_constant__ Shares shares) {
   using Sum = Terms<TENSOR_CORES>;
   __shared__ union { Sum::Shared operands; TileOfSums sums; } shared;
   const int share = blockIdx.x / shares.owned.count();

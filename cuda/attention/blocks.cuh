@@ -13,7 +13,8 @@ struct Block {
   int earlier;  // the number of the block with the tile before this one in the order; negative if there is none
 };
 
-template <int TILE, bool KEYS, bool LAST_FIRST> INLINE Block locate_block(const Params& p, const BlockOrder& order, int number) {
+template <int TILE, bool KEYS, bool LAST_FIRST>
+INLINE Block locate_block(const Params& p, const BlockOrder& order, int number) {
   const int first_head = number / (order.together * order.tiles) * order.together;
   const int side_by_side = min(order.together, order.heads - first_head), rest = number - first_head * order.tiles;
   const int head = first_head + rest % side_by_side, rank = rest / side_by_side, heads = KEYS ? p.kv_heads : p.heads;
@@ -26,7 +27,8 @@ template <int TILE, bool KEYS, bool LAST_FIRST> INLINE Block locate_block(const 
 template <int TILE> INLINE Block query_block(const Params& p, const BlockOrder& order, int number) {
   return locate_block<TILE, false, true>(p, order, number);
 }
-template <int TILE, bool LAST_FIRST = false> INLINE Block key_block(const Params& p, const BlockOrder& order, int number) {
+template <int TILE, bool LAST_FIRST = false>
+INLINE Block key_block(const Params& p, const BlockOrder& order, int number) {
   return locate_block<TILE, true, LAST_FIRST>(p, order, number);
 }
 

@@ -1,12 +1,13 @@
 // The gradients of attention on tensor cores. The file that includes this one brings the tiles and their products.
 //
-// A block owns BLOCK_KV keys of one KV head, and keeps their dk and dv in registers. It walks the queries that see them,
-// BLOCK_Q of one head at a time, and adds its share of their dq to sums in global memory (mma_dq.cuh).
+// A block owns BLOCK_KV keys of one KV head, and keeps their dk and dv in registers. It walks the queries that see
+// them, BLOCK_Q of one head at a time, and adds its share of their dq to sums in global memory (mma_dq.cuh).
 //
-// Shared memory has the keys and values, the weights and the gradient of the scores, and STAGES tiles each of q and dout.
-// As every operand is there, each of the five products shares its result among the warps in the way that suits its shape.
-// A step's barriers say that q and dout have arrived and the last step is over; that the weights and their gradient are
-// stored; and, with one stage, that q and dout are free, so that the next ones can arrive during the product for dq.
+// Shared memory has the keys and values, the weights and the gradient of the scores, and STAGES tiles each of q and
+// dout. As every operand is there, each of the five products shares its result among the warps in the way that suits
+// its shape. A step's barriers say that q and dout have arrived and the last step is over; that the weights and their
+// gradient are stored; and, with one stage, that q and dout are free, so that the next ones can arrive during the
+// product for dq.
 #pragma once
 #include "attention/mma_dq.cuh"
 #include "attention/mma_gradients.cuh"
@@ -32,7 +33,8 @@ extern __shared__ Shared shared_memory[];
 // A warp's share of a ROWS x COLUMNS result.
 template <int ROWS, int COLUMNS> struct Share {
   static constexpr ShareShape SHAPE = share_shape(ROWS, COLUMNS, WARPS);
-  static constexpr int SLABS = SHAPE.slabs, WIDTH = 16 * SHAPE.pieces, DOWN = ROWS / 16 / SLABS, SHARES = DOWN * (COLUMNS / WIDTH);
+  static constexpr int SLABS = SHAPE.slabs, WIDTH = 16 * SHAPE.pieces;
+  static constexpr int DOWN = ROWS / 16 / SLABS, SHARES = DOWN * (COLUMNS / WIDTH);
 
   Slab<WIDTH> slabs[SLABS];
 
@@ -42,7 +44,8 @@ template <int ROWS, int COLUMNS> struct Share {
 
   template <class Tile> INLINE void store(Tile& tile, float unit) const {
     if (exists())
-      UNROLL for (int s = 0; s < SLABS; ++s) tile.store({u32(row()), u32(column())}, 16 * s, Operand<WIDTH>::of(slabs[s], unit));
+      UNROLL for (int s = 0; s < SLABS; ++s)
+        tile.store({u32(row()), u32(column())}, 16 * s, Operand<WIDTH>::of(slabs[s], unit));
   }
 
   INLINE void write(Rows<Element> to, int dim, float factor) {
@@ -118,13 +121,15 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
     shared.v.fetch<THREADS>(key_rows(sequence, in.v.parts, block.head, block.first), VALUE_DIM);
     fetch_queries(0);
     RowTerms terms = load_terms();
-    const float k_unit = in.k.key_unit(sequence, block.head, block.first), v_unit = in.v.key_unit(sequence, block.head, block.first);
+    const float k_unit = in.k.key_unit(sequence, block.head, block.first);
+    const float v_unit = in.v.key_unit(sequence, block.head, block.first);
     int added = 0, stage = 0;
 
     for (bool more = true; more; stage = (stage + 1) % STAGES) {
       const Step now = step;
       const Head head = Head::of(p, sequence, now.head(p, block));
-      const float q_unit = in.q.query_unit(sequence, head.index, now.i), dout_unit = in.dout.query_unit(sequence, head.index, now.i);
+      const float q_unit = in.q.query_unit(sequence, head.index, now.i);
+      const float dout_unit = in.dout.query_unit(sequence, head.index, now.i);
       const auto& q = shared.q[stage];
       const auto& dout = shared.dout[stage];
       auto fetch_next = [&] {
@@ -137,8 +142,11 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
 
       Scores weights, dscores;
       const int row = Scores::row(), column = Scores::column();
-      if (Scores::exists()) multiply<ceil_div(VALUE_DIM, 16) * 16>(dscores.slabs, dout.rows(row), shared.v.rows(column), dout_unit * v_unit);
-      if (publishes && added) turns.publish(shared.number, added);  // by now the additions have drained, so this hardly waits
+      if (Scores::exists())
+        multiply<ceil_div(VALUE_DIM, 16) * 16>(dscores.slabs, dout.rows(row), shared.v.rows(column),
+                                               dout_unit * v_unit);
+      // Only now, when the last step's additions have drained and this hardly waits for them.
+      if (publishes && added) turns.publish(shared.number, added);
       if constexpr (STAGES > 1) fetch_next();
       if (Scores::exists()) {
         multiply<ceil_div(HEAD_DIM, 16) * 16>(weights.slabs, q.rows(row), shared.k.rows(column), q_unit * k_unit);
@@ -149,14 +157,18 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
       dscores.store(shared.dscores, dscores_unit);
       publish_tiles();
 
-      if (dv.exists()) add_product<BLOCK_Q>(dv.slabs, shared.weights.columns(dv.row()), dout.columns(dv.column()), WEIGHT_UNIT * dout_unit);
-      if (dk.exists()) add_product<BLOCK_Q>(dk.slabs, shared.dscores.columns(dk.row()), q.columns(dk.column()), dscores_unit * q_unit);
+      if (dv.exists())
+        add_product<BLOCK_Q>(dv.slabs, shared.weights.columns(dv.row()), dout.columns(dv.column()),
+                             WEIGHT_UNIT * dout_unit);
+      if (dk.exists())
+        add_product<BLOCK_Q>(dk.slabs, shared.dscores.columns(dk.row()), q.columns(dk.column()), dscores_unit * q_unit);
       const int peeked = now.follows ? turns.peek(block.earlier) : DqTurns::FINISHED;
       if constexpr (STAGES == 1) __syncthreads(), fetch_next();
       if (more) terms = load_terms();
 
       if (Share<BLOCK_Q, HEAD_COLUMNS> dq; dq.exists()) {
-        multiply<BLOCK_KV>(dq.slabs, shared.dscores.rows(dq.row()), shared.k.columns(dq.column()), dscores_unit * k_unit);
+        multiply<BLOCK_KV>(dq.slabs, shared.dscores.rows(dq.row()), shared.k.columns(dq.column()),
+                           dscores_unit * k_unit);
         const int i = now.i + dq.row();
         const i64 first_row = sequence.row_index(p, head.index, i);
         turns.wait_for(block.earlier, now.mark(p), peeked);
@@ -173,7 +185,8 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
 }
 
 // dq from its sums, or zeros where no block has been. A block takes the queries of one step, and a quad one of them.
-KERNEL __launch_bounds__(4 * BLOCK_Q) finish_dq(const __grid_constant__ Params p, BlockOrder order, DqSums<HEAD_COLUMNS> dq_sums) {
+KERNEL __launch_bounds__(4 * BLOCK_Q)
+    finish_dq(const __grid_constant__ Params p, BlockOrder order, DqSums<HEAD_COLUMNS> dq_sums) {
   const Block block = query_block<BLOCK_Q>(p, order, blockIdx.x);
   const int i = block.first + threadIdx.x / 4;
   if (i >= block.sequence.q_rows) return;

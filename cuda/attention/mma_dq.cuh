@@ -10,7 +10,8 @@ template <int COLUMNS> struct DqSums {
   INLINE float* row(i64 index) const { return data + index / 8 * (8 * COLUMNS) + index % 8 * 4; }
 
   // Adds the first `rows` rows of slabs that lie one below the other; or stores them, if they BEGIN their sums.
-  template <bool BEGIN, int SLABS, int N> INLINE void add(i64 first_row, int rows, int column, const Slab<N> (&slabs)[SLABS]) const {
+  template <bool BEGIN, int SLABS, int N>
+  INLINE void add(i64 first_row, int rows, int column, const Slab<N> (&slabs)[SLABS]) const {
     float* own = row(first_row + slab_first_row()) + 8 * column + lane_index() % 4;
     asm("" : "+l"(own));  // or each address is computed afresh
     UNROLL for (int half = 0; half < 2 * SLABS; ++half) {
@@ -26,14 +27,16 @@ template <int COLUMNS> struct DqSums {
 
   // Columns `column` to `column + 7` of a row.
   INLINE void read(i64 index, int column, float (&to)[8]) const {
-    const auto even = Vector<float>::load(row(index) + 8 * column), odd = Vector<float>::load(row(index) + 8 * column + 32);
+    const auto even = Vector<float>::load(row(index) + 8 * column);
+    const auto odd = Vector<float>::load(row(index) + 8 * column + 32);
     UNROLL for (int e = 0; e < 8; ++e) to[e] = (e % 2 ? odd : even).at[e / 2];
   }
 };
 
-// Makes the sums repeat bit for bit: a block adds to a tile of dq only after the block with the next keys has. Under
-// a causal mask that one is a step ahead from the start. All blocks pass the tiles in one order, and each publishes the
-// mark of the last that it has added to. The first to reach a tile begins its sums, which unless ORDERED must start as zeros.
+// Makes the sums repeat bit for bit: a block adds to a tile of dq only after the block with the next keys has. Under a
+// causal mask that one is a step ahead from the start. All blocks pass the tiles in one order, and each publishes the
+// mark of the last that it has added to. The first to reach a tile begins its sums, which unless ORDERED must start as
+// zeros.
 //
 // Blocks are numbered as they start, wait only for a lower number, and end by publishing the highest mark. So whatever
 // else shares the GPU, and whatever the lengths hold, the block that is waited for is running or done.
@@ -46,13 +49,15 @@ struct DqTurns {
 
   // Between all threads' additions and this there must be a barrier.
   INLINE void publish(int block, int mark) const {
-    if constexpr (ORDERED) asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
+    if constexpr (ORDERED)
+      asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
   }
 
   // The mark of a block, asked for early so that the trip to the L2 cache runs beside other work.
   INLINE int peek(int block) const {
     int mark = FINISHED;
-    if constexpr (ORDERED) asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(mark) : "l"(counters + 1 + block) : "memory");
+    if constexpr (ORDERED)
+      asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(mark) : "l"(counters + 1 + block) : "memory");
     return mark;
   }
 

@@ -46,7 +46,8 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
       multiply<ceil_div(HEAD_DIM, 16) * 16>(scores, shared.q.rows(own_rows), shared.k.rows(), q_unit * k_unit);
 
       wait_for_all_copies();
-      if (j + BLOCK_KV < span.end) shared.k.fetch<THREADS>(key_rows(sequence, in.k.parts, kv_head, j + BLOCK_KV), HEAD_DIM);
+      if (j + BLOCK_KV < span.end)
+        shared.k.fetch<THREADS>(key_rows(sequence, in.k.parts, kv_head, j + BLOCK_KV), HEAD_DIM);
       auto place = [&](int s) { return QueriesByKeys::of(own_queries + 16 * s, j); };
       UNROLL for (int s = 0; s < SLABS; ++s) head.to_logits(scores[s], place(s));
       if (!span.is_solid(j, BLOCK_KV))
@@ -58,9 +59,11 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
         head.drop(scores[s], place(s));
         weights[s] = Operand<BLOCK_KV>::of(scores[s], FORWARD_WEIGHT_UNIT);
       }
-      add_product<BLOCK_KV>(out, [&](auto, int row, int key) { return weights[row / 16].piece(key); }, shared.v.columns(), FORWARD_WEIGHT_UNIT * v_unit);
+      auto in_registers = [&](auto, int row, int key) { return weights[row / 16].piece(key); };
+      add_product<BLOCK_KV>(out, in_registers, shared.v.columns(), FORWARD_WEIGHT_UNIT * v_unit);
     }
   }
 
-  UNROLL for (int s = 0; s < SLABS; ++s) write_output(head, softmax[s], block.first + warp_index() * 16 * SLABS + 16 * s, out[s], VALUE_DIM);
+  UNROLL for (int s = 0; s < SLABS; ++s)
+    write_output(head, softmax[s], block.first + warp_index() * 16 * SLABS + 16 * s, out[s], VALUE_DIM);
 }

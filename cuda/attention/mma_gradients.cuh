@@ -16,7 +16,8 @@ struct RowTerms {
 // `scores` become the weights that dropout keeps, not yet rescaled. `dweights` become the gradient of scale * q·k, or,
 // unless THROUGH_CAP, that of the bias. The slabs lie one below the other, from query i and key j.
 template <bool THROUGH_CAP, int SLABS, int N>
-INLINE void to_gradients(const Head& head, Slab<N> (&scores)[SLABS], Slab<N> (&dweights)[SLABS], RowTerms terms, int i, int j, bool solid) {
+INLINE void to_gradients(const Head& head, Slab<N> (&scores)[SLABS], Slab<N> (&dweights)[SLABS], RowTerms terms, int i,
+                         int j, bool solid) {
   static_assert(SLABS <= 2);
   auto place = [&](int s) { return QueriesByKeys::of(i + 16 * s, j); };
   Slab<N> cap_slopes[SLABS];

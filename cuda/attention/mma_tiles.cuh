@@ -33,7 +33,8 @@ template <int ROWS, int COLUMNS> struct OperandTile {
  private:
   template <bool TRANSPOSED, bool RIGHT> INLINE Operand<16> piece(int row, int column, Origin origin) const {
     Operand<16> piece;
-    UNROLL for (int n = 0; n < PARTS; ++n) piece.part[n] = part[n].template piece<TRANSPOSED, RIGHT>(row, column, origin);
+    UNROLL for (int n = 0; n < PARTS; ++n)
+      piece.part[n] = part[n].template piece<TRANSPOSED, RIGHT>(row, column, origin);
     return piece;
   }
 };
@@ -41,23 +42,27 @@ template <int ROWS, int COLUMNS> struct OperandTile {
 // A barrier after which products may read what any thread has put in a tile.
 INLINE void publish_tiles() { __syncthreads(); }
 
-// A warp's share of a result is as small as can be, and then as square, which takes the fewest loads. Its sides are such
-// that it can start at a `SharedTile::Origin`.
+// A warp's share of a result is as small as can be, and then as square, which takes the fewest loads. Its sides are
+// such that it can start at a `SharedTile::Origin`.
 constexpr ShareShape share_shape(int rows, int columns, int warps) {
   auto cost = [](ShareShape shape) { return 64 * shape.slabs * shape.pieces + shape.slabs + shape.pieces; };
-  auto divides = [](int part, int whole) { return whole % part == 0 && (part == whole || 4 % part == 0 || part % 4 == 0); };
+  auto divides = [](int part, int whole) {
+    return whole % part == 0 && (part == whole || 4 % part == 0 || part % 4 == 0);
+  };
   ShareShape best{rows / 16, columns / 16};
   for (int slabs = 1; slabs <= rows / 16; ++slabs)
     for (int pieces = 1; pieces <= columns / 16; ++pieces) {
       const bool covers = rows * columns <= 256 * slabs * pieces * warps;
-      if (covers && divides(slabs, rows / 16) && divides(pieces, columns / 16) && cost({slabs, pieces}) < cost(best)) best = {slabs, pieces};
+      if (covers && divides(slabs, rows / 16) && divides(pieces, columns / 16) && cost({slabs, pieces}) < cost(best))
+        best = {slabs, pieces};
     }
   return best;
 }
 
 // sum += left * transpose(right), over DEPTH columns. A factor is a function from (whether it is the right one, row,
 // column) to the piece there.
-template <int DEPTH, int SLABS, int N, class Left, class Right> INLINE void multiply_add(Slab<N> (&sum)[SLABS], Left left, Right right) {
+template <int DEPTH, int SLABS, int N, class Left, class Right>
+INLINE void multiply_add(Slab<N> (&sum)[SLABS], Left left, Right right) {
   // Tensor cores round each sum towards zero. Kept apart, the products with a low part do not add to that bias.
   constexpr bool APART = SPLIT && DEPTH > 32;
   Slab<N> small[SLABS] = {};
@@ -67,8 +72,10 @@ template <int DEPTH, int SLABS, int N, class Left, class Right> INLINE void mult
     UNROLL for (int column = 0; column < N; column += 16) {
       const Operand<16> b = right(Constant<true>(), column, depth);
       if constexpr (SPLIT) {
-        UNROLL for (int s = 0; s < SLABS; ++s) multiply_add<Half>(APART ? small[s] : sum[s], column, a[s].part[PARTS - 1], b.part[0]);
-        UNROLL for (int s = 0; s < SLABS; ++s) multiply_add<Half>(APART ? small[s] : sum[s], column, a[s].part[0], b.part[PARTS - 1]);
+        UNROLL for (int s = 0; s < SLABS; ++s)
+          multiply_add<Half>(APART ? small[s] : sum[s], column, a[s].part[PARTS - 1], b.part[0]);
+        UNROLL for (int s = 0; s < SLABS; ++s)
+          multiply_add<Half>(APART ? small[s] : sum[s], column, a[s].part[0], b.part[PARTS - 1]);
       }
       UNROLL for (int s = 0; s < SLABS; ++s) multiply_add<Half>(sum[s], column, a[s].part[0], b.part[0]);
     }
@@ -86,7 +93,8 @@ INLINE void add_product(Slab<N> (&sum)[SLABS], Left left, Right right, float uni
     constexpr int WIDTH = N % 32 == 0 ? 32 : 16;
     UNROLL for (int first = 0; first < N; first += WIDTH) {
       Slab<WIDTH> fresh[SLABS] = {};
-      multiply_add<DEPTH>(fresh, left, [&](auto side, int column, int depth) { return right(side, first + column, depth); });
+      multiply_add<DEPTH>(fresh, left,
+                          [&](auto side, int column, int depth) { return right(side, first + column, depth); });
       UNROLL for (int s = 0; s < SLABS; ++s)
         UNROLL for (int e = 0; e < WIDTH / 2; ++e) sum[s].at[first / 2 + e] += fresh[s].at[e] * unit;
     }

@@ -10,7 +10,8 @@ constexpr bool SPLIT = SAME<Element, float>;
 constexpr int PARTS = SPLIT ? 2 : 1;
 using Half = Choose<SPLIT, f16, Element>;
 
-// The unit that brings `largest` to between 2^14 and 2^15, near the top of float16's range. It and its inverse are normal.
+// The unit that brings `largest` to between 2^14 and 2^15, near the top of float16's range. It and its inverse are
+// normal.
 INLINE float unit_for(float largest) { return __int_as_float(max((__float_as_int(largest) >> 23) - 14, 1) << 23); }
 INLINE float inverse_of(float unit) { return __int_as_float((254 << 23) - __float_as_int(unit)); }
 
@@ -63,8 +64,12 @@ struct Input {
   Strided<Half> parts;
   Strided<float> units;
 
-  INLINE float query_unit(const Sequence& sequence, int head, int i) const { return SPLIT ? *sequence.query_row(units, head, i) : 1; }
-  INLINE float key_unit(const Sequence& sequence, int head, int j) const { return SPLIT ? *sequence.key_row(units, head, j) : 1; }
+  INLINE float query_unit(const Sequence& sequence, int head, int i) const {
+    return SPLIT ? *sequence.query_row(units, head, i) : 1;
+  }
+  INLINE float key_unit(const Sequence& sequence, int head, int j) const {
+    return SPLIT ? *sequence.key_row(units, head, j) : 1;
+  }
 };
 
 struct Inputs {

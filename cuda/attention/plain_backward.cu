@@ -14,7 +14,8 @@ KERNEL __launch_bounds__(PLAIN_THREADS) plain_dq(const __grid_constant__ Params 
   const KeySpan span = head.keys_for(block.first, ROWS);
   PlainResult<ROWS, HEAD_DIM> dq;
   for (int j = span.begin / PLAIN_COLUMNS * PLAIN_COLUMNS; overlaps(span, j, PLAIN_COLUMNS); j += PLAIN_COLUMNS)
-    products.add_weighted(dq, Gradients::of<false>(products, head, block.first, j).dscores, key_rows(block.sequence, p.k, head.kv_index(), j));
+    products.add_weighted(dq, Gradients::of<false>(products, head, block.first, j).dscores,
+                          key_rows(block.sequence, p.k, head.kv_index(), j));
   dq.write(query_results(block.sequence, p.dq, head.index, block.first), p.scale);
 }
 
@@ -32,7 +33,8 @@ KERNEL __launch_bounds__(PLAIN_THREADS) plain_dk(const __grid_constant__ Params 
   const Block block = key_block<ROWS>(p, order, blockIdx.x);
   PlainResult<ROWS, HEAD_DIM> dk;
   for_queries_of(p, block, [&](const Head& head, int i) {
-    products.add_weighted(dk, Gradients::of<true>(products, head, i, block.first).dscores, query_rows(block.sequence, p.q, head.index, i));
+    products.add_weighted(dk, Gradients::of<true>(products, head, i, block.first).dscores,
+                          query_rows(block.sequence, p.q, head.index, i));
   });
   dk.write(key_results(block.sequence, p.dk, block.head, block.first), p.scale);
 }

@@ -17,7 +17,8 @@ KERNEL __launch_bounds__(PLAIN_THREADS) plain_forward(const __grid_constant__ Pa
   UNROLL for (Wide& x : top) x = -INF;
 
   for (int j = span.begin / PLAIN_COLUMNS * PLAIN_COLUMNS; overlaps(span, j, PLAIN_COLUMNS); j += PLAIN_COLUMNS) {
-    Tile scores = products.scores<HEAD_DIM>(query_rows(sequence, p.q, head.index, block.first), key_rows(sequence, p.k, head.kv_index(), j));
+    Tile scores = products.scores<HEAD_DIM>(query_rows(sequence, p.q, head.index, block.first),
+                                            key_rows(sequence, p.k, head.kv_index(), j));
     UNROLL for (int r = 0; r < Tile::OWN_ROWS; ++r) {
       const int query = block.first + Tile::row(r);
       Wide highest = top[r], unused, tile_sum = 0;
@@ -46,7 +47,8 @@ KERNEL __launch_bounds__(PLAIN_THREADS) plain_forward(const __grid_constant__ Pa
     const int query = block.first + Tile::row(r);
     const RowEnd end = finish_row(head, top[r] * logit_unit(p), reduce_lanes<16>(sum[r], Sum()));
     out.scale_row(r, end.factor);
-    if (p.lse && query < sequence.q_rows && threadIdx.x % 16 == 0) p.lse[sequence.row_index(p, head.index, query)] = end.lse;
+    if (p.lse && query < sequence.q_rows && threadIdx.x % 16 == 0)
+      p.lse[sequence.row_index(p, head.index, query)] = end.lse;
   }
   out.write(query_results(sequence, p.out, head.index, block.first));
 }

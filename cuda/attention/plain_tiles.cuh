@@ -63,7 +63,8 @@ template <int ROWS> struct alignas(16) PlainProducts {
       Tile part;
       _Pragma("unroll 2") for (int d = 0; d < min(DIM - first, PLAIN_COLUMNS); d += STEP)
         Tile::each([&](int r, int c) {
-          const auto a = Vector<Wide>::load(&left[Tile::row(r)][d]), b = Vector<Wide>::load(&right[Tile::score_column(c)][d]);
+          const auto a = Vector<Wide>::load(&left[Tile::row(r)][d]);
+          const auto b = Vector<Wide>::load(&right[Tile::score_column(c)][d]);
           UNROLL for (int e = 0; e < STEP; ++e) part.at[r][c] += a.at[e] * b.at[e];
         });
       sum += part;
@@ -72,7 +73,8 @@ template <int ROWS> struct alignas(16) PlainProducts {
   }
 
   // result += weights * values
-  template <int DIM> INLINE void add_weighted(PlainResult<ROWS, DIM>& result, const Tile& weights, Rows<Element> values) {
+  template <int DIM>
+  INLINE void add_weighted(PlainResult<ROWS, DIM>& result, const Tile& weights, Rows<Element> values) {
     UNROLL for (int t = 0; t < result.TILES; ++t) {
       __syncthreads();
       if (t == 0) Tile::each([&](int r, int c) { left[Tile::row(r)][Tile::score_column(c)] = weights.at[r][c]; });
@@ -83,7 +85,8 @@ template <int ROWS> struct alignas(16) PlainProducts {
         Tile::each([&](int r, int c) {
           const auto a = Vector<Wide>::load(&left[Tile::row(r)][j]);
           UNROLL for (int e = 0; e < STEP; ++e)
-            part.at[r][c] += a.at[e] * Vector<Wide>::load(&right[j + e][Tile::result_column(c / STEP * STEP)]).at[c % STEP];
+            part.at[r][c] +=
+                a.at[e] * Vector<Wide>::load(&right[j + e][Tile::result_column(c / STEP * STEP)]).at[c % STEP];
         });
       result.tiles[t] += part;
     }
@@ -116,7 +119,8 @@ template <int ROWS> struct PlainGradients {
     const Params& p = head.p;
     const Sequence& sequence = head.sequence;
     auto scores = [&](auto dim, const Strided<Element>& by_query, const Strided<Element>& by_key) {
-      const auto queries = query_rows(sequence, by_query, head.index, i), keys = key_rows(sequence, by_key, head.kv_index(), j);
+      const auto queries = query_rows(sequence, by_query, head.index, i);
+      const auto keys = key_rows(sequence, by_key, head.kv_index(), j);
       return products.template scores<dim.value>(KEYS_ON_ROWS ? keys : queries, KEYS_ON_ROWS ? queries : keys);
     };
     const Tile qk = scores(Constant<HEAD_DIM>(), p.q, p.k);

@@ -22,7 +22,8 @@ INLINE Range rows_in_sight(const Params& p, const Block& block) {
 }
 
 // Rows outside `used` become zeros, so that rubbish in them, as in the unused end of a cache, cannot set the unit.
-template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Range used = {0, SPLIT_TOKENS}) {
+template <int DIM>
+INLINE void split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Range used = {0, SPLIT_TOKENS}) {
   constexpr int VECTORS = part_columns(DIM) / 4, TURNS = ceil_div(SPLIT_TOKENS * VECTORS, THREADS);
   const int rows = min(from.count, SPLIT_TOKENS);
   auto each = [&](auto visit) {
@@ -44,15 +45,16 @@ template <int DIM> INLINE void split_tile(Rows<float> from, Rows<Half> parts, Ro
   if (int(threadIdx.x) < rows) *units[threadIdx.x] = unit;
   each([&](int turn, int row, int d) {
     const float* x = values[turn].at;
-    const auto left = PairOfParts::of(x[0] * factor, x[1] * factor), right = PairOfParts::of(x[2] * factor, x[3] * factor);
+    const auto left = PairOfParts::of(x[0] * factor, x[1] * factor);
+    const auto right = PairOfParts::of(x[2] * factor, x[3] * factor);
     UNROLL for (int n = 0; n < PARTS; ++n)
       *reinterpret_cast<uint2*>(parts[row] + n * part_columns(DIM) + d) = {left.part[n], right.part[n]};
   });
 }
 
 // The blocks for k come first, then those for v, q and dout. The grid ends after the last array that is wanted.
-KERNEL __launch_bounds__(THREADS)
-split(const __grid_constant__ Params p, BlockOrder key_order, BlockOrder query_order, const __grid_constant__ Inputs in) {
+KERNEL __launch_bounds__(THREADS) split(const __grid_constant__ Params p, BlockOrder key_order, BlockOrder query_order,
+                                        const __grid_constant__ Inputs in) {
   let_next_grid_start();
   const int key_blocks = key_order.tiles * key_order.heads, query_blocks = query_order.tiles * query_order.heads;
   if (const int number = blockIdx.x - 2 * key_blocks; number < 0) {

@@ -4,10 +4,10 @@
 
 // sum (16 x 8) += left (16 x 16) * right (16 x 8), in 4, 4 and 2 registers.
 template <class T> INLINE void mma(float* sum, const u32* left, u32 right_low, u32 right_high) {
-#define MMA(TYPE)                                                                                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "          \
-      "{%0, %1, %2, %3};"                                                                                                   \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                                              \
+#define MMA(TYPE)                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "        \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])              \
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high))
   if constexpr (SAME<T, f16>) MMA("f16");
   else MMA("bf16");
@@ -54,7 +54,9 @@ template <int BYTES = 16> INLINE void copy_async(u32 to, const void* from, bool 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Until no more than the newest PENDING groups of this thread are under way. Other threads' copies need a barrier too.
-template <int PENDING = 0> INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING = 0> INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 
 // A barrier after which all that the block's threads have started to copy is there.
 INLINE void wait_for_all_copies() {
@@ -63,8 +65,8 @@ INLINE void wait_for_all_copies() {
   __syncthreads();
 }
 
-// ROWS x COLUMNS 16-bit elements in shared memory, both multiples of 16. The 16-byte vectors of each row are permuted so
-// that the same vector of 8 successive rows lies in 8 different groups of banks.
+// ROWS x COLUMNS 16-bit elements in shared memory, both multiples of 16. The 16-byte vectors of each row are permuted
+// so that the same vector of 8 successive rows lies in 8 different groups of banks.
 template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
   static constexpr int VECTORS = COLUMNS / 8;                                        // in a row
   static constexpr int PERMUTED = VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : 2;  // vectors that trade places
@@ -72,16 +74,18 @@ template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
 
   static INLINE int index(int row, int vector) { return row * VECTORS + (vector ^ (row & 7) / (8 / PERMUTED)); }
 
-  // A warp's own part of the tile starts at an origin known only at run time. Its row is a multiple of 16, and its column
-  // a multiple of 64 or of a power of two that the part is no wider than.
+  // A warp's own part of the tile starts at an origin known only at run time. Its row is a multiple of 16, and its
+  // column a multiple of 64 or of a power of two that the part is no wider than.
   struct Origin { u32 row, column; };
 
   // The piece whose first element is (row, column), both multiples of 16, or its transpose. One that is to be the RIGHT
   // operand is loaded in the order in which `mma` wants its registers, which saves moving them.
-  template <bool TRANSPOSED = false, bool RIGHT = false> INLINE Piece piece(int row, int column, Origin origin = {}) const {
+  template <bool TRANSPOSED = false, bool RIGHT = false>
+  INLINE Piece piece(int row, int column, Origin origin = {}) const {
     const int lane = lane_index();
     const bool across = TRANSPOSED != RIGHT;
-    const u32 own = 16 * index(origin.row + (across ? lane % 8 + lane / 16 * 8 : lane % 16), origin.column / 8 + (across ? lane / 8 % 2 : lane / 16));
+    const int own_row = across ? lane % 8 + lane / 16 * 8 : lane % 16, own_vector = across ? lane / 8 % 2 : lane / 16;
+    const u32 own = 16 * index(origin.row + own_row, origin.column / 8 + own_vector);
     u32 at[4];
     load_matrices<TRANSPOSED>(at, shared_address(vectors) + moved(own, row, column / 8));
     return {at[0], at[RIGHT ? 2 : 1], at[RIGHT ? 1 : 2], at[3]};
@@ -91,7 +95,8 @@ template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
   template <int N> INLINE void store(int row, int column, const HalfSlab<N>& slab, Origin origin = {}) {
     const u32 own = 16 * index(origin.row + slab_first_row(), origin.column / 8) + 2 * slab_first_column();
     UNROLL for (int r = 0; r < slab.SIZE; ++r)
-      *reinterpret_cast<u32*>(reinterpret_cast<u8*>(vectors) + moved(own, row + r % 2 * 8, column / 8 + r / 2)) = slab.at[r];
+      *reinterpret_cast<u32*>(reinterpret_cast<u8*>(vectors) + moved(own, row + r % 2 * 8, column / 8 + r / 2)) =
+          slab.at[r];
   }
 
   // A lane's offset in bytes, moved by a multiple of 8 rows and by some vectors. Hiding where `own` came from keeps the
@@ -106,13 +111,15 @@ template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
     constexpr int ROWS_AT_ONCE = THREADS / PERMUTED;
     UNROLL for (int row = 0; row < COUNT; row += ROWS_AT_ONCE) {
       if (row + ROWS_AT_ONCE > COUNT && row + thread / PERMUTED >= COUNT) break;
-      UNROLL for (int vector = 0; vector < VECTORS; vector += PERMUTED) visit(row + thread / PERMUTED, vector + thread % PERMUTED);
+      UNROLL for (int vector = 0; vector < VECTORS; vector += PERMUTED)
+        visit(row + thread / PERMUTED, vector + thread % PERMUTED);
     }
   }
 
-  // THREADS threads start to copy a matrix of `rows` x `columns` whose rows are `stride` elements apart. The rest of the
-  // tile becomes zeros.
-  template <int THREADS, class T> INLINE void fetch(const T* from, i64 stride, int rows, int columns, int thread = threadIdx.x) {
+  // THREADS threads start to copy a matrix of `rows` x `columns` whose rows are `stride` elements apart. The rest of
+  // the tile becomes zeros.
+  template <int THREADS, class T>
+  INLINE void fetch(const T* from, i64 stride, int rows, int columns, int thread = threadIdx.x) {
     constexpr int ROWS_AT_ONCE = THREADS / PERMUTED;
     const int own_row = u32(thread) / PERMUTED, own_vector = u32(thread) % PERMUTED;
     from += own_row * stride + 8 * own_vector;
@@ -122,14 +129,5 @@ template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
       UNROLL for (int vector = 0; vector < VECTORS; vector += PERMUTED)
         copy_async(to + 16 * vector, from + 8 * vector, row < rows - own_row && 8 * (vector + own_vector) < columns);
     }
-  }
-
-  // The reverse, for COUNT rows from row `first` (a multiple of 16), of which `rows` are written.
-  template <int THREADS, int COUNT = ROWS, class T>
-  INLINE void write(T* to, i64 stride, int rows, int columns, int thread = threadIdx.x, int first = 0) const {
-    share_out<THREADS, COUNT>(thread, [&](int row, int vector) {
-      if (row < rows && 8 * vector < columns)
-        *reinterpret_cast<uint4*>(to + row * stride + 8 * vector) = vectors[first * VECTORS + index(row, vector)];
-    });
   }
 };

@@ -18,7 +18,8 @@ template <int ROWS, int COLUMNS> struct alignas(1024) OperandTile {
   template <int THREADS> INLINE void fetch(Rows<Half> from, int dim) {
     UNROLL for (int n = 0; n < PARTS; ++n)
       UNROLL for (int panel = 0; panel < PANELS; ++panel)
-        panels[n][panel].template fetch<THREADS>(from.first + n * part_columns(dim) + 64 * panel, from.stride, from.count, dim - 64 * panel);
+        panels[n][panel].template fetch<THREADS>(from.first + n * part_columns(dim) + 64 * panel, from.stride,
+                                                 from.count, dim - 64 * panel);
   }
 
   template <int N> INLINE void store(typename Panel::Origin origin, int row, const Operand<N>& operand) {
@@ -49,13 +50,16 @@ INLINE void publish_tiles() {
   __syncthreads();
 }
 
-template <int DEPTH, int N, class Left, class Right> INLINE void multiply(Slab<N> (&product)[1], Left left, Right right, float unit) {
-  start_split_product<DEPTH, Right::BY_ROWS, Left::BY_ROWS>(product[0], left.template terms<false>(), right.template terms<true>());
+template <int DEPTH, int N, class Left, class Right>
+INLINE void multiply(Slab<N> (&product)[1], Left left, Right right, float unit) {
+  start_split_product<DEPTH, Right::BY_ROWS, Left::BY_ROWS>(product[0], left.template terms<false>(),
+                                                            right.template terms<true>());
   wgmma::finish<0>(product[0]);
   product[0].scale_rows({unit, unit});
 }
 
-template <int DEPTH, int N, class Left, class Right> INLINE void add_product(Slab<N> (&sum)[1], Left left, Right right, float unit) {
+template <int DEPTH, int N, class Left, class Right>
+INLINE void add_product(Slab<N> (&sum)[1], Left left, Right right, float unit) {
   Slab<N> fresh[1];
   multiply<DEPTH>(fresh, left, right, unit);
   UNROLL for (int e = 0; e < N / 2; ++e) sum[0].at[e] += fresh[0].at[e];

@@ -10,6 +10,7 @@ INLINE void start_split_product(Slab<N>& sums, Left left, Right right) {
   wgmma::begin();
   UNROLL for (int product = 0; product < 3; ++product)
     UNROLL for (int k = 0; k < ceil_div(DEPTH, 16); ++k)
-      wgmma::step<Half, RIGHT_BY_ROWS, LEFT_BY_ROWS>(sums, left(product == 0, k), right(product == 1, k), product + k > 0);
+      wgmma::step<Half, RIGHT_BY_ROWS, LEFT_BY_ROWS>(sums, left(product == 0, k), right(product == 1, k),
+                                                     product + k > 0);
   wgmma::commit();
 }
