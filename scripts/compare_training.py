@@ -32,6 +32,7 @@ class Case(NamedTuple):
     name: str
     models: dict[str, Callable[[], nn.Module]]  # by run; each model maps a batch to its loss
     batch: Callable[[], Tensor]
+    dtype: torch.dtype
 
 
 @functools.cache
@@ -80,16 +81,20 @@ class Tabular(nn.Module):
         return self.mse(self.head(cells.mean(1)), labels)
 
 
-def cases(tokens: int, context: int, rows: int) -> list[Case]:
+def cases(batch: int, context: int, rows: int) -> list[Case]:
     theirs, ours = functional.scaled_dot_product_attention, ua.torch.scaled_dot_product_attention
     gpts = {"pytorch": lambda: Gpt(theirs), "ours": lambda: Gpt(None), "our attention only": lambda: Gpt(ours)}
     tabulars = {"pytorch": lambda: Tabular(theirs, functional.mse_loss), "ours": lambda: Tabular(ours, ua.mse_loss)}
-    return [
-        Case(
-            f"GPT, {tokens // context} × {context} tokens", gpts, lambda: gpt_torch.sample(tokens // context, context)
-        ),
-        Case(f"tabular, {rows} rows of 32 cells", tabulars, lambda: torch.randn(rows, 32)),
-    ]
+
+    def gpt(batch: int, dtype: torch.dtype) -> Case:
+        return Case(f"GPT, {batch} × {context} tokens", gpts, lambda: gpt_torch.sample(batch, context), dtype)
+
+    def tabular(dtype: torch.dtype) -> Case:
+        return Case(f"tabular, {rows} rows of 32 cells", tabulars, lambda: torch.randn(rows, 32), dtype)
+
+    # In bfloat16 the smaller batch is short enough for host time to decide; the larger one compares kernels.
+    half, single = torch.bfloat16, torch.float32
+    return [gpt(batch, half), gpt(4 * batch, half), gpt(batch, single), tabular(half), tabular(single)]
 
 
 class Run:
@@ -110,17 +115,29 @@ class Run:
         self.losses.append(loss.item())  # waits for the GPU
         self.seconds.append(time.perf_counter() - start)
 
-    def has_the_bits_of(self, other: "Run") -> bool:
-        return all(map(torch.equal, self.model.parameters(), other.model.parameters()))
+
+def repeatability(case: Case, name: str, device: str, strict: bool = False) -> dict[str, Any]:
+    """Two short runs from one seed. `strict` asks the rest of the model, which is PyTorch's, to be deterministic."""
+    runs = [Run(case.models[name], device, case.dtype) for _ in range(2)]
+    pairs = list(zip(runs[0].model.named_parameters(), runs[1].model.parameters(), strict=True))
+    differing: list[list[str]] = []
+    torch.use_deterministic_algorithms(strict, warn_only=True)
+    for _ in range(3):
+        batch = case.batch().to(device)
+        for run in runs:
+            run.step(batch)
+        differing.append([label for (label, x), y in pairs if not torch.equal(x.grad, y.grad)])
+    torch.use_deterministic_algorithms(False)
+    first = next(filter(None, differing), [])
+    return {"same_bits": not first, "first_gradients_to_differ": first if len(first) < 4 else len(first)}
 
 
-def compare(case: Case, dtype: torch.dtype, device: str, steps: int) -> dict[str, Any]:
-    runs = {name: Run(model, device, dtype) for name, model in case.models.items()}
-    twins = {name: Run(case.models[name], device, dtype) for name in ("pytorch", "ours")}
-    title = f"{case.name}, {str(dtype).removeprefix('torch.')}"
+def compare(case: Case, device: str, steps: int) -> dict[str, Any]:
+    runs = {name: Run(model, device, case.dtype) for name, model in case.models.items()}
+    title = f"{case.name}, {str(case.dtype).removeprefix('torch.')}"
     for _ in tqdm(range(steps), title, disable=None):
         batch = case.batch().to(device)
-        for run in (*runs.values(), *twins.values()):
+        for run in runs.values():
             run.step(batch)
 
     step_ms = {name: 1e3 * statistics.median(run.seconds[WARM_UP:]) for name, run in runs.items()}
@@ -130,16 +147,21 @@ def compare(case: Case, dtype: torch.dtype, device: str, steps: int) -> dict[str
         "step_ms": step_ms,
         "speedup": {name: step_ms["pytorch"] / ms for name, ms in step_ms.items() if name != "pytorch"},
         "largest_relative_loss_gap": max(abs(ours / theirs - 1) for ours, theirs in pairs),
-        "same_bits_twice": {name: runs[name].has_the_bits_of(twin) for name, twin in twins.items()},
+        "twice": {
+            "pytorch": repeatability(case, "pytorch", device),
+            "ours": repeatability(case, "ours", device),
+            "ours, in PyTorch's deterministic mode": repeatability(case, "ours", device, strict=True),
+        },
     }
     print(json.dumps(summary, ensure_ascii=False), flush=True)
     return {**summary, "losses": {name: run.losses for name, run in runs.items()}}
 
 
 def plot(results: list[dict[str, Any]], hardware: str, path: Path) -> None:
-    figure = Figure((10, 7), layout="constrained")
+    figure = Figure((13, 7), layout="constrained")
     figure.suptitle(f"Training loss on {hardware}")
-    for axes, result in zip(figure.subplots(2, 2).flat, results, strict=True):
+    for index, result in enumerate(results, 1):
+        axes = figure.add_subplot(2, 3, index)
         for name, style in (("pytorch", {"linewidth": 4, "color": "0.75"}), ("ours", {"linewidth": 1.2})):
             axes.plot(result["losses"][name], label=f"{name}: {result['step_ms'][name]:.1f} ms a step", **style)
         axes.set(title=result["case"], xlabel="step", ylabel="loss")
@@ -151,7 +173,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
-    for name, default in {"steps": 25, "tokens": 16384, "context": 2048, "rows": 4096}.items():
+    for name, default in {"steps": 25, "batch": 8, "context": 2048, "rows": 4096}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     if arguments.steps <= WARM_UP:
@@ -159,9 +181,8 @@ def main() -> None:
 
     hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else "the CPU"
     results = [
-        compare(case, dtype, arguments.device, arguments.steps)
-        for case in cases(arguments.tokens, arguments.context, arguments.rows)
-        for dtype in (torch.bfloat16, torch.float32)
+        compare(case, arguments.device, arguments.steps)
+        for case in cases(arguments.batch, arguments.context, arguments.rows)
     ]
     arguments.folder.mkdir(parents=True, exist_ok=True)
     report = {"hardware": hardware, "torch": torch.__version__, "results": results}
