@@ -122,6 +122,7 @@ class TracedTensors(TorchTensors):
         self.torch_device = device
         self.device = device.type
         self.index = device.index or 0
+        self.backends = (_BACKENDS[device.type],) if device.type in _BACKENDS else ()
 
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
         if self.device != "meta" and torch.is_autocast_enabled(self.device):
@@ -138,9 +139,14 @@ def _call_op(op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...],
     return call(op, operands, options, backend)
 
 
-@functools.cache
+_libraries: dict[torch.device, TorchTensors] = {}
+
+
 def on_device(device: torch.device) -> TorchTensors:
-    return TracedTensors(device) if device.type == "meta" else TorchTensors(device)
+    """`functools.cache` could hand two threads an object each."""
+    return _libraries.get(device) or _libraries.setdefault(
+        device, TracedTensors(device) if device.type == "meta" else TorchTensors(device)
+    )
 
 
 def library_of(x: Any) -> TorchTensors:
