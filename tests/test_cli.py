@@ -187,6 +187,7 @@ def test_tune_prints_an_option_that_works(capsys):
         (["bench", "mian"], "no suite or preset 'mian': choose from main"),
         (["bench", "cross_attention:1,2"], "expected cross_attention:seq_len_q,seq_len_kv,num_heads,head_dim"),
         (["bench", "whisper_tiny", "--batch", "0"], "batch must be at least 1"),
+        (["tune", "whisper_tiny", "--batch", "10000000000", "--backend", "cpu"], "allocate"),
         (["bench", "--load", __file__], "was not written by bench --json"),
         (["bench", "--load", "nowhere.json"], "nowhere.json"),
         (["bench", "--json", "nowhere/run.json"], "no folder nowhere"),

@@ -1,7 +1,9 @@
 """`plan` and `AttentionConfig`."""
 
+import copy
 import dataclasses
 import gc
+import pickle
 import weakref
 
 import ml_dtypes
@@ -69,6 +71,31 @@ def test_numbers_and_lists_of_parts_are_arguments_too():
     assert_array_equal(plan([x, -x], [lse, lse])[0], 0)
     with pytest.raises(ValueError, match="outs must have the planned shape"):
         plan([x], [lse])
+
+
+def test_arguments_in_other_spellings():
+    (x,) = normal(FLOAT32, (4, 4))
+    assert_array_equal(ua.plan(ua.softmax, x, np.int64(0))(-x), ua.softmax(-x, 0))
+    assert_array_equal(ua.plan(ua.mse_loss, x, target=x)(x, -x), ua.mse_loss(x, -x))
+    assert_array_equal(ua.plan(ua.rope, x, range(4))(x, np.ones(4, np.int32)), ua.rope(x, [1] * 4))
+    assert_array_equal(ua.plan(ua.mse_loss_backward, 1, x, x)(2.5, x, -x), ua.mse_loss_backward(2.5, x, -x))
+    assert ua.plan(ua.mse_loss, [1], [2])([1.5], np.array([3.5])) == 4
+    with pytest.raises(ValueError, match=r"^x must be rectangular"):
+        ua.plan(ua.softmax, x)([[1], [1, 2]])
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda plan: pickle.loads(pickle.dumps(plan))], ids=["copy", "pickle"]
+)
+def test_a_plan_is_copied_with_the_model_that_holds_it(clone):
+    (x,) = normal(FLOAT32, (4, 4))
+    assert_array_equal(clone(ua.plan(ua.softmax, x, 0))(x), ua.softmax(x, 0))
+
+
+def test_meta_tensors_cannot_be_planned():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ua.UnsupportedError, match="meta"):
+        ua.plan(ua.softmax, torch.ones(3, device="meta"))
 
 
 def test_planning_says_why_a_call_cannot_be_served(target):

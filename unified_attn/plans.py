@@ -5,27 +5,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import NUMPY, Library, library_of
+from .arrays import NUMPY, library_of
+from .backends import NAMES
 from .dispatch import Inspect
+from .ops.operands import host_array
 from .ops.weights import attention_weights
 from .problems import Shape
+
+# Of these only the shape is planned: any kind of list, number or array becomes the same operand.
+_ANY_KIND = ("positions", "cu_seqlens_q", "cu_seqlens_k", "dloss")
 
 
 class _Outline(NamedTuple):
     """What an argument must keep for a plan to describe the call. Strides and values are free."""
 
-    library: Library
+    library: str  # not the adapter itself, which a copy of the plan would not share
+    backends: tuple[str, ...]
     dtype: str
     shape: Shape
 
     @classmethod
-    def of(cls, x: Any) -> "_Outline":
-        if isinstance(x, list | tuple) and x and hasattr(x[0], "dtype"):  # the parts of `merge_attention`
-            part = cls.of(x[0])
+    def of(cls, name: str, x: Any) -> "_Outline":
+        if name in ("outs", "lses") and isinstance(x, list | tuple) and x:
+            part = cls.of(name, x[0])
             return part._replace(shape=(len(x), *part.shape))
         library = library_of(x)
-        spec = library.spec(np.asarray(x) if library is NUMPY else x)
-        return cls(library, spec.dtype, spec.shape)
+        if library is NUMPY:
+            x = np.asarray(host_array(name, x), None if hasattr(x, "dtype") else np.float64)
+        library.plain(name, x)
+        spec = library.spec(x)
+        if name in _ANY_KIND:
+            return cls("", NAMES, "", spec.shape)
+        return cls(str(library), library.backends, spec.dtype, spec.shape)
 
 
 class Plan:
@@ -48,9 +59,13 @@ class Plan:
         self.accumulator = launch.accumulator
         self.deterministic = launch.deterministic
         self._op, self._options, self._any_library = op, options, any_library
-        # A trailing number, such as softmax's axis, is an option that happened to be given by position.
-        arrays = len(args) - any(type(x) is int or x is None for x in args[-1:])
-        self._outlines, self._trailing = [_Outline.of(x) for x in args[:arrays]], args[arrays:]
+        names = op.__code__.co_varnames[: op.__code__.co_argcount]
+        required = names[: len(names) - len(op.__defaults__ or ())]
+        args += tuple(options.pop(name) for name in required[len(args) :])
+        # Softmax's axis and absent positions are options that happened to be given by position.
+        arrays = len(args) - (names[len(args) - 1] == "axis" or args[-1] is None)
+        self._outlines = {name: _Outline.of(name, x) for name, x in zip(names, args[:arrays], strict=False)}
+        self._trailing = args[arrays:]
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
@@ -61,15 +76,15 @@ class Plan:
             arrays = arrays[:-1]
         if len(arrays) != len(self._outlines):
             raise TypeError(f"the plan takes {len(self._outlines)} arrays, got {len(arrays)}")
-        for position, (planned, x) in enumerate(zip(self._outlines, arrays, strict=True)):
-            if (given := _Outline.of(x)) != planned:
-                self._check(self._op.__code__.co_varnames[position], planned, given)
+        for (name, planned), x in zip(self._outlines.items(), arrays, strict=True):
+            if (given := _Outline.of(name, x)) != planned:
+                self._check(name, planned, given)
         return self._op(*arrays, *self._trailing, backend=self.backend, **self._options)
 
     def _check(self, name: str, planned: _Outline, given: _Outline) -> None:
-        if self._any_library and self.backend not in given.library.backends:
+        if self._any_library and self.backend not in given.backends:
             raise TypeError(f"{name} must be an array for the plan's backend, {self.backend}, got {given.library}")
-        if not self._any_library and given.library is not planned.library:
+        if not self._any_library and given.library != planned.library:
             raise TypeError(f"{name} must be {planned.library}, as planned, got {given.library}")
         if given.dtype != planned.dtype:
             raise TypeError(f"{name} must have the planned dtype, {planned.dtype}, got {given.dtype}")

@@ -20,6 +20,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)
-    except (BackendUnavailableError, UnsupportedError, ValueError, OSError) as error:
+    except (BackendUnavailableError, UnsupportedError, ValueError, OSError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

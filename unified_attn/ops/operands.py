@@ -42,7 +42,7 @@ class Operands:
 
     def shape(self, name: str) -> Shape:
         value = getattr(self.given, name)
-        return _on_host(name, value).shape if library_of(value) is NUMPY else tuple(value.shape)
+        return host_array(name, value).shape if library_of(value) is NUMPY else tuple(value.shape)
 
     def current(self, name: str) -> Any:
         """The operand after the steps recorded so far."""
@@ -59,7 +59,7 @@ class Operands:
             raise TypeError(f"{label} must be {self.library}, like the other arrays, got {_kind(value)}")
         if self.library is NUMPY and type(value) is not np.ndarray:
             dtype = None if isinstance(value, np.ndarray | np.generic) else np.float64
-            value = np.asarray(_on_host(label, value), dtype)
+            value = np.asarray(host_array(label, value), dtype)
             self.then(name, lambda x: np.asarray(x, dtype))
         self.then(name, self.library.plain(label, value))
         spec = self.library.spec(value)
@@ -81,7 +81,7 @@ class Operands:
         source = library_of(value)
         if source is NUMPY:
             self.then(name, np.asarray)
-            return NUMPY.spec(_on_host(name, value)), True
+            return NUMPY.spec(host_array(name, value)), True
         self.then(name, source.plain(name, value))
         if source.device == "cpu" or (source is not self.library and source.device == "unified"):
             self.then(name, source.to_numpy)
@@ -179,7 +179,7 @@ def _kind(value: Any) -> str:
     return type(value).__name__ if library is NUMPY and not isinstance(value, np.ndarray) else str(library)
 
 
-def _on_host(name: str, value: Any) -> NDArray[Any]:
+def host_array(name: str, value: Any) -> NDArray[Any]:
     if not isinstance(value, np.ndarray | np.generic | list | tuple | range | numbers.Real):
         raise TypeError(f"{name} must be a NumPy, CuPy, PyTorch or MLX array, or a list, got {type(value).__name__}")
     if isinstance(value, np.ma.MaskedArray):
