@@ -6,21 +6,22 @@ struct alignas(64) TensorMap { u8 opaque[128]; };
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// A tile's corner in a five-axis map. Its boxes lie side by side, `column` from there.
+// A tile's corner in a map of four axes. Its boxes lie side by side, `right` columns from there.
 struct TileSource {
   const TensorMap& map;
-  int corner[5];
+  int column, row, head, batch;
 
   // The barrier counts the box's bytes as they land, zeros from beyond the map's edges included.
-  INLINE void copy_box(int column, void* to, Barrier& barrier) const {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(corner[0] + column), "r"(corner[1]), "r"(corner[2]),
-                 "r"(corner[3]), "r"(corner[4]), "r"(shared_address(&barrier)) : "memory");
+  INLINE void copy_box(int right, void* to, Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+        ::"r"(shared_address(to)), "l"(&map), "r"(column + right), "r"(row), "r"(head), "r"(batch),
+        "r"(shared_address(&barrier)) : "memory");
   }
 
-  INLINE void prefetch_box(int column) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
-                 ::"l"(&map), "r"(corner[0] + column), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]) : "memory");
+  INLINE void prefetch_box(int right) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+                 ::"l"(&map), "r"(column + right), "r"(row), "r"(head), "r"(batch) : "memory");
   }
 };
 
@@ -30,7 +31,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
   static constexpr int COUNT = ceil_div(COLUMNS, 64), PANEL_BYTES = ROWS * 128, BYTES = COUNT * PANEL_BYTES;
   u8 bytes[COUNT][PANEL_BYTES];
 
-  // Both are for a whole warp to call. `load` is one arrival on the barrier.
+  // These three are for a whole warp to call. `load` is one arrival on the barrier.
   INLINE void load(Barrier& barrier, const TileSource& source) {
     if (!elected()) return;
     barrier.arrive_expecting(BYTES);
@@ -39,6 +40,11 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
   static INLINE void prefetch(const TileSource& source) {
     if (!elected()) return;
     UNROLL for (int panel = 0; panel < COUNT; ++panel) source.prefetch_box(64 * panel);
+  }
+  INLINE void clear_from(int row) {
+    UNROLL for (int panel = 0; panel < COUNT; ++panel)
+      NO_UNROLL for (int at = row * 128 + lane_index() * 16; at < PANEL_BYTES; at += 32 * 16)
+        *reinterpret_cast<uint4*>(bytes[panel] + at) = {};
   }
 
   // Of the 8 elements that start at this column.

@@ -70,14 +70,14 @@ struct Shared {
   BiasStorage bias;
   StepNotes notes[STAGES];
   Ring<OWN_STAGES> own_ring[CONSUMERS];
-  Ring<STAGES> score_ring;
-  Ring<VALUE_STAGES> value_ring;
+  StepRing<STAGES> score_ring;
+  StepRing<VALUE_STAGES> value_ring;
   BiasRings bias_rings;
   WorkQueue queue;
 
   INLINE void init() {
     UNROLL for (auto& ring : own_ring) ring.init(1 + WITH_DS, 4);
-    score_ring.init(HAS_NOTES ? 1 + 32 : 1, CONSUMER_WARPS), value_ring.init(1, CONSUMER_WARPS), bias_rings.init();
+    score_ring.init(HAS_NOTES ? 1 + 32 : 1), value_ring.init(1), bias_rings.init();
   }
 };
 
@@ -86,7 +86,7 @@ INLINE void fetch_own(const Params& p, const TensorMap& score_map, const TensorM
   Cursor<OWN_STAGES> next;
   BiasFetcher bias;
   shared.queue.for_each(p, [&](const Work& work) {
-    fetch_own_rows(p, work, shared.own_ring, shared.own, next, score_map, value_map);
+    fetch_own_rows(work, shared.own_ring, shared.own, next, score_map, value_map);
     bias.fetch(p, bias_map, shared.bias, shared.bias_rings, work);
   });
 }
@@ -95,6 +95,7 @@ INLINE void fetch_own(const Params& p, const TensorMap& score_map, const TensorM
 INLINE void fetch_scores_with_notes(const Params& p, const TensorMap& map, Shared& shared) {
   prefetch_map(map);
   Writer<ScoreTile, STAGES> writer{shared.score_ring, shared.score};
+  StepLoader loader{p, map, shared.score_ring.landed};
   shared.queue.for_each(p, [&](const Work& work) {
     for_each_step(p, work, [&](const Steps& step) {
       constexpr int PER_LANE = ceil_div(STEP, 32);
@@ -107,7 +108,7 @@ INLINE void fetch_scores_with_notes(const Params& p, const TensorMap& map, Share
       }
       StepNotes& notes = shared.notes[writer.next.stage()];
       writer.fill([&](ScoreTile& tile, Barrier& full) {
-        tile.load(full, step_rows(p, map, step));
+        loader.load(tile, full, step);
         UNROLL for (int n = 0; n < PER_LANE; ++n) {
           const int column = 32 * n + lane_index(), row = step.row + column;
           if (column >= STEP) continue;

@@ -25,7 +25,7 @@ struct BiasFetcher {
         const int head = p.bias.strides[1] ? step.head : 0, batch = p.bias.strides[0] ? work.sequence.index : 0;
         UNROLL for (int c = 0; c < CONSUMERS; ++c) {
           const int own = work.first + 64 * c;
-          const TileSource source{map, {OWNS_KEYS ? own : step.row, OWNS_KEYS ? step.row : own, 0, head, batch}};
+          const TileSource source{map, OWNS_KEYS ? own : step.row, OWNS_KEYS ? step.row : own, head, batch};
           Writer<BiasTile, BIAS_STAGES>{rings.of[c], tiles.slots[c], next}.fill([&](BiasTile& tile, Barrier& full) { tile.load(full, source); });
         }
         next.advance();

@@ -36,42 +36,70 @@ INLINE void run_block(const Params& p, const Schedule& schedule, Fetch fetch, Co
   }
 }
 
-// A map's axes are (column, row, end, head, batch). For ragged sequences `row` and `end` both step by one token, and
-// the map begins `tokens` rows before the array. Setting `end` to the sequence's end then puts that on the map's edge,
-// so whatever follows a sequence is read as zeros, NaN or not.
-template <bool KEYS> INLINE TileSource rows_of(const Params& p, const TensorMap& map, const Sequence& s, int head, int row) {
-  const int tokens = KEYS ? p.kv_len : p.q_len, start = KEYS ? s.k_start : s.q_start, length = KEYS ? s.kv_len : s.q_len;
-  return {map, {0, RAGGED ? tokens - length + row : row, RAGGED ? start + length : 0, head, s.batch()}};
+template <bool KEYS>
+INLINE TileSource rows_of(const TensorMap& map, const Sequence& sequence, int head, int row) {
+  return {map, 0, (KEYS ? sequence.k_start : sequence.q_start) + row, head, sequence.batch()};
 }
 
-INLINE TileSource own_rows(const Params& p, const TensorMap& map, const Work& work, int consumer) {
-  return rows_of<OWNS_KEYS>(p, map, work.sequence, work.head, work.first + 64 * consumer);
+// Own rows past the sequence's end may hold anything: they reach only their own results, which are not kept.
+INLINE TileSource own_rows(const TensorMap& map, const Work& work, int consumer) {
+  return rows_of<OWNS_KEYS>(map, work.sequence, work.head, work.first + 64 * consumer);
 }
 
-INLINE TileSource step_rows(const Params& p, const TensorMap& map, const Steps& step) {
-  return rows_of<!OWNS_KEYS>(p, map, step.work.sequence, OWNS_KEYS ? step.head : step.head / p.group, step.row);
-}
+// A ring for the other side's rows.
+template <int STAGES> struct StepRing : Ring<STAGES> {
+  Barrier landed;  // for the fetching warp alone
+
+  INLINE void init(int writers) { Ring<STAGES>::init(writers, CONSUMER_WARPS), landed.init(1); }
+};
+
+// The other side's rows are summed over, and a weight of 0 does not cancel a NaN. So those past the sequence's end must
+// be zeros. The copy engine sees to that at the array's end; elsewhere the tile is cleared before it is handed over.
+// (Moving the map's edge onto the sequence's end would need a base outside the array, which the copy engine faults on.)
+struct StepLoader {
+  const Params& p;
+  const TensorMap& map;
+  Barrier& landed;
+  u32 phase = 0;
+
+  template <class Tile> INLINE void load(Tile& tile, Barrier& full, const Steps& step) {
+    const Sequence& sequence = step.work.sequence;
+    const TileSource source = rows_of<!OWNS_KEYS>(map, sequence, OWNS_KEYS ? step.head : step.head / p.group, step.row);
+    const int rows = (OWNS_KEYS ? sequence.q_len : sequence.kv_len) - step.row;
+    if (!RAGGED || rows >= STEP) return tile.load(full, source);
+    tile.load(landed, source);
+    landed.wait(phase);
+    phase ^= 1;
+    tile.clear_from(rows);
+    fence_async_accesses();
+    __syncwarp();
+    if (elected()) full.arrive();
+  }
+};
 
 // Each consumer has a ring of its own for its rows, as they finish with them at different times. A slot holds a tile
 // from each of `maps`. With one slot the copy cannot start until it is wanted soon, so L2 is asked for it ahead.
 template <class Slot, int STAGES, class... Maps>
-INLINE void fetch_own_rows(const Params& p, const Work& work, Ring<STAGES> (&rings)[CONSUMERS], Slot (&slots)[CONSUMERS][STAGES],
+INLINE void fetch_own_rows(const Work& work, Ring<STAGES> (&rings)[CONSUMERS], Slot (&slots)[CONSUMERS][STAGES],
                            Cursor<STAGES>& next, const Maps&... maps) {
   if (work.idle()) return;
-  if constexpr (STAGES == 1) UNROLL for (int c = 0; c < CONSUMERS; ++c) Slot::prefetch(own_rows(p, maps, work, c)...);
+  if constexpr (STAGES == 1) UNROLL for (int c = 0; c < CONSUMERS; ++c) Slot::prefetch(own_rows(maps, work, c)...);
   UNROLL for (int c = 0; c < CONSUMERS; ++c)
-    Writer<Slot, STAGES>{rings[c], slots[c], next}.fill([&](Slot& slot, Barrier& full) { slot.load(full, own_rows(p, maps, work, c)...); });
+    Writer<Slot, STAGES>{rings[c], slots[c], next}.fill(
+        [&](Slot& slot, Barrier& full) { slot.load(full, own_rows(maps, work, c)...); });
   next.advance();
 }
 
 // All that a warp does which fetches one array of the other side.
 template <class Tile, int STAGES>
-INLINE void fetch_steps(const Params& p, const TensorMap& map, WorkQueue& queue, Ring<STAGES>& ring, Tile (&slots)[STAGES]) {
+INLINE void fetch_steps(const Params& p, const TensorMap& map, WorkQueue& queue, StepRing<STAGES>& ring,
+                        Tile (&slots)[STAGES]) {
   prefetch_map(map);
   Writer<Tile, STAGES> writer{ring, slots};
+  StepLoader loader{p, map, ring.landed};
   queue.for_each(p, [&](const Work& work) {
     for_each_step(p, work, [&](const Steps& step) {
-      writer.fill([&](Tile& tile, Barrier& full) { tile.load(full, step_rows(p, map, step)); });
+      writer.fill([&](Tile& tile, Barrier& full) { loader.load(tile, full, step); });
     });
   });
 }

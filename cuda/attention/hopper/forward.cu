@@ -23,14 +23,14 @@ struct Shared {
   ValueTile v[VALUE_STAGES];
   BiasStorage bias;
   Ring<OWN_STAGES> q_ring[CONSUMERS];
-  Ring<STAGES> k_ring;
-  Ring<VALUE_STAGES> v_ring;
+  StepRing<STAGES> k_ring;
+  StepRing<VALUE_STAGES> v_ring;
   BiasRings bias_rings;
   WorkQueue queue;
 
   INLINE void init() {
     UNROLL for (auto& ring : q_ring) ring.init(1, 4);
-    k_ring.init(1, CONSUMER_WARPS), v_ring.init(1, CONSUMER_WARPS), bias_rings.init();
+    k_ring.init(1), v_ring.init(1), bias_rings.init();
   }
 };
 
@@ -39,7 +39,7 @@ INLINE void fetch_queries(const Params& p, const TensorMap& map, const TensorMap
   Cursor<OWN_STAGES> next;
   BiasFetcher bias;
   shared.queue.for_each(p, [&](const Work& work) {
-    fetch_own_rows(p, work, shared.q_ring, shared.q, next, map);
+    fetch_own_rows(work, shared.q_ring, shared.q, next, map);
     bias.fetch(p, bias_map, shared.bias, shared.bias_rings, work);
   });
 }

@@ -18,18 +18,20 @@ struct Shared {
   KeyTile k[STAGES];
   ValueTile v[STAGES];
   Ring<1> q_ring[CONSUMERS];
-  Ring<STAGES> k_ring, v_ring;
+  StepRing<STAGES> k_ring, v_ring;
   WorkQueue queue;
 
   INLINE void init() {
     UNROLL for (auto& ring : q_ring) ring.init(1, 4);
-    k_ring.init(1, CONSUMER_WARPS), v_ring.init(1, CONSUMER_WARPS);
+    k_ring.init(1), v_ring.init(1);
   }
 };
 
 // A row's parts take the bytes that it had. The quad that will hold the row's scores splits it, and gets its unit.
 INLINE float split_row(QueryTile& tile, int row) {
-  auto vector = [&](int column) { return reinterpret_cast<u8*>(&tile) + (tile.address(row, column) - shared_address(&tile)); };
+  auto vector = [&](int column) {
+    return reinterpret_cast<u8*>(&tile) + (tile.address(row, column) - shared_address(&tile));
+  };
   constexpr int TURNS = HEAD_COLUMNS / 32;
   const int own_column = lane_index() % 4 * 8;
   Vector<float> values[TURNS][2];
@@ -47,7 +49,8 @@ INLINE float split_row(QueryTile& tile, int row) {
       const float* x = values[turn][pair / 2].at + pair % 2 * 2;
       UNROLL for (int n = 0; n < PARTS; ++n) parts[n].at[pair] = PairOfParts::of(x[0] * factor, x[1] * factor).part[n];
     }
-    UNROLL for (int n = 0; n < PARTS; ++n) parts[n].store(reinterpret_cast<u32*>(vector(n * HEAD_COLUMNS + 32 * turn + own_column)));
+    UNROLL for (int n = 0; n < PARTS; ++n)
+      parts[n].store(reinterpret_cast<u32*>(vector(n * HEAD_COLUMNS + 32 * turn + own_column)));
   }
   return unit;
 }
@@ -75,12 +78,16 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
 
     if (!work.idle()) {
       QueryTile& q = queries.take();
-      const float q_units[2] = {split_row(q, warp_row + slab_first_row()), split_row(q, warp_row + slab_first_row() + 8)};
+      const float q_units[2] = {split_row(q, warp_row + slab_first_row()),
+                                split_row(q, warp_row + slab_first_row() + 8)};
       fence_async_accesses();  // the barrier that must follow is that of the next turn
 
       NO_UNROLL for (int j = work.span.begin; j < work.span.end; j += STEP) {
-        const float k_unit = in.k.key_unit(work.sequence, head.kv_index(), j), v_unit = in.v.key_unit(work.sequence, head.kv_index(), j);
-        auto columns_of = [](const auto& tile) { return [&tile](int part, int k) { return wgmma::columns(tile, part * HEAD_COLUMNS / 16 + k); }; };
+        const float k_unit = in.k.key_unit(work.sequence, head.kv_index(), j);
+        const float v_unit = in.v.key_unit(work.sequence, head.kv_index(), j);
+        auto columns_of = [](const auto& tile) {
+          return [&tile](int part, int k) { return wgmma::columns(tile, part * HEAD_COLUMNS / 16 + k); };
+        };
         Slab<STEP> scores;
         multiply<HEAD_DIM, false>(turns, scores, columns_of(q), columns_of(keys.take()));
         keys.release();
@@ -98,8 +105,9 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
 
         Slab<VALUE_COLUMNS> fresh;
         const ValueTile& v = values.take();
-        multiply<STEP, true>(turns, fresh, [&](int part, int k) { return wgmma::columns(weights.part[part], k); },
-                             [&](int part, int k) { return wgmma::describe(v, part * ValueTile::BYTES / 2 + k * 16 * 128); });
+        multiply<STEP, true>(
+            turns, fresh, [&](int part, int k) { return wgmma::columns(weights.part[part], k); },
+            [&](int part, int k) { return wgmma::describe(v, part * ValueTile::BYTES / 2 + k * 16 * 128); });
         wgmma::pin(weights.part[0]), wgmma::pin(weights.part[1]);
         values.release();
         UNROLL for (int e = 0; e < out.SIZE; ++e) out.at[e] += fresh.at[e] * (FORWARD_WEIGHT_UNIT * v_unit);
@@ -109,12 +117,14 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
   });
 }
 
-KERNEL __launch_bounds__(THREADS, 1) split_forward(
-    const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ Inputs in,
-    const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
+KERNEL __launch_bounds__(THREADS, 1)
+    split_forward(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule,
+                  const __grid_constant__ Inputs in, const __grid_constant__ TensorMap q_map,
+                  const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map) {
   auto fetch = [&](Shared& shared, int fetcher) {
     Cursor<1> next;
-    if (fetcher == 0) shared.queue.for_each(p, [&](const Work& work) { fetch_own_rows(p, work, shared.q_ring, shared.q, next, q_map); });
+    if (fetcher == 0)
+      shared.queue.for_each(p, [&](const Work& work) { fetch_own_rows(work, shared.q_ring, shared.q, next, q_map); });
     else if (fetcher == 1) fetch_steps(p, k_map, shared.queue, shared.k_ring, shared.k);
     else fetch_steps(p, v_map, shared.queue, shared.v_ring, shared.v);
   };

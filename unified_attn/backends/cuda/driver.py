@@ -12,7 +12,6 @@ from typing import Any
 import cupy
 from cuda.bindings import driver as cu
 
-from ...dtypes import itemsize
 from . import cache, compiler
 from .compiler import Module
 from .device import Device
@@ -25,17 +24,16 @@ def _checked(reply: tuple[Any, ...]) -> Any:
 
 
 class TensorMap:
-    """A tiled view of an array for the copy engine (TMA), with 128-byte swizzle. Axes come innermost first.
+    """A tiled view of 16-bit elements for the copy engine (TMA), with 128-byte swizzle. Innermost axis first.
 
-    `strides` are in bytes, for all axes but the first. Elements outside `sizes` read as zero and are not written.
+    `strides` are in bytes, for all axes but the first. Elements outside `sizes` read as zero.
     """
 
-    def __init__(self, dtype: str, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> None:
-        kinds = cu.CUtensorMapDataType
+    def __init__(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> None:
         self._address = 1 << 20  # any aligned address will do until `point_at`
         self._map = _checked(
             cu.cuTensorMapEncodeTiled(
-                kinds.CU_TENSOR_MAP_DATA_TYPE_UINT16 if itemsize(dtype) == 2 else kinds.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+                cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 len(sizes),
                 self._address,
                 [cu.cuuint64_t(size) for size in sizes],
@@ -119,8 +117,8 @@ class Gpu:
         while self._wanted:
             self._wanted.pop()[1]()
 
-    def tensor_map(self, dtype: str, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> TensorMap:
-        return TensorMap(dtype, sizes, strides, box)
+    def tensor_map(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> TensorMap:
+        return TensorMap(sizes, strides, box)
 
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         _checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))

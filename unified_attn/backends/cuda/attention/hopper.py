@@ -54,7 +54,7 @@ def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedu
         direction, maps = "backward", list(map(map_of, names, (64, 64, step, step)))
     if stages_bias(problem):
         shape = (*problem.operands.bias.shape[:2], problem.q_len, problem.kv_len)
-        maps.append(rows_map(pipeline, pipeline.params.bias, shape, 2, step if role.owns_keys else 64, whole=True))
+        maps.append(rows_map(pipeline, pipeline.params.bias, shape, 2, step if role.owns_keys else 64))
     else:
         maps.append(maps[0])  # never used
 

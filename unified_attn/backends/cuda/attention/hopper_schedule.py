@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from ....problems import AttentionProblem, Shape
+from ....problems import Shape
 from .params import Strided
 from .passes import ceil_div, token_tiles
 from .pipeline import Pipeline
@@ -20,14 +20,11 @@ class Schedule(ctypes.Structure):
     )
 
 
-def _is_ragged(problem: AttentionProblem) -> bool:
-    return problem.packed or bool(problem.operands.q_lengths or problem.operands.kv_lengths)
-
-
 def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], splits: int = 1) -> list[Schedule]:
     """One for each kernel of a call, given whether it owns keys and the rows in its tile."""
     problem, sms = pipeline.problem, pipeline.gpu.device.sms
-    uneven = _is_ragged(problem) or problem.window != (None, None) or problem.operands.mask is not None
+    limits = (problem.operands.q_lengths, problem.operands.kv_lengths, problem.operands.mask, *problem.window)
+    uneven = problem.packed or any(limit is not None for limit in limits)
     schedules = []
     for counter, (owns_keys, tile) in enumerate(kernels):
         heads, tokens = (problem.kv_heads, problem.kv_len) if owns_keys else (problem.heads, problem.q_len)
@@ -48,19 +45,11 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], split
     return schedules
 
 
-def rows_map(
-    pipeline: Pipeline, array: Strided, shape: Shape, itemsize: int, box_rows: int, whole: bool = False
-) -> Any:
-    """The map that `rows_of` in `block.cuh` describes. It follows `array` from call to call, and has 16-bit columns.
-
-    A `whole` map does not stop at the ends of sequences.
-    """
+def rows_map(pipeline: Pipeline, array: Strided, shape: Shape, itemsize: int, box_rows: int) -> Any:
+    """A map of (16-bit column, row, head, batch), which follows `array` from call to call."""
     batch, heads, tokens, dim = shape
-    batch_stride, head_stride, token_stride, _ = (stride * itemsize for stride in array.strides)
-    ragged = _is_ragged(pipeline.problem) and not whole
-    sizes = (dim * itemsize // 2, tokens, tokens + 1 if ragged else 1, heads, batch)
-    strides = (token_stride, token_stride, head_stride, batch_stride)
-    tensor_map = pipeline.gpu.tensor_map("float16", sizes, strides, (64, box_rows, 1, 1, 1))
-    point_at, lead = tensor_map.point_at, tokens * token_stride if ragged else 0
-    pipeline.step(lambda stream: point_at(array.data - lead))
+    strides = [stride * itemsize for stride in array.strides[2::-1]]
+    tensor_map = pipeline.gpu.tensor_map((dim * itemsize // 2, tokens, heads, batch), strides, (64, box_rows, 1, 1))
+    point_at = tensor_map.point_at
+    pipeline.step(lambda stream: point_at(array.data))
     return tensor_map
