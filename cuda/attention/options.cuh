@@ -35,7 +35,8 @@ struct Head {
 
   static INLINE Head of(const Params& p, const Sequence& sequence, int index) {
     Head head{p, sequence, index};
-    if constexpr (ALIBI) head.slope = p.alibi_slopes[min(sequence.index, p.batch - 1) * i64(p.slope_batch_stride) + index];
+    if constexpr (ALIBI)
+      head.slope = p.alibi_slopes[min(sequence.index, p.batch - 1) * i64(p.slope_batch_stride) + index];
     if constexpr (DROPOUT) head.bits = DropoutBits::of(p.device_seed ? *p.device_seed : p.seed, sequence.index, index);
     return head;
   }
@@ -94,7 +95,9 @@ struct Head {
 
   // What is kept must still be multiplied by `p.keep_scale`, which is cheapest on the result.
   INLINE bool kept(int i, int j) const { return !DROPOUT || bits.at(i, j) >= p.drop_below; }
-  INLINE Wide through_dropout(Wide dweight, bool kept) const { return !DROPOUT ? dweight : kept ? dweight * p.keep_scale : 0; }
+  INLINE Wide through_dropout(Wide dweight, bool kept) const {
+    return !DROPOUT ? dweight : kept ? dweight * p.keep_scale : 0;
+  }
 
   // ---- A slab of scores.
 

@@ -21,7 +21,8 @@ KERNEL __launch_bounds__(THREADS) find_mask_spans(const __grid_constant__ Params
     _Pragma("unroll 4") for (int j = in_vectors + lane_index(); j < p.kv_len; j += 32) note(j, row[j * step]);
     begin = reduce_lanes(begin, Min()), end = reduce_lanes(end, Max());
     const bool solid = reduce_lanes(count, Sum()) == end - begin;
-    span = {min(span.begin, begin), max(span.end, end), max(span.solid_begin, begin), min(span.solid_end, solid ? end : 0)};
+    span = {min(span.begin, begin), max(span.end, end), max(span.solid_begin, begin),
+            min(span.solid_end, solid ? end : 0)};
   }
   span = {reduce_block<THREADS>(span.begin, Min()), reduce_block<THREADS>(span.end, Max()),
           reduce_block<THREADS>(span.solid_begin, Max()), reduce_block<THREADS>(span.solid_end, Min())};

@@ -7,6 +7,7 @@ KERNEL repack(Strided<const Element> source, Strided<Element> target, Sizes size
   for (i64 n = i64(blockIdx.x) * blockDim.x + threadIdx.x; n < count; n += i64(gridDim.x) * blockDim.x) {
     const i64 d = n % sizes.dim, row = n / sizes.dim, token = row % sizes.tokens;
     const i64 head = row / sizes.tokens % sizes.heads, batch = row / sizes.tokens / sizes.heads;
-    target.row(batch, head, token)[d] = d < sizes.source_dim ? source.row(batch, head, token)[d * source.strides[3]] : Element{};
+    target.row(batch, head, token)[d] =
+        d < sizes.source_dim ? source.row(batch, head, token)[d * source.strides[3]] : Element{};
   }
 }

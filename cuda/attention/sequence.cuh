@@ -44,15 +44,25 @@ struct Sequence {
 
   INLINE int batch() const { return PACKED ? 0 : index; }  // along the arrays' first axis
 
-  template <class T> INLINE T* query_row(const Strided<T>& x, int head, int i) const { return x.row(batch(), head, q_start + i); }
-  template <class T> INLINE T* key_row(const Strided<T>& x, int head, int j) const { return x.row(batch(), head, k_start + j); }
+  template <class T> INLINE T* query_row(const Strided<T>& x, int head, int i) const {
+    return x.row(batch(), head, q_start + i);
+  }
+  template <class T> INLINE T* key_row(const Strided<T>& x, int head, int j) const {
+    return x.row(batch(), head, k_start + j);
+  }
 
   // Of query i in lse, dlse and delta.
-  INLINE i64 row_index(const Params& p, int head, int i) const { return (i64(batch()) * p.heads + head) * p.q_len + q_start + i; }
+  INLINE i64 row_index(const Params& p, int head, int i) const {
+    return (i64(batch()) * p.heads + head) * p.q_len + q_start + i;
+  }
 
   // Neither looks at whether the query or key that it is given exists. `begin` may be negative.
-  INLINE Range keys_of(int i) const { return {BOUND_LEFT ? i + first : 0, BOUND_RIGHT ? min(kv_len, i + last + 1) : kv_len}; }
-  INLINE Range queries_of(int j) const { return {BOUND_RIGHT ? j - last : 0, BOUND_LEFT ? min(q_len, j - first + 1) : q_len}; }
+  INLINE Range keys_of(int i) const {
+    return {BOUND_LEFT ? i + first : 0, BOUND_RIGHT ? min(kv_len, i + last + 1) : kv_len};
+  }
+  INLINE Range queries_of(int j) const {
+    return {BOUND_RIGHT ? j - last : 0, BOUND_LEFT ? min(q_len, j - first + 1) : q_len};
+  }
 
   // The queries that may see any of `count` keys from key j.
   INLINE Range queries_for(int j, int count) const {

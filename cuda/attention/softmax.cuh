@@ -34,7 +34,8 @@ struct OnlineSoftmax {
   template <int HEADROOM = 0, int N> INLINE bool update(const Params& p, Slab<N>& scores, float (&shrink)[2]) {
     const float unit = logit_unit_log2(p);
     float highest[2] = {scores.at[0], scores.at[2]};
-    UNROLL for (int e = 1; e < scores.SIZE; ++e) highest[scores.half_of(e)] = max(highest[scores.half_of(e)], scores.at[e]);
+    UNROLL for (int e = 1; e < scores.SIZE; ++e)
+      highest[scores.half_of(e)] = max(highest[scores.half_of(e)], scores.at[e]);
     float shift[2] = {top[0] * unit, top[1] * unit};
     auto outgrows = [&](int half) { return (highest[half] - top[half]) * unit > HEADROOM; };
     auto settled = [&](int half) { return !outgrows(half) & (abs(shift[half]) <= LARGEST_FUSED_TOP); };
@@ -92,4 +93,6 @@ INLINE float weight_of(const Params& p, float logit, float shift) {
 }
 
 INLINE double weight_shift(double lse) { return lse == -INF ? INF : lse; }
-INLINE double weight_of(const Params& p, double logit, double shift) { return exp(__dmul_rn(logit, logit_unit(p)) - shift); }
+INLINE double weight_of(const Params& p, double logit, double shift) {
+  return exp(__dmul_rn(logit, logit_unit(p)) - shift);
+}

@@ -12,12 +12,17 @@ INLINE bool elected() {
 struct Barrier {
   u64 state;
 
-  INLINE void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)); }
-  INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
 
   // The phase also stays open until copies have delivered this many bytes.
   INLINE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
 
   INLINE void wait(u32 phase) {
@@ -97,10 +102,15 @@ template <int WARPGROUPS> struct Turns {
     if constexpr (WARPGROUPS > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + mine) : "memory");
   }
   INLINE void pass() const {
-    if constexpr (WARPGROUPS > 1) asm volatile("bar.arrive %0, 256;" ::"r"(mine == WARPGROUPS - 1 ? 1 : 2 + mine) : "memory");
+    if constexpr (WARPGROUPS > 1)
+      asm volatile("bar.arrive %0, 256;" ::"r"(mine == WARPGROUPS - 1 ? 1 : 2 + mine) : "memory");
   }
 };
 
 // A warpgroup sets its registers a thread; what one gives up another can take.
-template <int REGISTERS> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
-template <int REGISTERS> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS> INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+template <int REGISTERS> INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}

@@ -14,7 +14,9 @@ template <int N> struct Slab {
   static constexpr int column_of(int e) { return e / 4 * 8 + e % 2; }
 
   INLINE void fill(float value) { UNROLL for (int e = 0; e < SIZE; ++e) at[e] = value; }
-  INLINE void scale_rows(const float (&factor)[2]) { UNROLL for (int e = 0; e < SIZE; ++e) at[e] *= factor[half_of(e)]; }
+  INLINE void scale_rows(const float (&factor)[2]) {
+    UNROLL for (int e = 0; e < SIZE; ++e) at[e] *= factor[half_of(e)];
+  }
 };
 
 INLINE int slab_first_row() { return lane_index() / 4; }

@@ -15,7 +15,8 @@ struct Min { template <class T> INLINE T operator()(T a, T b) const { return min
 
 // Over each aligned group of LANES lanes; all of them get the result.
 template <int LANES = 32, class T, class Combine> INLINE T reduce_lanes(T x, Combine combine) {
-  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
+  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2)
+    x = combine(x, __shfl_xor_sync(ALL_LANES, x, distance));
   return x;
 }
 

@@ -13,10 +13,10 @@ struct TileSource {
 
   // The barrier counts the box's bytes as they land, zeros from beyond the map's edges included.
   INLINE void copy_box(int right, void* to, Barrier& barrier) const {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-        ::"r"(shared_address(to)), "l"(&map), "r"(column + right), "r"(row), "r"(head), "r"(batch),
-        "r"(shared_address(&barrier)) : "memory");
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(column + right), "r"(row), "r"(head), "r"(batch),
+                 "r"(shared_address(&barrier)) : "memory");
   }
 
   INLINE void prefetch_box(int right) const {

@@ -13,7 +13,9 @@ struct Descriptor { u32 low; };
 template <class Tile> INLINE Descriptor describe(const Tile& tile, int offset) {
   return {(shared_address(&tile) >> 4) + (offset >> 4) + (Tile::PANEL_BYTES >> 4 << 16)};
 }
-template <class Tile> INLINE Descriptor columns(const Tile& tile, int k) { return describe(tile, k / 4 * Tile::PANEL_BYTES + k % 4 * 32); }
+template <class Tile> INLINE Descriptor columns(const Tile& tile, int k) {
+  return describe(tile, k / 4 * Tile::PANEL_BYTES + k % 4 * 32);
+}
 template <class Tile> INLINE Descriptor rows(const Tile& tile, int k) { return describe(tile, k * 16 * 128); }
 
 struct Fragment { u32 at[4]; };
@@ -51,14 +53,19 @@ INLINE void step(Slab<N>& sums, A a, Descriptor b, u32 add) {
 }
 
 // The compiler does not know that a product runs on after its statement. This ties the registers to a point in time.
-template <int N> INLINE void pin(Slab<N>& slab) { UNROLL for (int e = 0; e < slab.SIZE; ++e) asm volatile("" : "+f"(slab.at[e])::"memory"); }
-template <int N> INLINE void pin(HalfSlab<N>& slab) { UNROLL for (int r = 0; r < slab.SIZE; ++r) asm volatile("" : "+r"(slab.at[r])::"memory"); }
+template <int N> INLINE void pin(Slab<N>& slab) {
+  UNROLL for (int e = 0; e < slab.SIZE; ++e) asm volatile("" : "+f"(slab.at[e])::"memory");
+}
+template <int N> INLINE void pin(HalfSlab<N>& slab) {
+  UNROLL for (int r = 0; r < slab.SIZE; ++r) asm volatile("" : "+r"(slab.at[r])::"memory");
+}
 
 INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Starts sums = a * transposed(b), over DEPTH columns. `a` is a tile of 64 rows or a HalfSlab.
-template <class T, int DEPTH, int N, class A, class B> INLINE void start_times_transposed(Slab<N>& sums, const A& a, const B& b) {
+template <class T, int DEPTH, int N, class A, class B>
+INLINE void start_times_transposed(Slab<N>& sums, const A& a, const B& b) {
   begin();
   UNROLL for (int k = 0; k < DEPTH / 16; ++k) step<T, false>(sums, columns(a, k), columns(b, k), k > 0);
   commit();

@@ -22,8 +22,12 @@ struct OwnPair {
   OwnScoreTile score;
   OwnValueTile value;
 
-  INLINE void load(Barrier& full, const TileSource& a, const TileSource& b) { score.load(full, a), value.load(full, b); }
-  static INLINE void prefetch(const TileSource& a, const TileSource& b) { OwnScoreTile::prefetch(a), OwnValueTile::prefetch(b); }
+  INLINE void load(Barrier& full, const TileSource& a, const TileSource& b) {
+    score.load(full, a), value.load(full, b);
+  }
+  static INLINE void prefetch(const TileSource& a, const TileSource& b) {
+    OwnScoreTile::prefetch(a), OwnValueTile::prefetch(b);
+  }
 };
 
 struct OwnScoreAlone {
@@ -81,7 +85,8 @@ struct Shared {
   }
 };
 
-INLINE void fetch_own(const Params& p, const TensorMap& score_map, const TensorMap& value_map, const TensorMap& bias_map, Shared& shared) {
+INLINE void fetch_own(const Params& p, const TensorMap& score_map, const TensorMap& value_map,
+                      const TensorMap& bias_map, Shared& shared) {
   prefetch_map(score_map), prefetch_map(value_map);
   Cursor<OWN_STAGES> next;
   BiasFetcher bias;
@@ -103,7 +108,8 @@ INLINE void fetch_scores_with_notes(const Params& p, const TensorMap& map, Share
       RowState rows[PER_LANE];
       KeySpan keys;
       if constexpr (OWNS_KEYS) {
-        UNROLL for (int n = 0; n < PER_LANE; ++n) rows[n] = RowState::of(p, work.sequence, step.head, step.row + 32 * n + lane_index());
+        UNROLL for (int n = 0; n < PER_LANE; ++n)
+          rows[n] = RowState::of(p, work.sequence, step.head, step.row + 32 * n + lane_index());
         keys = step.row + STEP <= work.sequence.q_len ? head.keys_for(step.row, STEP) : KeySpan{};
       }
       StepNotes& notes = shared.notes[writer.next.stage()];
@@ -113,7 +119,8 @@ INLINE void fetch_scores_with_notes(const Params& p, const TensorMap& map, Share
           const int column = 32 * n + lane_index(), row = step.row + column;
           if (column >= STEP) continue;
           if constexpr (OWNS_KEYS) notes.shift[column] = rows[n].shift, notes.delta[column] = rows[n].delta;
-          if constexpr (DROPOUT) notes.column_bits[column] = OWNS_KEYS ? head.bits.of_query(row) : head.bits.of_key(row);
+          if constexpr (DROPOUT)
+            notes.column_bits[column] = OWNS_KEYS ? head.bits.of_query(row) : head.bits.of_key(row);
         }
         if (DROPOUT && lane_index() == 0) notes.bits = head.bits;
         if (OWNS_KEYS && lane_index() == 0) notes.solid = {keys.solid_begin, keys.solid_end};
@@ -140,12 +147,15 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
     if (!work.idle()) {
       Steps steps(p, work);
       RowState own_states[2];
-      if constexpr (!OWNS_KEYS) UNROLL for (int half = 0; half < 2; ++half) own_states[half] = RowState::of(p, sequence, work.head, lane_row + 8 * half);
+      if constexpr (!OWNS_KEYS)
+        UNROLL for (int half = 0; half < 2; ++half)
+          own_states[half] = RowState::of(p, sequence, work.head, lane_row + 8 * half);
       const OwnTiles& own_pair = own_tiles.take();
       HalfSlab<STEP> weights, dscores;  // of the previous step, not yet in the sums
 
       auto start_sums = [&] {
-        if constexpr (WITH_P) wgmma::start_adding<Element>(p_sums, weights, WITH_DS ? value_tiles.held() : value_tiles.take());
+        if constexpr (WITH_P)
+          wgmma::start_adding<Element>(p_sums, weights, WITH_DS ? value_tiles.held() : value_tiles.take());
         if constexpr (WITH_DS) wgmma::start_adding<Element>(ds_sums, dscores, score_tiles.held());
       };
       auto finish_sums = [&](auto running) {
@@ -162,7 +172,8 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
         wgmma::start_times_transposed<Element, HEAD_DIM>(scores, own.score, score_tiles.take());
         turns.pass();
         if constexpr (has_previous.value) finish_sums(Constant<1>());  // which frees the registers for dweights
-        if constexpr (WITH_DS) wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, own.value, value_tiles.take());
+        if constexpr (WITH_DS)
+          wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, own.value, value_tiles.take());
 
         const Head head = Head::of(p, sequence, steps.head);
         const auto place = SlabPlace<OWNS_KEYS>::of(own_row + warp_row, steps.row);
@@ -171,13 +182,15 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
         u32 row_bits[2];
         if constexpr (DROPOUT)
           UNROLL for (int half = 0; half < 2; ++half)
-            row_bits[half] = OWNS_KEYS ? notes.bits.of_key(lane_row + 8 * half) : notes.bits.of_query(lane_row + 8 * half);
+            row_bits[half] =
+                OWNS_KEYS ? notes.bits.of_key(lane_row + 8 * half) : notes.bits.of_query(lane_row + 8 * half);
 
         wgmma::finish<WITH_DS>(scores);
         bias.to_logits(shared.bias, shared.bias_rings, head, scores, place, cap_slopes);
         if (!solid) head.hide(scores, place);
         UNROLL for (int e = 0; e < scores.SIZE; ++e)
-          scores.at[e] = weight_of(p, scores.at[e], OWNS_KEYS ? of_column(notes.shift, e) : own_states[scores.half_of(e)].shift);
+          scores.at[e] =
+              weight_of(p, scores.at[e], OWNS_KEYS ? of_column(notes.shift, e) : own_states[scores.half_of(e)].shift);
 
         if constexpr (WITH_DS) wgmma::finish<0>(dweights);
         if constexpr (!WITH_P) value_tiles.release();
@@ -185,9 +198,11 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
         UNROLL for (int e = 0; e < scores.SIZE; ++e) {
           const int half = scores.half_of(e);
           const float weight = scores.at[e], delta = OWNS_KEYS ? of_column(notes.delta, e) : own_states[half].delta;
-          if constexpr (DROPOUT) scores.at[e] = row_bits[half] * of_column(notes.column_bits, e) >= p.drop_below ? weight : 0;
+          if constexpr (DROPOUT)
+            scores.at[e] = row_bits[half] * of_column(notes.column_bits, e) >= p.drop_below ? weight : 0;
           if constexpr (WITH_DS) {
-            const float dlogit = DROPOUT ? fmaf(scores.at[e], dweights.at[e], -weight * delta) : weight * (dweights.at[e] - delta);
+            const float dlogit =
+                DROPOUT ? fmaf(scores.at[e], dweights.at[e], -weight * delta) : weight * (dweights.at[e] - delta);
             dweights.at[e] = SOFTCAP ? dlogit * cap_slopes.at[e] : dlogit;
           }
         }
@@ -203,7 +218,8 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
 
     auto store = [&](const Strided<Element>& gradient, const auto& sums, int columns, float factor) {
       const int length = OWNS_KEYS ? sequence.kv_len : sequence.q_len;
-      const ResultRows rows{OWNS_KEYS ? sequence.key_row(gradient, work.head, lane_row) : sequence.query_row(gradient, work.head, lane_row),
+      const ResultRows rows{OWNS_KEYS ? sequence.key_row(gradient, work.head, lane_row)
+                                      : sequence.query_row(gradient, work.head, lane_row),
                             work.end - lane_row,
                             {lane_row < length ? factor : 0, lane_row + 8 < length ? factor : 0}};
       rows.store(sums, gradient.strides[2], columns);
@@ -214,15 +230,17 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
 }
 
 // The kernels of one backward pass need nothing of each other: only the FIRST must wait for what came before.
-KERNEL __launch_bounds__(THREADS, 1) attention_backward(
-    const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ TensorMap own_score,
-    const __grid_constant__ TensorMap own_value, const __grid_constant__ TensorMap score, const __grid_constant__ TensorMap value,
-    const __grid_constant__ TensorMap bias) {
+KERNEL __launch_bounds__(THREADS, 1)
+    attention_backward(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule,
+                       const __grid_constant__ TensorMap own_score, const __grid_constant__ TensorMap own_value,
+                       const __grid_constant__ TensorMap score, const __grid_constant__ TensorMap value,
+                       const __grid_constant__ TensorMap bias) {
   auto fetch = [&](Shared& shared, int fetcher) {
     if (fetcher == 0) fetch_own(p, own_score, own_value, bias, shared);
     else if (fetcher == 1) fetch_steps(p, value, shared.queue, shared.value_ring, shared.value);
     else if constexpr (HAS_NOTES) fetch_scores_with_notes(p, score, shared);
     else fetch_steps(p, score, shared.queue, shared.score_ring, shared.score);
   };
-  run_block<Shared, FIRST>(p, schedule, fetch, [&](Shared& shared, int consumer) { differentiate(p, shared, consumer); });
+  run_block<Shared, FIRST>(p, schedule, fetch,
+                           [&](Shared& shared, int consumer) { differentiate(p, shared, consumer); });
 }

@@ -19,14 +19,16 @@ struct BiasRings {
 struct BiasFetcher {
   Cursor<BIAS_STAGES> next;
 
-  template <class Storage> INLINE void fetch(const Params& p, const TensorMap& map, Storage& tiles, BiasRings& rings, const Work& work) {
+  template <class Storage>
+  INLINE void fetch(const Params& p, const TensorMap& map, Storage& tiles, BiasRings& rings, const Work& work) {
     if constexpr (STAGED_BIAS)
       for_each_step(p, work, [&](const Steps& step) {
         const int head = p.bias.strides[1] ? step.head : 0, batch = p.bias.strides[0] ? work.sequence.index : 0;
         UNROLL for (int c = 0; c < CONSUMERS; ++c) {
           const int own = work.first + 64 * c;
           const TileSource source{map, OWNS_KEYS ? own : step.row, OWNS_KEYS ? step.row : own, head, batch};
-          Writer<BiasTile, BIAS_STAGES>{rings.of[c], tiles.slots[c], next}.fill([&](BiasTile& tile, Barrier& full) { tile.load(full, source); });
+          Writer<BiasTile, BIAS_STAGES>{rings.of[c], tiles.slots[c], next}.fill(
+              [&](BiasTile& tile, Barrier& full) { tile.load(full, source); });
         }
         next.advance();
       });
@@ -38,7 +40,8 @@ struct BiasReader {
   Cursor<BIAS_STAGES> next;
 
   template <class Storage>
-  INLINE void to_logits(Storage& tiles, BiasRings& rings, const Head& head, Slab<STEP>& scores, SlabPlace<OWNS_KEYS> place, Slab<STEP>& cap_slopes) {
+  INLINE void to_logits(Storage& tiles, BiasRings& rings, const Head& head, Slab<STEP>& scores,
+                        SlabPlace<OWNS_KEYS> place, Slab<STEP>& cap_slopes) {
     if constexpr (STAGED_BIAS) {
       Reader<BiasTile, BIAS_STAGES> reader{rings.of[consumer], tiles.slots[consumer], next, next};
       const auto bias = reader.take().template slab<STEP, OWNS_KEYS>(threadIdx.x / 32 % 4 * 16);

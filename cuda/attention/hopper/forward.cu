@@ -135,10 +135,11 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
   store(previous_rows, out);
 }
 
-KERNEL __launch_bounds__(THREADS, 1) attention_forward(
-    const __grid_constant__ Params p, const __grid_constant__ Schedule schedule, const __grid_constant__ TensorMap q_map,
-    const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap bias_map,
-    const __grid_constant__ Parts parts) {
+KERNEL __launch_bounds__(THREADS, 1)
+    attention_forward(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule,
+                      const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map,
+                      const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap bias_map,
+                      const __grid_constant__ Parts parts) {
   auto fetch = [&](Shared& shared, int fetcher) {
     if (fetcher == 0) fetch_queries(p, q_map, bias_map, shared);
     else if (fetcher == 1) fetch_steps(p, k_map, shared.queue, shared.k_ring, shared.k);

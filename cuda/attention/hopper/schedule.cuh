@@ -17,6 +17,8 @@ struct Schedule {
   int splits;      // where tiles are too few for the SMs, each one's keys are divided into this many runs
   int counter;     // which of `counters` is this kernel's
   u32* counters;   // zeros, from which tickets are drawn where tiles differ in length; if null they are dealt in turn
+
+  INLINE u32 draw() const { return from_first_lane(lane_index() == 0 ? atomicAdd(counters + counter, 1) : 0); }
 };
 
 struct Work {
@@ -52,11 +54,13 @@ INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket, int s
   const int tile = OWNS_KEYS ? rank : schedule.tiles - 1 - rank;  // causal work is longest there
 
   TilePlace place{int(head / heads), tile * OWN_TILE};
-  if constexpr (PACKED) place = locate_tile<OWN_TILE>(p, OWNS_KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, OWNS_KEYS ? p.kv_len : p.q_len, tile);
+  if constexpr (PACKED)
+    place = locate_tile<OWN_TILE>(p, OWNS_KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, OWNS_KEYS ? p.kv_len : p.q_len, tile);
   Work work{Sequence::of(p, place.sequence), int(head % heads), place.first};
   const int rows = OWNS_KEYS ? work.sequence.kv_rows : work.sequence.q_rows;
   // Where the last queries see the most keys, it is the first tile that is left short.
-  const int spare = !OWNS_KEYS && BOUND_RIGHT && work.first < rows ? (ceil_div(rows, OWN_TILE) * OWN_TILE - rows) / 64 * 64 : 0;
+  const int spare =
+      !OWNS_KEYS && BOUND_RIGHT && work.first < rows ? (ceil_div(rows, OWN_TILE) * OWN_TILE - rows) / 64 * 64 : 0;
   work.end = min(work.first - spare + OWN_TILE, rows);
   work.first = max(work.first - spare, 0);
   if constexpr (OWNS_KEYS) {
@@ -96,9 +100,10 @@ struct WorkQueue {
     for (u32 round = 0; more; ++round)
       writer.fill([&](Work& slot, Barrier& full) {
         u32 ticket = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        if (round > 0 && schedule.counters) ticket = gridDim.x + from_first_lane(lane_index() == 0 ? atomicAdd(schedule.counters + schedule.counter, 1) : 0);
+        if (round > 0 && schedule.counters) ticket = gridDim.x + schedule.draw();
         more = ticket < count;
-        const Work work = more ? work_of(p, schedule, ticket / schedule.splits, ticket % schedule.splits) : Work{.head = -1};
+        const Work work =
+            more ? work_of(p, schedule, ticket / schedule.splits, ticket % schedule.splits) : Work{.head = -1};
         if (elected()) slot = work, full.arrive();
       });
   }
@@ -108,7 +113,8 @@ struct WorkQueue {
     Reader<Work, 1> reader{ring, slots};
     while (true) {
       Work work = from_first_lane_whole(reader.take());
-      if constexpr (!RAGGED && !OFFSET) work.sequence = Sequence::of(p, work.sequence.index);  // constants need no registers
+      // What follows from the kernel's arguments needs no registers.
+      if constexpr (!RAGGED && !OFFSET) work.sequence = Sequence::of(p, work.sequence.index);
       (OWNS_KEYS ? work.sequence.kv_rows : work.sequence.q_rows) = work.end;  // nothing past the tile is written
       reader.release();
       if (work.head < 0) return;

@@ -91,7 +91,7 @@ SUITES = {
     ),
     "mma": Suite(
         "The kernels for GPUs without wgmma, in 99 KB of shared memory",
-        [replace(case, variants=(), cuda_peers=(FLASH,)) for case in _GRID if case.q_len <= 4096],
+        [replace(case, cuda_peers=(FLASH,)) for case in _GRID if case.q_len <= 4096],
         cuda_path="mma",
     ),
     "memory": Suite(
