@@ -203,3 +203,8 @@ def test_a_cpu_tensor_is_written_in_place_without_a_copy(op, dtype, torch):
     assert torch.equal(x, expected)
     assert x._version > version
     assert peak_bytes(lambda: op(x, out=x)) < x.nbytes / 2
+
+
+def test_the_largest_softcap_is_no_cap(target):
+    out = target.call(ua.attention, Q, Q, Q, softcap=np.finfo(FLOAT32).max)
+    assert_close(out, ua.oracle.attention(Q, Q, Q), FORWARD[FLOAT32])

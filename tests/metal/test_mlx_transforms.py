@@ -170,3 +170,9 @@ def test_derivatives_that_we_lack_are_refused():
 def test_the_cpu_backend_says_that_it_cannot_be_traced(transform):
     with pytest.raises(ua.UnsupportedError, match="only the metal backend"):
         transform(lambda x: ua.softmax(x, backend="cpu"))(mx.ones((2, 9)))
+
+
+def test_vmap_over_no_examples():
+    x = mx.zeros((0, 3, 8))
+    assert mx.vmap(ua.softmax)(x).shape == x.shape
+    assert mx.vmap(ua.mse_loss)(x, x).shape == (0,)

@@ -54,6 +54,10 @@ def vmap(
     mapped = {slot: mx.moveaxis(operands[slot], axis, 0) for slot, axis in axes.items()}
     size = len(next(iter(mapped.values())))
 
+    if size == 0:  # one example of zeros gives the results' shapes
+        zeros = [mx.zeros(mapped[slot].shape[1:], x.dtype) if slot in mapped else x for slot, x in enumerate(operands)]
+        return tuple(x if x is None else x[None][:0] for x in call(tuple(zeros), options))
+
     def each(index: int) -> tuple[Any, ...]:
         return tuple(mapped[slot][index] if slot in mapped else x for slot, x in enumerate(operands))
 

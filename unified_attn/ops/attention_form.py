@@ -76,7 +76,7 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
         "value_dim": v.dim,
         "scale": q.dim**-0.5 if options.scale is None else scalars.real("scale", options.scale, wide),
         "window": _window(options.window, scalars.flag("causal", options.causal)),
-        "softcap": None if options.softcap is None else scalars.positive("softcap", options.softcap, wide),
+        "softcap": _softcap(options.softcap, wide),
         "dropout": dropout,
         "wants_lse": wants_lse and not backward,
         "wants_dbias": wants_dbias,
@@ -201,6 +201,12 @@ def _read_per_sequence(operands: Operands, lead: Shape, q: Heads, k: Heads, wide
         rows = 1 if operands.shape("alibi_slopes") == (q.heads,) else batch
         operands.floats("alibi_slopes", [(q.heads,), *per_batch(lead, q.heads)], (rows, q.heads), wide)
     return operands.floats("sinks", [(q.heads,)], (q.heads,), wide) if operands.has("sinks") else None
+
+
+def _softcap(given: Any, wide: str) -> float | None:
+    """A cap near float32's largest value changes no weight, while `s / softcap` is a denormal that GPUs flush to 0."""
+    softcap = None if given is None else scalars.positive("softcap", given, wide)
+    return None if softcap and wide == "float32" and softcap > 1e30 else softcap
 
 
 def _window(window: Any, causal: bool) -> tuple[int | None, int | None]:
