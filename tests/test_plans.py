@@ -92,6 +92,13 @@ def test_a_plan_is_copied_with_the_model_that_holds_it(clone):
     assert_array_equal(clone(ua.plan(ua.softmax, x, 0))(x), ua.softmax(x, 0))
 
 
+def test_a_plan_under_autocast_is_for_the_cast_call():
+    torch = pytest.importorskip("torch")
+    q, v = torch.ones(4, 8), torch.ones(4, 8, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(ua.plan(ua.attention, q, q, v)(q, q, v), v)
+
+
 def test_meta_tensors_cannot_be_planned():
     torch = pytest.importorskip("torch")
     with pytest.raises(ua.UnsupportedError, match="meta"):

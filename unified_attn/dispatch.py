@@ -73,7 +73,7 @@ class Op:
         """Run under the autograd of the first operand's library."""
         library = library_of(operands[0])
         if type(backend) is Inspect:
-            backend.prepared = self._prepare(library, operands, options, backend.backend)
+            backend.prepared = self._prepare(library, library.autocast(self, operands), options, backend.backend)
             raise backend
         return library.call(self, operands, options, backend)
 

@@ -60,6 +60,10 @@ class Library(ABC):
         """Run `op`, and tell the library's autograd about it if there is one."""
         return op.execute(self, operands, options, backend)
 
+    def autocast(self, op: Operation, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The operands in the dtypes that `call` would run them in."""
+        return operands
+
     def signature(self, operands: Sequence[Any]) -> Hashable:
         """Equal for two calls exactly when one plan serves both."""
         return tuple([x if x is None else signature_of(x) for x in operands])

@@ -37,6 +37,10 @@ class TorchTensors(StridedLibrary):
             return _call_op(op, operands, options, backend)
         return torch_autograd.call(self, op, operands, options, backend)
 
+    def autocast(self, op: Operation, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        is_on = self.device != "meta" and torch.is_autocast_enabled(self.device)
+        return torch_autocast.cast(op.name, operands, self.device) if is_on else operands
+
     def signature(self, operands: Sequence[Any]) -> Hashable:
         return tuple(
             [
@@ -125,9 +129,7 @@ class TracedTensors(TorchTensors):
         self.backends = (_BACKENDS[device.type],) if device.type in _BACKENDS else ()
 
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-        if self.device != "meta" and torch.is_autocast_enabled(self.device):
-            operands = torch_autocast.cast(op.name, operands, self.device)
-        return _call_op(op, operands, options, backend)
+        return _call_op(op, self.autocast(op, operands), options, backend)
 
     def spec(self, x: Any) -> Spec:
         return Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."))
