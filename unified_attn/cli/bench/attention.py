@@ -129,9 +129,9 @@ class _Inputs:
         return self.machine.normal((case.batch, tokens, heads, case.dim), case.dtype).swapaxes(1, 2)
 
     def _call(self, op: str, *arrays: Any, **options: Any) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
-        """Our op with its arguments, in the packed form if the case is packed."""
+        """Our op with its arguments, in the packed form if the case is packed. Indexing would cost autograd a copy."""
         if self.packing:
-            op, arrays = f"varlen_{op}", tuple(x[0].swapaxes(0, 1) if x.ndim == 4 else x for x in arrays)
+            op, arrays = f"varlen_{op}", tuple(x.squeeze(0).swapaxes(0, 1) if x.ndim == 4 else x for x in arrays)
         return getattr(ua, op), [*arrays, *self.packing], {**self.options, **options, "backend": self.machine.backend}
 
     def _run(self, op: str, *arrays: Any, **options: Any) -> Any:

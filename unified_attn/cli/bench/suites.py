@@ -43,6 +43,14 @@ _GRID = [
 ]
 _SWEPT = sorted([*(2**power for power in range(15)), 96, 192, 384])
 
+
+def _swept(tokens: int, dim: int) -> Attention:
+    """FlashAttention-2's backward pass pads each sequence to 128 tokens, and faults once that makes 2^31 elements."""
+    case = Attention(32768 // tokens, 8, tokens, dim)
+    too_many = case.batch * case.heads * 128 * max(dim, 32) >= 2**31
+    return replace(case, cuda_peers=(CUDNN, EFFICIENT)) if too_many else case
+
+
 SUITES = {
     "main": Suite("16,384 tokens a batch, hidden size 2048", _GRID),
     "models": Suite(
@@ -126,7 +134,7 @@ SUITES = {
     ),
     "sweep": Suite(
         "Sequence lengths at 32,768 tokens a batch",
-        [Attention(32768 // tokens, 8, tokens, dim) for dim, tokens in product((16, 64, 128), _SWEPT)],
+        [_swept(tokens, dim) for dim, tokens in product((16, 64, 128), _SWEPT)],
     ),
     "softmax": Suite(
         "Softmax of 2^27 elements",
