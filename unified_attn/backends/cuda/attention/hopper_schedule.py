@@ -4,13 +4,16 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from ....problems import Shape
+from ....dtypes import itemsize
+from ....problems import AttentionProblem, Shape
+from ..device import Device
 from .params import Strided
 from .passes import ceil_div, token_tiles
 from .pipeline import Pipeline
 
 # The tiles of the last heads go out longest first. Three for each SM are enough for the short ones to fill the gaps.
 _TAIL_TILES_PER_SM = 3
+_FEW_TILES = 12  # of a head. With more, enough of them run side by side to share what they stream
 
 
 class Schedule(ctypes.Structure):
@@ -18,6 +21,16 @@ class Schedule(ctypes.Structure):
         *((name, ctypes.c_int32) for name in ("heads", "tiles", "tail_heads", "splits", "counter")),
         ("counters", ctypes.c_uint64),
     )
+
+
+def _tail_heads(problem: AttentionProblem, device: Device, owns_keys: bool, tiles: int) -> int:
+    """Each wave of the tail streams the rows of all its heads. Unless L2 keeps those, short tiles wait for memory."""
+    wanted = ceil_div(_TAIL_TILES_PER_SM * device.sms, tiles)
+    if tiles > _FEW_TILES:
+        return wanted
+    rows = problem.q_len * problem.group if owns_keys else ceil_div(problem.kv_len, problem.group)
+    in_l2 = device.l2_bytes // 2 // (rows * (problem.head_dim + problem.value_dim) * itemsize(problem.dtype))
+    return min(wanted, max(in_l2, ceil_div(device.sms, tiles)))
 
 
 def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], splits: int = 1) -> list[Schedule]:
@@ -31,7 +44,7 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], split
         tiles = token_tiles(pipeline, tokens, tile)
         if not problem.packed:
             heads, tiles = heads * problem.batch, tiles // problem.batch
-        tail_heads = min(ceil_div(_TAIL_TILES_PER_SM * sms, tiles), heads) if uneven else 0
+        tail_heads = min(_tail_heads(problem, pipeline.gpu.device, owns_keys, tiles), heads) if uneven else 0
         schedules.append(Schedule(heads, tiles, tail_heads, splits, counter))
     if uneven and any(schedule.heads * schedule.tiles > 2 * sms for schedule in schedules):
         counters = ctypes.c_uint64()
@@ -45,11 +58,13 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], split
     return schedules
 
 
-def rows_map(pipeline: Pipeline, array: Strided, shape: Shape, itemsize: int, box_rows: int) -> Any:
+def rows_map(pipeline: Pipeline, array: Strided, shape: Shape, element_bytes: int, box_rows: int) -> Any:
     """A map of (16-bit column, row, head, batch), which follows `array` from call to call."""
     batch, heads, tokens, dim = shape
-    strides = [stride * itemsize for stride in array.strides[2::-1]]
-    tensor_map = pipeline.gpu.tensor_map((dim * itemsize // 2, tokens, heads, batch), strides, (64, box_rows, 1, 1))
+    strides = [stride * element_bytes for stride in array.strides[2::-1]]
+    tensor_map = pipeline.gpu.tensor_map(
+        (dim * element_bytes // 2, tokens, heads, batch), strides, (64, box_rows, 1, 1)
+    )
     point_at = tensor_map.point_at
     pipeline.step(lambda stream: point_at(array.data))
     return tensor_map
