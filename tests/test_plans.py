@@ -113,7 +113,7 @@ def test_planning_says_why_a_call_cannot_be_served(target):
         ua.plan(ua.rope, np.ones((2, 3), FLOAT32), backend=target.backend)
 
 
-@pytest.mark.parametrize("op", [np.exp, ua.oracle.softmax, "softmax", ua.attention_weights], ids=str)
+@pytest.mark.parametrize("op", [np.exp, ua.oracle.softmax, "softmax", ua.attention_weights])
 def test_only_our_ops_can_be_planned(op):
     with pytest.raises(TypeError, match="op must be one of"):
         ua.plan(op, np.ones((3, 3)), np.ones((3, 3)))

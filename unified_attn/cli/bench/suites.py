@@ -45,9 +45,9 @@ _SWEPT = sorted([*(2**power for power in range(15)), 96, 192, 384])
 
 
 def _swept(tokens: int, dim: int) -> Attention:
-    """FlashAttention-2's backward pass pads each sequence to 128 tokens, and faults once that makes 2^31 elements."""
+    """FlashAttention-2's backward pass pads each sequence to 128 tokens, and faults past 2^31 elements of that."""
     case = Attention(32768 // tokens, 8, tokens, dim)
-    too_many = case.batch * case.heads * 128 * max(dim, 32) >= 2**31
+    too_many = case.batch * case.heads * 128 * max(dim, 32) > 2**31
     return replace(case, cuda_peers=(CUDNN, EFFICIENT)) if too_many else case
 
 
