@@ -1,5 +1,7 @@
 """Streams, graphs and memory, which only a GPU has."""
 
+import gc
+
 import pytest
 
 import unified_attn as ua
@@ -88,6 +90,7 @@ def test_memory_comes_from_pytorch_and_goes_back():
     import cupy
 
     qkv = inputs(tokens=4096)
+    gc.collect()  # or what earlier tests left might be freed on the way
     pool, before = cupy.get_default_memory_pool().total_bytes(), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     step(*qkv)

@@ -1,6 +1,5 @@
 """One adapter per array library. An adapter is imported only once its library's array has been seen."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,13 @@ _finders: dict[type, Callable[[Any], Library]] = {}
 
 def library_of(x: Any) -> Library:
     """The library and device that hold `x`. Lists, and whatever is no array at all, count as NumPy's."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(x, torch.Tensor):
-        from .torch import traced_library_of  # Dynamo must not see the table below: each new entry would recompile
+    if hasattr(x, "is_mps"):  # a tensor. Dynamo can trace this question, but not a look into `sys.modules`
+        import torch
 
-        return traced_library_of(x)
+        if torch.compiler.is_dynamo_compiling():  # it must not see the table below: each new entry would recompile
+            from .torch import traced_library_of
+
+            return traced_library_of(x)
     find = _finders.get(type(x))
     if find is None:
         find = _finders[type(x)] = _finder(type(x))
