@@ -65,6 +65,15 @@ struct Splits {
   int teams;       // for `most` splits
 };
 
+// Division of numbers below 2^31 by one that the host knows. For a short head two plain divisions would be a tenth of
+// all instructions, and would hold up its loads.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  INLINE u32 quotient(u32 n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+  INLINE u32 remainder(u32 n) const { return n - quotient(n) * value; }
+};
+
 // ROWS rows of one KV head.
 struct Rows {
   Sequence sequence;
@@ -154,11 +163,11 @@ INLINE Sums<SHARE> trade(const Params& p, const auto& own, auto& shared, Stage& 
 }
 
 KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS)
-small_forward(const __grid_constant__ Params p, const Splits splits) {
+small_forward(const __grid_constant__ Params p, const Splits splits, const Divisor row_tiles, const Divisor kv_heads) {
   if constexpr (SPLIT) let_next_grid_start();
-  const u32 row_tiles = ceil_div<u32>(p.q_len * GROUP, ROWS), kv_head = Warps::index() / row_tiles;
-  if (TEAMS > 1 && kv_head / p.kv_heads >= p.batch) return;
-  const Rows rows = Rows::of(p, kv_head / p.kv_heads, kv_head % p.kv_heads, Warps::index() % row_tiles * ROWS);
+  const u32 kv_head = row_tiles.quotient(Warps::index()), batch = kv_heads.quotient(kv_head);
+  if (TEAMS > 1 && batch >= p.batch) return;
+  const Rows rows = Rows::of(p, batch, kv_heads.remainder(kv_head), row_tiles.remainder(Warps::index()) * ROWS);
   const Sequence& sequence = rows.sequence;
   const int split_count = rows.count_splits(splits), first_split = SPLIT ? blockIdx.y * splits.per_team : 0;
   if (first_split >= split_count) return;

@@ -97,6 +97,11 @@ class _ForwardSplits(ctypes.Structure):
     )
 
 
+def _divisor(value: int) -> ctypes.Array[ctypes.c_uint32]:
+    shift = (value - 1).bit_length()
+    return (ctypes.c_uint32 * 3)(value, 2**32 * (2**shift - value) // value + 1, shift)
+
+
 def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
     problem, warps = pipeline.problem, tiling.row_warps * tiling.key_warps
     team_bytes = tiling.shared_bytes(problem)
@@ -121,7 +126,8 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
     splits.teams = ceil_div(splits.most, splits.per_team)
     add_mask_spans(pipeline)
     grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.teams
-    pipeline.kernel(module, "small_forward", grid, 32 * warps * teams, [splits], teams * team_bytes)
+    divisors = map(_divisor, (tiling.row_tiles(problem) // problem.kv_heads, problem.kv_heads))
+    pipeline.kernel(module, "small_forward", grid, 32 * warps * teams, [splits, *divisors], teams * team_bytes)
     if splits.teams > 1:
         rows = problem.batch * problem.heads * problem.q_len
         pipeline.scratch((rows, splits.teams, problem.value_dim), "float32", splits, "outs")
