@@ -102,6 +102,12 @@ class AttentionProblem:
         return self.heads // self.kv_heads
 
     @property
+    def reach(self) -> int:
+        """The most keys that the queries of a sequence can see between them."""
+        left, right = self.window
+        return self.kv_len if left is None or right is None else min(self.kv_len, left + right + self.q_len)
+
+    @property
     def drop_below(self) -> int:
         """A weight is dropped when its 32 random bits are less than this."""
         return int(self.dropout * 2**32)

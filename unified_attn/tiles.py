@@ -6,6 +6,7 @@ from typing import Any
 
 from .dtypes import float_name
 from .errors import UnsupportedError
+from .integers import ceil_div
 
 _WARP, _MAX_THREADS = 32, 1024
 _GRAIN, _MAX_BLOCK = 8, 256  # Metal's matrices have 8 rows, and Hopper's at most 256 columns
@@ -25,7 +26,7 @@ def _multiple(name: str, value: Any, step: int, low: int, high: float) -> int:
 
 
 def _count(tokens: int, block: int) -> int:
-    return -(-_multiple("n", tokens, 1, 0, float("inf")) // block)
+    return ceil_div(_multiple("n", tokens, 1, 0, float("inf")), block)
 
 
 @dataclass(frozen=True)

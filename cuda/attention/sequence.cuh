@@ -73,7 +73,7 @@ struct Sequence {
 
 struct TilePlace { int sequence, first; };
 
-// Tile number `slot` among the tiles of one head, which `token_tiles` on the host counts. `sums` and `tokens` are the
+// Tile number `slot` among the tiles of one head, as `heads_and_tiles` counts them. `sums` and `tokens` are the
 // queries' or the keys'. Packed sequence b owns the slots from start / TILE + b on, which is enough for it and may be
 // one too many: `first` then lies beyond its rows.
 template <int TILE> INLINE TilePlace locate_tile(const Params& p, const int* sums, int tokens, int slot) {

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from ...arrays import Library
 from ...dtypes import accumulator, itemsize
+from ...integers import ceil_div
 from ...problems import MseOperands, MseProblem
 from ..base import Launch
-from .attention.passes import ceil_div
 from .compiler import Module
 from .packets import packet_width, strides_of
 

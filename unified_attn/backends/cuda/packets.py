@@ -18,8 +18,3 @@ def packet_width(*specs: Spec | None) -> int:
         *outer, last = strides_of(spec)
         width = math.gcd(width, 16 // itemsize(spec.dtype), *outer) if spec.aligned and last == 1 else 1
     return width
-
-
-def power_of_two_from(n: int) -> int:
-    """The least that is at least `n`."""
-    return 1 << (n - 1).bit_length()

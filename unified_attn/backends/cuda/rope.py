@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ...angles import turns_of_base
 from ...arrays import Library
 from ...dtypes import accumulator
+from ...integers import ceil_div
 from ...problems import SCALAR, RopeOperands, RopeProblem, Spec, dense_strides
 from ..base import Launch
 from .attention.params import Strided
-from .attention.passes import ceil_div
 from .compiler import Module
 from .packets import packet_width, strides_of
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...arrays import Library
 from ...dtypes import accumulator, itemsize
+from ...integers import ceil_div, power_of_two_from
 from ...problems import SoftmaxOperands, SoftmaxProblem, Spec, dense_strides
 from ..base import Launch
 from .attention.params import Strided
-from .attention.passes import ceil_div
 from .compiler import Module
 from .device import Device
-from .packets import power_of_two_from, strides_of
+from .packets import strides_of
 
 if TYPE_CHECKING:
     from .driver import Gpu

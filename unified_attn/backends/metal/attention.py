@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
+from ...integers import ceil_div
 from ...problems import AttentionOperands, AttentionProblem
 from ..base import Launch
 from . import attention_backward
 from .attention_arguments import TiledKernel, packing_bytes, with_sound_packing
 from .attention_tiling import MAX_SEGMENTS, is_decoding, min_segment_keys, row_tiles, segments, tiling_of
-from .launch import LANES, Kernel, Output, ceil_div
+from .launch import LANES, Kernel, Output
 
 _COMBINE = Kernel("attention/combine.metal", "attention_combine")
 

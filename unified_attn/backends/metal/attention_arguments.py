@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...arrays import library_of
+from ...integers import ceil_div
 from ...problems import SCALAR, AttentionOperands, AttentionProblem
 from .attention_tiling import Tiling
-from .launch import LANES, Array, Kernel, Output, Scalar, ceil_div
+from .launch import LANES, Array, Kernel, Output, Scalar
 
 _PACKING = Kernel("attention/packing.metal", "attention_packing")
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ...integers import ceil_div
 from ...problems import AttentionOperands, AttentionProblem
 from ..base import Launch
 from .attention_arguments import ROW_TEAMS, TiledKernel, packing_bytes, row_team_groups, with_sound_packing
 from .attention_tiling import MAX_THREADS, row_tiles, tiling_of
-from .launch import LANES, Array, Kernel, Output, ceil_div
+from .launch import LANES, Array, Kernel, Output
 
 _DELTA = Kernel("attention/delta.metal", "attention_delta")
 _DSINKS = Kernel("attention/backward_dsinks.metal", "attention_dsinks", shared="Shared")

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from ...errors import UnsupportedError
+from ...integers import ceil_div
 from ...problems import AttentionProblem
 from ...tiles import TileConfig, check_fit
-from .launch import LANES, ceil_div
+from .launch import LANES
 
 MAX_THREADS = 256  # what a kernel may count on however many registers it takes
 MAX_SHARED_BYTES = 32 * 1024
@@ -127,9 +128,7 @@ def min_segment_keys(tiling: Tiling) -> int:
 
 def segments(problem: AttentionProblem, tiling: Tiling) -> int:
     """The most that any sequence of a decoding problem can be cut into."""
-    left, right = problem.window
-    keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + problem.q_len)
-    return min(ceil_div(keys, min_segment_keys(tiling)), MAX_SEGMENTS)
+    return min(ceil_div(problem.reach, min_segment_keys(tiling)), MAX_SEGMENTS)
 
 
 def row_tiles(problem: AttentionProblem, rows: int, tiling: Tiling) -> int:

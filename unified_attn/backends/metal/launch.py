@@ -21,10 +21,6 @@ _Described = tuple[str, object, int]  # an array's name, dtype (None if it is ab
 LANES = 32  # threads in a SIMD group
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 class Output(NamedTuple):
     """An array that a kernel fills."""
 

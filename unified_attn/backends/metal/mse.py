@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ...integers import ceil_div
 from ...problems import MseOperands, MseProblem
 from ..base import Launch
-from .launch import Kernel, Output, ceil_div
+from .launch import Kernel, Output
 
 _SUM = Kernel("mse.metal", "mse_sum", shared="Shared")
 _ELEMENTWISE = Kernel("mse.metal", "mse_elementwise")

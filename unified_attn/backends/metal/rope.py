@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from ...angles import turns_of_base
+from ...integers import ceil_div
 from ...problems import SCALAR, RopeOperands, RopeProblem
 from ..base import Launch
-from .launch import Kernel, Output, ceil_div
+from .launch import Kernel, Output
 
 _KERNEL = Kernel("rope.metal", "rope")
 

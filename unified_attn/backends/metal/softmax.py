@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...integers import ceil_div, power_of_two_from
 from ...problems import SoftmaxOperands, SoftmaxProblem
 from ..base import Launch
-from .launch import LANES, Kernel, Output, ceil_div
+from .launch import LANES, Kernel, Output
 
 _KERNEL = Kernel("softmax.metal", "softmax", shared="Shared")
 
@@ -29,18 +30,14 @@ class Teams(NamedTuple):
 
 def choose_teams(outer: int, length: int, inner: int) -> Teams:
     per_vector = 4 if inner == 1 else 1  # elements of one line
-    width = min(_power_of_two_from(ceil_div(inner, 4)), LANES)
-    depth = min(_power_of_two_from(ceil_div(length, per_vector * _VECTORS)), _THREADS // width)
+    width = min(power_of_two_from(ceil_div(inner, 4)), LANES)
+    depth = min(power_of_two_from(ceil_div(length, per_vector * _VECTORS)), _THREADS // width)
     blocks_across = ceil_div(inner, 4 * width)
     groups = ceil_div(outer * blocks_across, _THREADS // (width * depth))
     span = depth * per_vector * _VECTORS
     chunks = max(ceil_div(ceil_div(length, span), ceil_div(_BUSY_GROUPS, groups)), _MIN_SEGMENT_CHUNKS)
     segment_length = min(chunks * span, length)
     return Teams(width, depth, blocks_across, groups, ceil_div(length, segment_length), segment_length)
-
-
-def _power_of_two_from(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 def prepare(problem: SoftmaxProblem) -> Launch:

@@ -11,6 +11,7 @@ import numpy as np
 import unified_attn as ua
 
 from ...dtypes import itemsize
+from ...integers import ceil_div
 from ..accuracy import on_host, relative_error
 from . import peers
 from .contest import BACKWARD, BOTH, FORWARD, OURS, Contest, Entry
@@ -216,7 +217,7 @@ class _Inputs:
             probed = np.zeros((case.q_len, 1), np.float32)
             probed[self.rows] = 1
             dq, *dkv = call(self.dout * library.astype(library.from_numpy(probed), case.dtype))[:3]
-            keys = np.s_[:, :, :: -(-case.kv_len // _COMPARED_KEYS)]
+            keys = np.s_[:, :, :: ceil_div(case.kv_len, _COMPARED_KEYS)]
             results = [dq[self.q_part], *(x[self.kv_part][keys] for x in dkv)]
             expected = [self._expected[1], *(x[keys] for x in self._expected[2:])]
         # A peer drops other weights than the oracle does.

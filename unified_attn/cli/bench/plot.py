@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ...integers import ceil_div
 from .contest import OURS
 from .report import Report, contenders
 from .runner import Row
@@ -63,7 +64,7 @@ def draw(report: Report, path: Path) -> None:
                 panels.append((f"{name}, {direction}, head dim {dim}", results.measure, of_dim, _lines))
 
     columns = 3 if list(report.suites) == ["sweep"] else 1 if len(panels) <= 3 else 2
-    lines = -(-len(panels) // columns)
+    lines = ceil_div(len(panels), columns)
     figure = Figure((11 if columns == 1 else 16, 3.8 * max(lines, 1)), layout="constrained")
     figure.suptitle(report.hardware)
     names = contenders([row for _, _, rows, _ in panels for row in rows])

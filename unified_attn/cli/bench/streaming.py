@@ -12,6 +12,7 @@ import unified_attn as ua
 
 from ...arrays import library_of
 from ...dtypes import accumulator, itemsize
+from ...integers import ceil_div
 from ...problems import Shape
 from ..accuracy import on_host, relative_error
 from .contest import BACKWARD, FORWARD, OURS, Contest, Entry
@@ -82,7 +83,10 @@ class Softmax:
 
     def contests(self, machine: Machine) -> Iterator[Contest]:
         x, dy = (machine.normal((self.rows, self.length), self.dtype) for _ in range(2))
-        nbytes, part = self.rows * self.length * itemsize(self.dtype), np.s_[:: -(-self.rows * self.length // 2**19)]
+        nbytes, part = (
+            self.rows * self.length * itemsize(self.dtype),
+            np.s_[:: ceil_div(self.rows * self.length, 2**19)],
+        )
 
         def forward(xp: Any, x: Any) -> Any:
             return x.softmax(-1) if xp.__name__ == "torch" else plain_softmax(xp, x)

@@ -4,7 +4,7 @@ import ctypes
 import math
 
 from ....dtypes import accumulator, itemsize
-from .passes import ceil_div
+from ....integers import ceil_div
 from .pipeline import Pipeline
 
 _COLUMNS = 64

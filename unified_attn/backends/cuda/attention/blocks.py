@@ -3,7 +3,8 @@
 import ctypes
 
 from ....dtypes import itemsize
-from .passes import ceil_div, token_tiles
+from ....integers import ceil_div
+from .passes import heads_and_tiles
 from .pipeline import Pipeline
 
 
@@ -19,22 +20,21 @@ def query_order(pipeline: Pipeline, tile: int) -> BlockOrder:
     """For blocks that own `tile` queries and read all keys and values of their head."""
     problem = pipeline.problem
     read = problem.kv_len * (problem.head_dim + problem.value_dim) * itemsize(problem.dtype)
-    return _order(pipeline, problem.heads, problem.q_len, tile, ceil_div(read, problem.group))
+    return _order(pipeline, tile, ceil_div(read, problem.group), owns_keys=False)
 
 
 def key_order(pipeline: Pipeline, tile: int) -> BlockOrder:
     """For blocks that own `tile` keys, and pass over q, dout and the sums for dq of their group of heads."""
     problem = pipeline.problem
     row = (problem.head_dim + problem.value_dim) * itemsize(problem.dtype) + 4 * problem.head_dim
-    return _order(pipeline, problem.kv_heads, problem.kv_len, tile, problem.group * problem.q_len * row)
+    return _order(pipeline, tile, problem.group * problem.q_len * row, owns_keys=True)
 
 
-def _order(pipeline: Pipeline, heads: int, tokens: int, tile: int, bytes_per_head: int) -> BlockOrder:
+def _order(pipeline: Pipeline, tile: int, bytes_per_head: int, owns_keys: bool) -> BlockOrder:
     problem = pipeline.problem
     cache = pipeline.gpu.device.l2_bytes // 2  # large caches come in two halves, which each keep a copy
+    heads, tiles = heads_and_tiles(problem, owns_keys, tile)
     if problem.packed:
-        tiles, bytes_per_head = token_tiles(pipeline, tokens, tile), ceil_div(bytes_per_head, problem.batch)
-    else:
-        tiles, heads = ceil_div(tokens, tile), heads * problem.batch
+        bytes_per_head = ceil_div(bytes_per_head, problem.batch)
     sections = ceil_div(heads, max(cache // bytes_per_head, 1))
     return BlockOrder(tiles, heads, ceil_div(heads, sections))

@@ -5,13 +5,13 @@ capacity. With more, as in cross-attention, splits are only as many as the GPU h
 """
 
 from ....dtypes import itemsize
+from ....integers import ceil_div, power_of_two_from
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
 from . import short, small
-from .passes import ceil_div
 from .pipeline import Pipeline
-from .small import RUN, BackwardTiling, ForwardTiling, power_of_two
+from .small import RUN, BackwardTiling, ForwardTiling
 
 _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
@@ -24,7 +24,7 @@ _MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     most_row_warps = 4 if problem.value_dim <= 64 else 2 if problem.value_dim <= 128 else 1  # a share of 64 columns
-    row_warps = min(power_of_two(ceil_div(problem.group * problem.q_len, 16)), most_row_warps)
+    row_warps = min(power_of_two_from(ceil_div(problem.group * problem.q_len, 16)), most_row_warps)
     if problem.kv_len <= _DECODED_QUERIES:  # all keys would fall to the first warps anyway, so the bits are the same
         return ForwardTiling(row_warps, 1, 16, 1)
     key_warps = 4 // row_warps
@@ -43,7 +43,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
         split_keys, most_splits = _DECODED_SPLIT_KEYS, RUN * max(room // (row_tiles * RUN), 1)
     else:
         split_keys, most_splits = _FEW_SPLIT_KEYS, max(room // (row_tiles * problem.batch), 1)
-    splits = min(most_splits, ceil_div(small.reach(problem), split_keys))
+    splits = min(most_splits, ceil_div(problem.reach, split_keys))
     in_runs = splits > 1 and problem.batch * row_tiles * ceil_div(splits, RUN) >= 0.9 * room
     return tiling._replace(split_keys=split_keys, most_splits=most_splits, in_runs=in_runs)
 
@@ -52,7 +52,7 @@ def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
     """128 keys to a block. Blocks are few, so each may have all registers, and take its queries in one step."""
     width = small.key_bytes(problem)
     longest = 64 if problem.dtype != "float32" and width <= 256 and not small.has_score_options(problem) else 32
-    queries = min(power_of_two(max(problem.q_len, 16)), longest)
+    queries = min(power_of_two_from(max(problem.q_len, 16)), longest)
     return BackwardTiling(8, queries, min(problem.group * ceil_div(problem.q_len, queries), 2), registers=256)
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ....dtypes import HALVES
+from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ....tiles import check_fit
 from ...base import Launch
@@ -12,7 +13,7 @@ from .bias_gradient import add_bias_gradient
 from .hopper_schedule import Schedule, rows_map, schedules_for
 from .hopper_tiles import FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
 from .parts import Parts, add_merge, reserve_parts
-from .passes import add_delta, add_mask_spans, ceil_div
+from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
 
 

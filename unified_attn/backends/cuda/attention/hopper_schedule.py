@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....dtypes import itemsize
+from ....integers import ceil_div
 from ....problems import AttentionProblem, Shape
 from ..device import Device
 from .params import Strided
-from .passes import ceil_div, token_tiles
+from .passes import heads_and_tiles
 from .pipeline import Pipeline
 
 # The tiles of the last heads go out longest first. Three for each SM are enough for the short ones to fill the gaps.
@@ -40,10 +41,7 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], split
     uneven = problem.packed or any(limit is not None for limit in limits)
     schedules = []
     for counter, (owns_keys, tile) in enumerate(kernels):
-        heads, tokens = (problem.kv_heads, problem.kv_len) if owns_keys else (problem.heads, problem.q_len)
-        tiles = token_tiles(pipeline, tokens, tile)
-        if not problem.packed:
-            heads, tiles = heads * problem.batch, tiles // problem.batch
+        heads, tiles = heads_and_tiles(problem, owns_keys, tile)
         tail_heads = min(_tail_heads(problem, pipeline.gpu.device, owns_keys, tiles), heads) if uneven else 0
         schedules.append(Schedule(heads, tiles, tail_heads, splits, counter))
     if uneven and any(schedule.heads * schedule.tiles > 2 * sms for schedule in schedules):

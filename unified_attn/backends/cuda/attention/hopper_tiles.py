@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ..device import Device
-from .passes import ceil_div
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another

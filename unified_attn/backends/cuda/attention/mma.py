@@ -3,13 +3,14 @@
 import ctypes
 import math
 
+from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
 from . import mma_tiles
 from .bias_gradient import add_bias_gradient
 from .blocks import key_order, query_order
-from .passes import add_delta, add_mask_spans, ceil_div
+from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
 from .split import Inputs, add_split
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ....dtypes import itemsize
 from ....errors import UnsupportedError
+from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ....tiles import TileConfig, check_fit
 from ..device import Device
@@ -50,7 +51,7 @@ _BACKWARD = {
 
 def tile_columns(dim: int) -> int:
     """As in mma_tiles.cuh."""
-    return 16 if dim <= 16 else -(-dim // 32) * 32
+    return 16 if dim <= 16 else ceil_div(dim, 32) * 32
 
 
 def forward_shared_bytes(block_q: int, block_kv: int, head_dim: int, value_dim: int, dtype: str) -> int:

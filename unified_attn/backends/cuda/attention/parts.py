@@ -6,10 +6,10 @@ from collections.abc import Callable
 from ctypes import c_int32, c_int64, c_uint64
 from typing import TYPE_CHECKING
 
+from ....integers import ceil_div
 from ....problems import dense_strides
 from ..compiler import Module
 from .params import Strided
-from .passes import ceil_div
 from .pipeline import Pipeline
 
 if TYPE_CHECKING:

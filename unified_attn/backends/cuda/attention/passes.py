@@ -4,6 +4,8 @@ import ctypes
 import math
 
 from ....dtypes import accumulator
+from ....integers import ceil_div
+from ....problems import AttentionProblem
 from ..compiler import Module
 from .pipeline import Pipeline
 
@@ -11,14 +13,15 @@ _THREADS = 256
 _SPAN_ROWS = 64  # as in sequence.cuh
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def heads_and_tiles(problem: AttentionProblem, owns_keys: bool, tile: int) -> tuple[int, int]:
+    """The heads of the whole batch, and the tiles of keys or queries in each.
 
-
-def token_tiles(pipeline: Pipeline, tokens: int, tile: int) -> int:
-    """Tiles along all sequences of one head, as `locate_tile` in `sequence.cuh` counts them."""
-    problem = pipeline.problem
-    return tokens // tile + problem.batch + 1 if problem.packed else problem.batch * ceil_div(tokens, tile)
+    Packed sequences share their heads, whose tiles are counted as `locate_tile` in `sequence.cuh` does.
+    """
+    heads, tokens = (problem.kv_heads, problem.kv_len) if owns_keys else (problem.heads, problem.q_len)
+    if problem.packed:
+        return heads, tokens // tile + problem.batch + 1
+    return heads * problem.batch, ceil_div(tokens, tile)
 
 
 def _module(pipeline: Pipeline) -> Module:

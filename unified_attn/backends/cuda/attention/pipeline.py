@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....arrays import Library
 from ....dtypes import accumulator, itemsize
+from ....integers import ceil_div
 from ....problems import AttentionOperands, AttentionProblem, Shape
 from ...base import Launch
 from ..compiler import Module
@@ -40,7 +41,7 @@ class Pipeline:
         """The same for a piece of the workspace. A `cleared` one is zeroed before the steps added after it."""
         nbytes = math.prod(shape) * itemsize(dtype)
         self._scratch.append((holder, field, self._workspace_bytes))
-        self._workspace_bytes += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        self._workspace_bytes += ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT
         if cleared:
             clear = self.gpu.clear
             self.step(lambda stream: clear(getattr(holder, field), nbytes, stream))

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from ....arrays import Library
 from ....dtypes import itemsize
+from ....integers import ceil_div
 from ....problems import AttentionOperands, AttentionProblem, Shape, Spec, dense_strides
 from ...base import Launch
 from ..compiler import Module
 from .params import Strided, result_shapes
-from .passes import ceil_div
 
 if TYPE_CHECKING:
     from ..driver import Gpu

@@ -1,12 +1,12 @@
 """Short sequences: a team of warps has a whole head on the chip, and the backward pass is one kernel."""
 
+from ....integers import ceil_div, power_of_two_from
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
 from . import small
-from .passes import ceil_div
 from .pipeline import Pipeline
-from .small import BackwardTiling, ForwardTiling, power_of_two
+from .small import BackwardTiling, ForwardTiling
 
 _WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
 
@@ -26,19 +26,21 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
 
 def forward_tiling(problem: AttentionProblem) -> ForwardTiling:
     """Four small blocks hide each other's loads better than two large ones. One tile needs no running softmax."""
-    row_warps = min(power_of_two(ceil_div(problem.group * problem.q_len, 16)), 4)
+    row_warps = min(power_of_two_from(ceil_div(problem.group * problem.q_len, 16)), 4)
     roomy = problem.dtype != "float32" and problem.kv_len <= 128 and not small.has_score_options(problem)
-    keys = min(power_of_two(max(problem.kv_len, 16)), 128 if roomy else 64 if small.key_bytes(problem) <= 512 else 32)
+    keys = min(
+        power_of_two_from(max(problem.kv_len, 16)), 128 if roomy else 64 if small.key_bytes(problem) <= 512 else 32
+    )
     return ForwardTiling(row_warps, 1, keys, min(ceil_div(problem.kv_len, keys), 2))
 
 
 def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
     """Steps are as long as 128 registers allow: each costs three barriers, and two blocks of 8 warps must fit an SM."""
-    key_warps = power_of_two(ceil_div(problem.kv_len, 16))
+    key_warps = power_of_two_from(ceil_div(problem.kv_len, 16))
     width = small.key_bytes(problem)
     lean = problem.dtype != "float32" and width <= 256 and not small.has_score_options(problem)
     longest = 64 if lean and width <= 64 else 32 if width <= 512 else 16
-    queries = min(power_of_two(max(problem.q_len, 16)), 16 * key_warps, longest)
+    queries = min(power_of_two_from(max(problem.q_len, 16)), 16 * key_warps, longest)
     stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
     return BackwardTiling(key_warps, queries, stages, 128 if lean and key_warps >= 8 else None)
 

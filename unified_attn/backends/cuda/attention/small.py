@@ -5,11 +5,12 @@ import math
 from typing import NamedTuple
 
 from ....dtypes import itemsize
+from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ..compiler import Module
 from ..device import Device
 from .bias_gradient import add_bias_gradient
-from .passes import add_delta, add_mask_spans, ceil_div
+from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
 
 RUN = 4  # splits that are added up among themselves first
@@ -38,10 +39,6 @@ def has_score_options(problem: AttentionProblem) -> bool:
     """Whether a score takes more registers than its own."""
     operands = problem.operands
     return bool(operands.mask or operands.bias or operands.alibi_slopes or problem.softcap or problem.dropout)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def _dims(problem: AttentionProblem) -> tuple[int, int]:
@@ -122,7 +119,7 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
     )
     splits = _ForwardSplits(most=1, per_team=RUN if tiling.in_runs else 1)
     if tiling.split_keys:
-        splits.most = min(tiling.most_splits, ceil_div(reach(problem), tiling.split_keys))
+        splits.most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys))
     splits.teams = ceil_div(splits.most, splits.per_team)
     add_mask_spans(pipeline)
     grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.teams
@@ -135,12 +132,6 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
         name, warp_columns = ("combine_runs", 128) if tiling.in_runs else ("combine_splits", 32)
         blocks = ceil_div(rows * ceil_div(_dims(problem)[1], warp_columns), _COMBINE_THREADS // 32)
         pipeline.kernel(module, name, blocks, _COMBINE_THREADS, [splits], early=True)
-
-
-def reach(problem: AttentionProblem) -> int:
-    """The most keys that the queries of a sequence can see between them."""
-    left, right = problem.window
-    return problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + problem.q_len)
 
 
 class BackwardTiling(NamedTuple):

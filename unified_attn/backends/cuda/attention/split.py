@@ -2,11 +2,11 @@
 
 import ctypes
 
+from ....integers import ceil_div
 from ....problems import dense_strides
 from .blocks import key_order, query_order
 from .mma_tiles import SPLIT_TOKENS
 from .params import Strided
-from .passes import ceil_div
 from .pipeline import Pipeline
 
 _THREADS = 512  # which leaves a thread 64 elements of the widest tile
