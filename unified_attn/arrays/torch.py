@@ -79,7 +79,8 @@ class TorchTensors(StridedLibrary):
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.torch_device)
 
     def draw_seed(self) -> Any:
-        return torch.randint(2**63 - 1, (1,), device=self.torch_device)
+        high = 2**31 - 1 if self.device == "mps" else 2**63 - 1  # MPS draws 32-bit integers whatever the dtype
+        return torch.randint(high, (1,), device=self.torch_device)
 
     def stack(self, arrays: Sequence[Any]) -> Any:
         return torch.stack(list(arrays))
