@@ -14,7 +14,7 @@ from unified_attn.cli import main
 from unified_attn.cli.bench import peers, runner, suites
 from unified_attn.cli.bench.attention import Attention
 from unified_attn.cli.bench.contest import BACKWARD, BOTH, FORWARD
-from unified_attn.cli.bench.machines import Machine
+from unified_attn.cli.bench.machines import AtMost, Machine, times_by_events
 from unified_attn.cli.bench.report import Report, Results
 from unified_attn.cli.bench.streaming import Mse, Rope, Softmax
 
@@ -129,6 +129,57 @@ def test_contenders_take_turns_in_changing_order():
     rounds = ["".join(order[start : start + 5]) for start in range(10, len(order), 5)]
     assert {"".join(sorted(names)) for names in rounds} == {"abcde"}
     assert len(set(rounds)) > 1
+
+
+class PretendGpu:
+    """Stands for `cupy.cuda`, on clocks that count microseconds. The host goes on while the GPU works off its queue."""
+
+    def __init__(self):
+        self.host = self.idle_at = 0
+
+    def launch(self, host, gpu, waits=False):
+        self.host = max(self.host, self.idle_at if waits else 0) + host
+        self.idle_at = max(self.idle_at, self.host) + gpu
+
+    def Event(self):
+        gpu = self
+
+        class Event:
+            done = property(lambda self: self.time <= gpu.host)
+
+            def record(self):
+                gpu.launch(1, 0)
+                self.time = gpu.idle_at
+
+            def synchronize(self):
+                gpu.host = max(gpu.host, self.time)
+
+        return Event()
+
+    def get_elapsed_time(self, start, end):
+        assert end.done
+        return (end.time - start.time) / 1e3
+
+
+def test_the_hosts_time_is_left_out_or_else_marked():
+    gpu = PretendGpu()
+    flush = functools.partial(gpu.launch, 10, 70)
+    calls = {name: functools.partial(gpu.launch, host, 36) for name, host in (("quick", 20), ("slow", 3000))}
+    calls["waiting"] = functools.partial(gpu.launch, 100, 36, waits=True)
+    times = times_by_events(gpu, flush, dict.fromkeys(calls, 1), calls, list(calls) * 7)
+    assert times == pytest.approx({"quick": 36e-6, "slow": 36e-6, "waiting": 136e-6})
+    assert [name for name, seconds in times.items() if isinstance(seconds, AtMost)] == ["waiting"]
+
+
+def test_a_marked_time_is_shown_as_such(monkeypatch, tmp_path):
+    machine = Machine("cpu", with_torch=False)
+    monkeypatch.setattr(machine, "times", lambda calls, budget: dict.fromkeys(calls, 2e-6) | {"ours": AtMost(1e-6)})
+    rows = rows_of(CASES[1], machine, 1)[:1]
+    Report("", {}, 1, {"s": Results("", suites.TIME, rows, 0)}).save(tmp_path / "run.json")
+    section = Report.load(tmp_path / "run.json").section("s")
+    assert "<1.0" in section
+    assert "<2.0" not in section
+    assert "waiting for the host" in section
 
 
 def test_saved_results_give_the_same_tables_and_a_plot(tmp_path, capsys):

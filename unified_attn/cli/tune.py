@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         return "tiles=None" if name == OURS else name.removeprefix(f"{OURS}, ").replace("Tile", "ua.Tile")
 
     ranked = sorted(row.values, key=row.values.__getitem__)
-    lines = [[spelt(name), f"{row.values[name] * 1e6:.1f}"] for name in ranked]
+    lines = [[spelt(name), f"{'<' if name in row.behind else ''}{row.values[name] * 1e6:.1f}"] for name in ranked]
     lines += [[spelt(name), reason] for name, reason in row.absent.items()]
     print(f"{case}, forward\n\n{table(['option', 'microseconds'], lines)}")
     if ranked:

@@ -6,7 +6,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +18,11 @@ from ...problems import Shape
 Call = Callable[[], Any]
 
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 200
+_MAX_FLUSHES = 256  # some 20 ms of work, and few enough launches for the driver's queue
+
+
+class AtMost(float):
+    """Seconds on a GPU that may include its waiting for the host."""
 
 
 class Machine:
@@ -100,29 +105,14 @@ class Machine:
         rounds = min(max(int(budget / round_seconds), _MIN_ROUNDS), _MAX_ROUNDS)
         order = [name for _ in range(rounds) for name in random.sample(list(calls), len(calls))]
         if self.backend == "cuda":
-            # The GPU is kept flushing until the host has queued the whole call, so that none of the host's time counts.
-            # Half of a flush's wall time is a safe guess at its time on the GPU.
+            # Half of a flush's wall time is a first guess at its time on the GPU.
             flushes = {name: 1 + math.ceil(3 * host / flush_seconds) for name, (host, _) in trials.items()}
-            samples = self._by_events([(calls[name], flushes[name]) for name in order])
-        else:
-            samples = [self._from_cold(calls[name]) for name in order]
-        return {name: statistics.median(s for n, s in zip(order, samples, strict=True) if n == name) for name in calls}
+            return times_by_events(namespace(self.home).cuda, self._flush, flushes, calls, order)
+        return _medians(calls, [(name, self._from_cold(calls[name])) for name in order])
 
     def _from_cold(self, call: Call) -> float:
         self.wait(self._flush())
         return self._by_wall_clock(call)[1]
-
-    def _by_events(self, turns: list[tuple[Call, int]]) -> list[float]:
-        cuda = namespace(self.home).cuda
-        events = [(cuda.Event(), cuda.Event()) for _ in turns]
-        for (call, flushes), (start, end) in zip(turns, events, strict=True):
-            for _ in range(flushes):
-                self._flush()
-            start.record()
-            call()
-            end.record()
-        self.wait(None)
-        return [cuda.get_elapsed_time(start, end) / 1e3 for start, end in events]
 
     def host_times(self, calls: dict[str, Call]) -> dict[str, float]:
         """Median seconds that the caller's thread spends in each call, when calls follow each other."""
@@ -139,6 +129,38 @@ class Machine:
         self.xp.cuda.reset_peak_memory_stats()
         self.wait(call())
         return self.xp.cuda.max_memory_allocated()
+
+
+def times_by_events(
+    cuda: Any, flush: Call, flushes: dict[str, int], calls: dict[str, Call], order: list[str]
+) -> dict[str, float]:
+    """The GPU must still be flushing when the host has queued the whole call, so that none of the host's time counts.
+
+    If it is not, the turn is taken again after twice the flushes. A call that waits for the GPU never gets there.
+    """
+    flushes, behind, turns = dict(flushes), set(), []
+    for name in order:
+        while True:
+            start, end = cuda.Event(), cuda.Event()
+            for _ in range(flushes[name]):
+                flush()
+            start.record()
+            calls[name]()
+            end.record()
+            if name in behind or not start.done:
+                break
+            flushes[name] *= 2
+            if flushes[name] > _MAX_FLUSHES:
+                behind.add(name)
+                flushes[name] = 1
+        turns.append((name, start, end))
+    end.synchronize()
+    medians = _medians(calls, [(name, cuda.get_elapsed_time(start, end) / 1e3) for name, start, end in turns])
+    return medians | {name: AtMost(medians[name]) for name in behind}
+
+
+def _medians(names: Iterable[str], samples: list[tuple[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(s for n, s in samples if n == name) for name in names}
 
 
 def namespace(library: Library) -> Any:

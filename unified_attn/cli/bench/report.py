@@ -57,7 +57,7 @@ class Report:
             shares = {row.case: self._share(row, rows) for row in rows} if results.measure == TIME else {}
             unit = "MiB" if results.measure == PEAK_MEMORY else "microseconds"
             parts += [f"{direction}, {results.measure} in {unit}", _table(rows, results.measure, shares)]
-            parts.append("\n".join([*_summary(rows, shares), *_absences(rows)]))
+            parts.append("\n".join([*_summary(rows, shares), *_remarks(rows)]))
         return "\n\n".join(filter(None, parts))
 
     def _share(self, row: Row, rows: list[Row]) -> tuple[float, str] | None:
@@ -85,7 +85,8 @@ def _best_peer(row: Row) -> str | None:
 def _table(rows: list[Row], measure: str, shares: dict[str, tuple[float, str] | None]) -> str:
     def value(row: Row, name: str) -> str:
         if name in row.values:
-            return f"{row.values[name] / (2**20 if measure == PEAK_MEMORY else 1e-6):.1f}"
+            figure = row.values[name] / (2**20 if measure == PEAK_MEMORY else 1e-6)
+            return f"{'<' if name in row.behind else ''}{figure:.1f}"
         return "-" if name not in row.absent or not name.startswith(OURS) else "FAILED" if row.failed else "unsupported"
 
     def cells(row: Row) -> dict[str, str]:
@@ -129,6 +130,9 @@ def _summary(rows: list[Row], shares: dict[str, tuple[float, str] | None]) -> li
     ]
 
 
-def _absences(rows: list[Row]) -> list[str]:
+def _remarks(rows: list[Row]) -> list[str]:
     reasons = dict.fromkeys(item for row in rows for item in row.absent.items())
-    return [f"- not measured, {name}: {reason[:160]}" for name, reason in reasons]
+    remarks = [f"- not measured, {name}: {reason[:160]}" for name, reason in reasons]
+    if any(row.behind for row in rows):
+        remarks.append("- after a <, the time may include the GPU's waiting for the host, and so may its ratios")
+    return remarks

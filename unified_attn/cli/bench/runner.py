@@ -18,7 +18,7 @@ from ...errors import UnsupportedError
 from ..accuracy import tolerance
 from .attention import Attention
 from .contest import FORWARD, OURS, Case, Contest
-from .machines import Call, Machine
+from .machines import AtMost, Call, Machine
 from .suites import FIRST_CALL, HOST_TIME, PEAK_MEMORY, Suite
 
 _PEER_TOLERANCE = 5e-2  # a peer may be less accurate than we promise, but it must compute the same function
@@ -35,6 +35,7 @@ class Row:
     errors: dict[str, float | None] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)  # why a contender has no value
     failed: bool = False  # one of ours was wrong, or broke
+    behind: list[str] = field(default_factory=list)  # contenders whose time may include the GPU's waiting for the host
 
 
 def _verified(contest: Contest, dtype: str, row: Row) -> dict[str, Call]:
@@ -80,6 +81,7 @@ def rows_of(suite: Suite, case: Case, machine: Machine, budget: float) -> list[R
                 row.values = {name: machine.peak_bytes(call) for name, call in calls.items()}
             elif calls and budget:
                 row.values = machine.host_times(calls) if suite.measure == HOST_TIME else machine.times(calls, budget)
+                row.behind = [name for name, value in row.values.items() if isinstance(value, AtMost)]
             rows.append(row)
     machine.release_memory()
     return rows
