@@ -9,6 +9,8 @@ values that live on a device: kernels clamp those.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from .tiles import TileConfig
 
 Shape = tuple[int, ...]
@@ -39,11 +41,27 @@ def dense_strides(shape: Shape, token_major: bool = False) -> Shape:
     return tuple(strides)
 
 
+class Repeat(NamedTuple):
+    """Batch axes along which a mask or bias is broadcast: `times` sequences, `step` apart, read one entry of it."""
+
+    times: int
+    step: int
+
+
+def entries(sequences: NDArray[Any], repeats: tuple[Repeat, ...]) -> NDArray[Any]:
+    """The entry that each sequence reads. It is the sequence's index with the digit of each repeat taken out."""
+    index = sequences
+    for times, step in repeats:
+        index = index // (times * step) * step + index % step
+    return index
+
+
 class AttentionOperands(NamedTuple):
     """Arrays have any strides unless called dense. "Wide" is the accumulator type: float64 for float64, else float32.
 
     Packed sequences (`cu_seqlens_*` given) have one batch element that holds all tokens, while `problem.batch` and the
     B of the small operands count sequences. Sequence b owns tokens `[cu[b], cu[b + 1])`, both clamped to the array.
+    A mask or bias with `repeats` in the problem has fewer entries than B on its first axis, and more than one.
     """
 
     q: Any  # [B, H, Tq, D]
@@ -91,6 +109,8 @@ class AttentionProblem:
     deterministic: bool
     token_major: bool  # out, dq, dk and dv are best laid out as [B, T, H, D]
     tiles: TileConfig | None
+    mask_repeats: tuple[Repeat, ...] = ()  # outermost first
+    bias_repeats: tuple[Repeat, ...] = ()
 
     @property
     def packed(self) -> bool:

@@ -78,7 +78,7 @@ struct Tiles {
 };
 
 struct Shares {
-  Tiles owned, summed;  // along each axis, one of the two is 1
+  Tiles owned, summed;  // one of the two is 1 along each axis, except along the batch if the bias has repeats
   int count;
   int queries, keys;  // of the bias
   Wide* partial;      // [count, *dbias], if there are several
@@ -94,7 +94,8 @@ KERNEL __launch_bounds__(THREADS)
   Sum sum;
   for (i64 n = share; n < shares.summed.count(); n += shares.count) {
     const Tiles term = shares.summed.place_of(n);
-    const Head head = Head::of(p, Sequence::of(p, own.batch + term.batch), own.heads + term.heads);
+    const Sequence sequence = Sequence::of(p, p.reader_of_bias(own.batch, term.batch));
+    const Head head = Head::of(p, sequence, own.heads + term.heads);
     const int i = (own.queries + term.queries) * ROWS, j = (own.keys + term.keys) * COLUMNS;
     const KeySpan span = head.keys_for(i, ROWS);
     if (overlaps(span, j, COLUMNS)) sum.add(shared.operands, head, i, j, span.is_solid(j, COLUMNS));

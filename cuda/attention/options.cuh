@@ -32,6 +32,7 @@ struct Head {
   int index;
   Wide slope;
   DropoutBits bits;
+  int mask_entry = p.mask_entry(sequence.index), bias_entry = p.bias_entry(sequence.index);
 
   static INLINE Head of(const Params& p, const Sequence& sequence, int index) {
     Head head{p, sequence, index};
@@ -51,7 +52,7 @@ struct Head {
     const Range upper = sequence.keys_of(i), lower = sequence.keys_of(bottom);
     KeySpan span{max(upper.begin, 0), lower.end, lower.begin, upper.end};
     if constexpr (MASK) {
-      const KeySpan* spans = p.mask_spans + sequence.index * p.span_batch_stride + index * p.span_head_stride;
+      const KeySpan* spans = p.mask_spans + mask_entry * p.span_batch_stride + index * p.span_head_stride;
       const bool by_query = p.mask.strides[2] != 0;
       Range any{p.kv_len, 0};
       for (int block = by_query ? i / SPAN_ROWS : 0; block <= (by_query ? bottom / SPAN_ROWS : 0); ++block) {
@@ -68,10 +69,10 @@ struct Head {
 
   // ---- One score. Queries and keys past the arrays' ends are allowed.
 
-  template <class T> INLINE T element_of(const Strided<const T>& x, int i, int j) const {
-    return x.row(sequence.index, index, min(i, p.q_len - 1))[min(j, p.kv_len - 1) * x.strides[3]];
+  template <class T> INLINE T element_of(const Strided<const T>& x, int entry, int i, int j) const {
+    return x.row(entry, index, min(i, p.q_len - 1))[min(j, p.kv_len - 1) * x.strides[3]];
   }
-  INLINE Wide bias(int i, int j) const { return BIAS ? Wide(widen(element_of(p.bias, i, j))) : Wide(0); }
+  INLINE Wide bias(int i, int j) const { return BIAS ? Wide(widen(element_of(p.bias, bias_entry, i, j))) : Wide(0); }
 
   // `cap_slope` becomes the derivative of the soft cap, by which the backward pass multiplies.
   INLINE Wide logit(Wide product, Wide bias, int i, int j, Wide& cap_slope) const {
@@ -90,7 +91,7 @@ struct Head {
 
   INLINE bool visible(int i, int j) const {
     const Range keys = sequence.keys_of(i);
-    return i < sequence.q_len && j >= keys.begin && j < keys.end && (!MASK || element_of(p.mask, i, j));
+    return i < sequence.q_len && j >= keys.begin && j < keys.end && (!MASK || element_of(p.mask, mask_entry, i, j));
   }
 
   // What is kept must still be multiplied by `p.keep_scale`, which is cheapest on the result.
@@ -128,7 +129,7 @@ struct Head {
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = place.row + 8 * half;
       const int i = KEYS_ON_ROWS ? place.column : min(row, p.q_len - 1), j = KEYS_ON_ROWS ? row : place.column;
-      mask_rows[half] = p.mask.row(sequence.index, index, i) + j * p.mask.strides[3];
+      mask_rows[half] = p.mask.row(mask_entry, index, i) + j * p.mask.strides[3];
       Range range = KEYS_ON_ROWS ? sequence.queries_of(row) : sequence.keys_of(row);
       if (KEYS_ON_ROWS && row >= sequence.kv_len) range.end = 0;
       columns[half] = {range.begin - place.column, range.end - place.column};

@@ -28,11 +28,12 @@ UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgro
   Tiles tiles = Tiles::of(shared, t);
   Scores dbias = {};
   for (int term = slice; term < args.terms; term += args.slices) {
-    int rest = term;  // along each axis, either the own index or the summed one is 0
+    int rest = term;  // along heads, queries and keys, either the own index or the summed one is 0
     const int first = own_key + take_digit(rest, args.summed_key_tiles) * kTileColumns;
     const int query = own_query + take_digit(rest, args.summed_query_tiles) * kTileRows + seat.row;
     const int head_index = own_head + take_digit(rest, args.summed_heads), kv_head = head_index / args.group;
-    const Sequence sequence = Sequence::of(args, own_batch + rest);
+    const int reader = own_batch * args.summed_batch + rest;  // among the sequences in the order of their entries
+    const Sequence sequence = Sequence::of(args, kBiasRepeats ? int(args.readers[reader]) : reader);
     const Range keys = sequence.keys_for(query - seat.row, query - seat.row + kTileRows - 1);
     if (first >= keys.end || first + kTileColumns <= keys.begin) continue;
 

@@ -38,9 +38,12 @@ struct Head {
   int index;
   float slope;
   DropoutBits bits;
+  int mask_entry, bias_entry;  // along the first axis of each
 
   static UA_INLINE Head of(const thread Arguments& args, Sequence sequence, int index) {
-    Head head = {sequence, index, 0.0f, {0, 0}};
+    Head head = {sequence, index, 0.0f, {0, 0}, sequence.index, sequence.index};
+    if (kMaskRepeats) head.mask_entry = int(args.mask_entries[sequence.index]);
+    if (kBiasRepeats) head.bias_entry = int(args.bias_entries[sequence.index]);
     if (kAlibi) head.slope = args.alibi_slopes[long(min(sequence.index, args.batch - 1)) * args.slope_step + index];
     if (kDropout) {
       head.bits = DropoutBits::of(kDeviceSeed ? ulong(args.device_seed[0]) : args.seed, sequence.index, index);
@@ -62,8 +65,8 @@ struct Head {
     if (!(kMask || kBias) || !sight.any()) return sight;
 
     const int last = range.end - 1 - place.column;
-    const Scores mask = kMask ? gather(args.mask, place, last) : Scores{};
-    if (kBias) sight.bias = gather(args.bias, place, last);
+    const Scores mask = kMask ? gather(args.mask, mask_entry, place, last) : Scores{};
+    if (kBias) sight.bias = gather(args.bias, bias_entry, place, last);
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
       if ((kMask && mask.at[e] == 0.0f) || sight.bias.at[e] == -INFINITY) sight.visible &= ~(1u << e);
     }
@@ -98,8 +101,8 @@ struct Head {
   // The elements of a mask or bias for a lane's scores. Those more than `last` columns on, which are hidden anyway,
   // repeat that column: no load leaves the array, and none needs a branch of its own.
   template <class Element, bool kKeysOnRows>
-  UA_INLINE Scores gather(View<const Element> x, SlabPlace<kKeysOnRows> place, int last) const thread {
-    const device Element* first = x.at(sequence.index, index, place.query(0), place.key(0));
+  UA_INLINE Scores gather(View<const Element> x, int entry, SlabPlace<kKeysOnRows> place, int last) const thread {
+    const device Element* first = x.at(entry, index, place.query(0), place.key(0));
     const long stride = x.strides[kKeysOnRows ? 2 : 3];
     Scores values;
     if (stride == 1 && last >= Scores::column_of(kScores - 1)) {

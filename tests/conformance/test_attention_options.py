@@ -1,5 +1,7 @@
 """Attention's options: each alone, all together, in seeded random combinations, and at their corners."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import unified_attn as ua
 from unified_attn import oracle
+from unified_attn.dispatch import Inspect
 from unified_attn.problems import MAX_POSITION
 
 from .checks import FORWARD, assert_close, assert_same_bits, check_attention, run_attention
@@ -175,6 +178,55 @@ def test_mask_broadcasts(target, shape):
 def test_bias_broadcasts_and_its_gradient_is_summed(target, shape):
     result = check_attention(target, *SMALL.arrays(FLOAT16), bias=normal(FLOAT16, shape, seed=1)[0])
     assert (result.dbias.shape, result.dbias.dtype) == (shape, FLOAT16)
+
+
+def over_batch_axes(lead, shape, dtype):
+    return [x.reshape(*lead, *x.shape[1:]) for x in shape._replace(batch=math.prod(lead)).arrays(dtype)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        pytest.param(FLOAT16, SMALL._replace(keys=136), marks=pytest.mark.every_library),  # aligned rows
+        (FLOAT32, SMALL),
+        (FLOAT16, DECODING),
+        (FLOAT16, SHORT),
+    ],
+    ids=str,
+)
+def test_a_pair_bias_beside_a_mask_for_each_row_of_an_alignment(target, dtype, shape):
+    """AlphaFold's bias, and a mask that is shared along the other batch axis."""
+    (bias,) = normal(dtype, (2, 1, *shape.scores[1:]), seed=1)
+    mask = np.arange(shape.keys) < shape.keys // int32([1, 4, 2]).reshape(3, 1, 1, 1)
+    check_attention(target, *over_batch_axes((2, 3), shape, dtype), bias=bias, mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("lead", "of_bias", "of_mask"),
+    [
+        ((2, 3), (1, 3, 2, 1), (2, 1, 1, 9)),
+        ((2, 1, 3, 2), (2, 1, 1, 1, 1, 9), (1, 1, 1, 2, 2, 1)),
+        ((3, 2, 2), (1, 2, 1, 2, 9), (3, 1, 2, 1, 9)),
+        ((2, 2, 3, 2), (2, 1, 3, 1, 1, 1), (1, 2, 3, 1, 1, 1)),
+    ],
+    ids=str,
+)
+def test_mask_and_bias_broadcast_along_any_batch_axes(target, lead, of_bias, of_mask):
+    bias, noise = normal(FLOAT16, (*of_bias, 20), (*of_mask, 20), seed=1)
+    arrays = over_batch_axes(lead, Shape(1, 2, 1, 9, 20, 16), FLOAT16)
+    lengths = int32(20 - 3 * (np.arange(math.prod(lead)) % 3 == 1))
+    check_attention(target, *arrays, bias=bias, mask=noise > -0.5, kv_lengths=lengths)
+
+
+def test_a_bias_that_rows_share_is_not_copied_for_each(target):
+    """Neither the arrays that the launch gets, nor the gradient that it makes, nor its workspace hold 64 of them."""
+    q, bias, lse = (np.zeros(shape, FLOAT32) for shape in [(2, 64, 1, 512, 8), (2, 1, 1, 512, 512), (2, 64, 1, 512)])
+    q, mask, bias, lse = map(target.put, (q, bias == 0, bias, lse))
+    with pytest.raises(Inspect) as stopped:
+        ua.attention_backward(q, q, q, q, q, lse, mask=mask, bias=bias, bias_grad=True, backend=Inspect(target.backend))
+    prepared = stopped.value.prepared
+    assert prepared.problem.operands.mask.shape == prepared.problem.operands.bias.shape == (2, 1, 512, 512)
+    assert prepared.launch.workspace_bytes < 16 * bias.nbytes
 
 
 @pytest.mark.parametrize("name", ["mask", "bias"])

@@ -47,12 +47,13 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
     lead = _read_packing(operands, q, k) if operands.has("cu_seqlens_q") else q.lead
     sinks = _read_per_sequence(operands, lead, q, k, wide)
     scores = (q.heads, q.tokens, k.tokens)
-    if operands.has("mask"):
-        read_mask(operands, q.lead, scores)
+    mask_repeats = read_mask(operands, q.lead, scores) if operands.has("mask") else ()
     wants_dbias = scalars.flag("bias_grad", options.bias_grad)
     if wants_dbias and not operands.has("bias"):
         raise ValueError("bias_grad=True needs a bias, got none")
-    finish_dbias = read_bias(operands, q.lead, scores, dtype, wants_dbias) if operands.has("bias") else None
+    bias_repeats, finish_dbias = (
+        read_bias(operands, q.lead, scores, dtype, wants_dbias) if operands.has("bias") else ((), None)
+    )
     dropout = _read_dropout(operands, options.dropout)
     if backward:
         for name in ("dout", "out"):
@@ -83,6 +84,8 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
         "deterministic": scalars.flag("deterministic", options.deterministic),
         "token_major": q.token_major(q_spec),
         "tiles": options.tiles,
+        "mask_repeats": mask_repeats,
+        "bias_repeats": bias_repeats,
     }
 
     unviews: list[Step | None]

@@ -23,10 +23,11 @@ struct BiasFetcher {
   INLINE void fetch(const Params& p, const TensorMap& map, Storage& tiles, BiasRings& rings, const Work& work) {
     if constexpr (STAGED_BIAS)
       for_each_step(p, work, [&](const Steps& step) {
-        const int head = p.bias.strides[1] ? step.head : 0, batch = p.bias.strides[0] ? work.sequence.index : 0;
+        const int head = p.bias.strides[1] ? step.head : 0;
+        const int entry = p.bias.strides[0] ? p.bias_entry(work.sequence.index) : 0;
         UNROLL for (int c = 0; c < CONSUMERS; ++c) {
           const int own = work.first + 64 * c;
-          const TileSource source{map, OWNS_KEYS ? own : step.row, OWNS_KEYS ? step.row : own, head, batch};
+          const TileSource source{map, OWNS_KEYS ? own : step.row, OWNS_KEYS ? step.row : own, head, entry};
           Writer<BiasTile, BIAS_STAGES>{rings.of[c], tiles.slots[c], next}.fill(
               [&](BiasTile& tile, Barrier& full) { tile.load(full, source); });
         }

@@ -115,8 +115,7 @@ def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -
                 dscores -= delta
                 dscores *= weights
                 if dbias is not None:
-                    shared = tuple(axis for axis, size in enumerate(dbias.shape) if size == 1)
-                    dbias[slab.of_scores(dbias, queries, keys)] += dscores.sum(shared, np.float64, keepdims=True)
+                    options.add_to_dbias(dbias, dscores, queries, keys)
                 if tanh is not None:
                     dscores *= 1 - tanh * tanh
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...problems import AttentionOperands, AttentionProblem
+from ...problems import AttentionOperands, AttentionProblem, entries
 from .blocks import Array
 from .slabs import Slab
 
@@ -25,6 +25,10 @@ class ScoreOptions:
 
     def __init__(self, problem: AttentionProblem, operands: AttentionOperands, slab: Slab) -> None:
         self._problem, self._operands, self._slab = problem, operands, slab
+        self._mask_entries, self._bias_entries = (
+            entries(slab.sequences, repeats) if repeats else None
+            for repeats in (problem.mask_repeats, problem.bias_repeats)
+        )
         if problem.dropout:
             self._row_key, self._column_key = self._dropout_key(_ROW_SALT), self._dropout_key(_COLUMN_SALT)
 
@@ -43,11 +47,11 @@ class ScoreOptions:
             slopes = slopes[self._slab.sequences if len(slopes) > 1 else slice(None), self._slab.heads, None, None]
             scores -= slopes * np.abs(self._distances(queries, keys)).astype(scores.dtype)
         if bias is not None:
-            bias = bias[self._slab.of_scores(bias, queries, keys)].astype(scores.dtype, copy=False)
+            bias = bias[self._slab.of_scores(bias, self._bias_entries, queries, keys)].astype(scores.dtype, copy=False)
             scores += bias
             np.copyto(scores, -np.inf, where=bias == -np.inf)
         if mask is not None:
-            np.copyto(scores, -np.inf, where=~mask[self._slab.of_scores(mask, queries, keys)])
+            np.copyto(scores, -np.inf, where=~mask[self._slab.of_scores(mask, self._mask_entries, queries, keys)])
         left, right = self._problem.window
         if left is not None and keys.start < queries.stop - 1 + self._slab.q_offset - left:
             np.copyto(scores, -np.inf, where=self._distances(queries, keys) < -left)
@@ -56,7 +60,16 @@ class ScoreOptions:
 
     def masks_all(self, queries: slice, keys: slice) -> bool:
         mask = self._operands.mask
-        return mask is not None and not mask[self._slab.of_scores(mask, queries, keys)].any()
+        return mask is not None and not mask[self._slab.of_scores(mask, self._mask_entries, queries, keys)].any()
+
+    def add_to_dbias(self, dbias: Array, dscores: Array, queries: slice, keys: slice) -> None:
+        shared = tuple(axis for axis, size in enumerate(dbias.shape) if size == 1)
+        if self._bias_entries is None:
+            dbias[self._slab.of_scores(dbias, None, queries, keys)] += dscores.sum(shared, np.float64, keepdims=True)
+            return
+        for entry in np.unique(self._bias_entries)[:, None]:
+            total = dscores[self._bias_entries == entry].sum((0, *shared), np.float64, keepdims=True)
+            dbias[self._slab.of_scores(dbias, entry, queries, keys)] += total
 
     def kept(self, queries: slice, keys: slice) -> Array:
         """The weights that dropout keeps."""

@@ -38,9 +38,10 @@ class Slab:
     def of_keys(self, keys: slice) -> Index:
         return self._index(self.kv_starts, self.kv_heads, keys)
 
-    def of_scores(self, array: Array, queries: slice, keys: slice) -> tuple[Any, ...]:
-        """Picks a tile from an array that broadcasts against the scores."""
-        index = (*self.of_queries(queries), keys)
+    def of_scores(self, array: Array, entries: Array | None, queries: slice, keys: slice) -> tuple[Any, ...]:
+        """Picks a tile from a mask or bias. `entries` are those that the sequences read, if it has repeats."""
+        sequences, heads, tokens = self.of_queries(queries)
+        index = (sequences if entries is None else entries, heads, tokens, keys)
         return tuple(part if size > 1 else slice(None) for part, size in zip(index, array.shape, strict=True))
 
     def _index(self, starts: Array | None, heads: slice, tokens: slice) -> Index:

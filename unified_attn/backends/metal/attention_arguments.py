@@ -6,7 +6,7 @@ import numpy as np
 
 from ...arrays import library_of
 from ...integers import ceil_div
-from ...problems import SCALAR, AttentionOperands, AttentionProblem
+from ...problems import SCALAR, AttentionOperands, AttentionProblem, entries
 from .attention_tiling import Tiling
 from .launch import LANES, Array, Kernel, Output, Scalar
 
@@ -49,6 +49,10 @@ class TiledKernel:
         self.kernel = Kernel(f"attention/{file}", function, shared="Shared")
         self.threads = tiling.threads
         self.scores_shape = specs.q.shape[0], problem.heads, problem.q_len, problem.kv_len
+        self.entries = {
+            name: entries(np.arange(problem.batch, dtype=np.int32), repeats) if repeats else None
+            for name, repeats in (("mask_entries", problem.mask_repeats), ("bias_entries", problem.bias_repeats))
+        }
         self.device_offsets = specs.q_offset not in (None, SCALAR)
         self.device_seed = specs.seed not in (None, SCALAR)
         self.constants: dict[str, bool | int | str] = {
@@ -62,6 +66,8 @@ class TiledKernel:
             "kQOffsets": self.device_offsets,
             "kMask": specs.mask is not None,
             "kBias": specs.bias is not None,
+            "kMaskRepeats": bool(problem.mask_repeats),
+            "kBiasRepeats": bool(problem.bias_repeats),
             "kAlibi": specs.alibi_slopes is not None,
             "kSoftcap": problem.softcap is not None,
             "kDropout": specs.seed is not None,
@@ -104,6 +110,7 @@ class TiledKernel:
                 **{name: getattr(operands, name) for name in small},
                 "q_offsets": operands.q_offset if self.device_offsets else None,
                 "device_seed": operands.seed if self.device_seed else None,
+                **self.entries,
                 **buffers,
             },
             outputs=outputs,
@@ -119,4 +126,7 @@ class TiledKernel:
 
     def _over_scores(self, array: Array | None) -> Array | None:
         """A view with stride 0 along the axes that are broadcast."""
-        return None if array is None else library_of(array).broadcast_to(array, self.scores_shape)
+        if array is None:
+            return None
+        batch, *rest = self.scores_shape
+        return library_of(array).broadcast_to(array, (batch if array.shape[0] == 1 else array.shape[0], *rest))

@@ -85,6 +85,8 @@ class _BiasGradient:
     def __init__(self, problem: AttentionProblem) -> None:
         tiling, bias = tiling_of("dbias", problem), problem.operands.bias
         self.kernel = TiledKernel("backward_dbias.metal", "attention_dbias", problem, tiling)
+        entries = self.kernel.entries["bias_entries"]
+        self.readers = None if entries is None else entries.argsort(kind="stable").astype(np.int32)
         self.shape = batch, heads, queries, keys = bias.shape
         own = batch, heads, ceil_div(queries, tiling.rows), ceil_div(keys, tiling.columns)
         score_tiles = ceil_div(problem.q_len, tiling.rows), ceil_div(problem.kv_len, tiling.columns)
@@ -102,11 +104,12 @@ class _BiasGradient:
         self.groups = own[3], own[2], slices * batch * heads
         both = {"bias_batch": batch, "bias_heads": heads, "slices": slices}
         self.scalars = {**both, "terms": terms, "dbias_rows": rows, "dbias_columns": columns}
-        self.scalars |= {"summed_heads": summed[1], "summed_query_tiles": summed[2], "summed_key_tiles": summed[3]}
+        axes = ("summed_batch", "summed_heads", "summed_query_tiles", "summed_key_tiles")
+        self.scalars |= dict(zip(axes, summed, strict=True))
         self.fold_scalars = {**both, "folded_rows": rows // queries, "folded_columns": columns // keys}
 
     def __call__(self, operands: AttentionOperands, delta: Array) -> Array:
-        buffers, outputs = {"lse": operands.lse, "delta": delta}, {"dbias": self.output}
+        buffers, outputs = {"lse": operands.lse, "delta": delta, "readers": self.readers}, {"dbias": self.output}
         (dbias,) = self.kernel(operands, buffers=buffers, outputs=outputs, scalars=self.scalars, groups=self.groups)
         if not self.folds:
             return dbias

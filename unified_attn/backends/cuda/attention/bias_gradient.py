@@ -30,8 +30,8 @@ def add_bias_gradient(pipeline: Pipeline) -> None:
     threads = 128 if tensor_cores else 256
 
     tiles = (problem.batch, problem.heads, ceil_div(problem.q_len, rows), ceil_div(problem.kv_len, _COLUMNS))
-    owned = tuple(count if size > 1 else 1 for count, size in zip(tiles, bias.shape, strict=True))
-    summed = tuple(1 if size > 1 else count for count, size in zip(tiles, bias.shape, strict=True))
+    owned = (*bias.shape[:2], ceil_div(bias.shape[2], rows), ceil_div(bias.shape[3], _COLUMNS))
+    summed = tuple(whole // part for whole, part in zip(tiles, owned, strict=True))
     count = min(math.prod(summed), ceil_div(_BLOCKS_PER_SM * device.sms, math.prod(owned)))
     shares = _Shares(owned, summed, count, *bias.shape[2:])
 

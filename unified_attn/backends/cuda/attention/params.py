@@ -25,9 +25,10 @@ _INTS = (*_SIZES, "slope_batch_stride", "q_offset", "window_left", "window_right
 
 
 @functools.cache
-def _params_type(wide: Any) -> Any:
+def _params_type(wide: Any, repeats: int) -> Any:
     class Params(ctypes.Structure):
         _fields_ = (
+            ("repeats", c_uint32 * 2 * repeats),
             *((name, Strided) for name in _STRIDED),
             *((name, c_uint64) for name in (*_POINTERS, "seed")),
             *((name, c_int64) for name in ("span_batch_stride", "span_head_stride")),
@@ -40,7 +41,8 @@ def _params_type(wide: Any) -> Any:
 
 
 def _type_for(problem: AttentionProblem) -> Any:
-    return _params_type(c_double if problem.dtype == "float64" else c_float)
+    repeats = len(problem.mask_repeats + problem.bias_repeats)
+    return _params_type(c_double if problem.dtype == "float64" else c_float, repeats)
 
 
 def constants(problem: AttentionProblem) -> dict[str, int | str]:
@@ -56,6 +58,8 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "BOUND_RIGHT": right is not None,
         "MASK": operands.mask is not None,
         "BIAS": operands.bias is not None,
+        "MASK_REPEATS": len(problem.mask_repeats),
+        "BIAS_REPEATS": len(problem.bias_repeats),
         "SOFTCAP": problem.softcap is not None,
         "ALIBI": operands.alibi_slopes is not None,
         "SINKS": operands.sinks is not None,
@@ -87,6 +91,7 @@ def new_params(problem: AttentionProblem) -> Any:
         _lay_out(getattr(params, name), shape, dense_strides(shape, problem.token_major))
     if problem.wants_dbias:
         _lay_out(params.dbias, specs["bias"].shape, dense_strides(specs["bias"].shape))
+    params.repeats[:] = problem.mask_repeats + problem.bias_repeats
     for name in _SIZES:
         setattr(params, name, getattr(problem, name))
     if (slopes := specs["alibi_slopes"]) and slopes.shape[0] > 1:
