@@ -22,7 +22,8 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
   const int segments = kSplit ? args.segments : 1, segment = int(t.group.x) % segments;
   const Seat seat = Seat::of(t);
   const QueryTile rows = QueryTile::of(args, int(t.group.x) / segments, args.tiles, t);
-  const Range keys = kSplit ? segment_of(args, rows.keys, segment) : rows.keys;
+  Range keys = rows.keys;
+  if (kSplit) keys = segment_of(args, keys, segment);
   const Head head = Head::of(args, rows.sequence, rows.head);
   const Operand<kHeadDim> q = rows.load<kHeadDim>(args.q, seat);
   const Rows<kHeadDim> k = rows.sequence.key_rows<kHeadDim>(args.k, rows.kv_head, keys.end);

@@ -9,6 +9,9 @@
 
 namespace ua {
 
+// Across a tile's tokens. Not kScores / 2: this file is parsed on the plain path too, and Metal has no empty arrays.
+constant constexpr int kMatrices = kTileColumns / 8;
+
 // a * b + c for 8 x 8 matrices, of which each lane gives and gets two elements.
 template <class A, class B>
 UA_INLINE float2 multiply_accumulate(A a0, A a1, B b0, B b1, float2 c) {
@@ -37,7 +40,7 @@ template <int Dim>
 struct MatrixTile {
   struct Memory {
     Quad quads[kTileColumns * pitch_quads(Dim)];
-    float2 partial_scores[kParts > 1 ? kThreads * kScores / 2 : 1];
+    float2 partial_scores[kParts > 1 ? kThreads * kMatrices : 1];
   };
 
   threadgroup Memory* memory;
@@ -62,11 +65,11 @@ struct MatrixTile {
   UA_INLINE Scores dot(const thread Operand<Dim>& operand) const thread {
     const Seat seat = Seat::of(t);
     const int first_dim = t.simdgroup % kParts * 16 + seat.row % 8 * 2;
-    float2 sums[kScores / 2] = {};
+    float2 sums[kMatrices] = {};
     UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
       pace_loads();
       const Quad own = operand.at[c];
-      UA_UNROLL for (int n = 0; n < kScores / 2; ++n) {
+      UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
         const vec<T, 2> even = pair(8 * n + seat.column, first_dim + c * kQuadStep);
         const vec<T, 2> odd = pair(8 * n + seat.column + 1, first_dim + c * kQuadStep);
         sums[n] = multiply_accumulate<T, T>(own[0], own[2], even[0], odd[0], sums[n]);
@@ -88,7 +91,7 @@ struct MatrixTile {
       pace_loads();
       const float4 start = kApart ? float4(0.0f) : total.at[c] * shrink;
       float2 low = start.xy, high = start.zw;
-      UA_UNROLL for (int n = 0; n < kScores / 2; ++n) {
+      UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
         const Quad values = *quad(8 * n + seat.row % 8, seat.dim + c * kQuadStep);
         low = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[0], values[1], low);
         high = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[2], values[3], high);
@@ -108,10 +111,10 @@ struct MatrixTile {
 
   // Every SIMD group of a slab adds the parts in the same order, so all go on with the same bits.
   UA_INLINE void add_parts(thread float2* sums) const thread {
-    UA_UNROLL for (int n = 0; n < kScores / 2; ++n) memory->partial_scores[n * kThreads + t.index] = sums[n];
+    UA_UNROLL for (int n = 0; n < kMatrices; ++n) memory->partial_scores[n * kThreads + t.index] = sums[n];
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const threadgroup float2* parts = memory->partial_scores + t.simdgroup / kParts * kParts * kLanes + t.lane;
-    UA_UNROLL for (int n = 0; n < kScores / 2; ++n) {
+    UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
       sums[n] = parts[n * kThreads];
       UA_UNROLL for (int part = 1; part < kParts; ++part) sums[n] += parts[n * kThreads + part * kLanes];
     }

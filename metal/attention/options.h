@@ -65,7 +65,8 @@ struct Head {
     if (!(kMask || kBias) || !sight.any()) return sight;
 
     const int last = range.end - 1 - place.column;
-    const Scores mask = kMask ? gather(args.mask, mask_entry, place, last) : Scores{};
+    Scores mask = {};
+    if (kMask) mask = gather(args.mask, mask_entry, place, last);
     if (kBias) sight.bias = gather(args.bias, bias_entry, place, last);
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
       if ((kMask && mask.at[e] == 0.0f) || sight.bias.at[e] == -INFINITY) sight.visible &= ~(1u << e);

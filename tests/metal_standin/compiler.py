@@ -15,9 +15,10 @@ MLX_KERNELS = "mlx/backend/metal/kernels"
 _FRONT_END = [
     *toolchain.FREESTANDING,
     *("-std=c++14", "-Wno-c++17-extensions", "-Werror=c++20-extensions", "-Werror=vla"),  # as Metal 3
+    "-Werror=zero-length-array",
     *("-Xclang", "-cl-single-precision-constant", "-flax-vector-conversions=none", "-Werror=return-type"),
     *("-Xclang", "-ffloat16-excess-precision=none", "-Xclang", "-fbfloat16-excess-precision=none"),
-    *("-ffp-contract=off", "-fno-math-errno", "-ftrivial-auto-var-init=pattern"),
+    *("-ffp-contract=on", "-fno-math-errno", "-ftrivial-auto-var-init=pattern"),
     *("-fsanitize=array-bounds,signed-integer-overflow,integer-divide-by-zero", "-fsanitize-minimal-runtime"),
     *("-fno-sanitize-recover=all", "-Wimplicit-float-conversion", "-fno-caret-diagnostics"),
     *("-Wno-unknown-attributes", "-Wno-duplicate-decl-specifier", "-Wno-unused-value"),
