@@ -1,5 +1,6 @@
 """What the launchers promise: views are read in place, new lengths compile nothing, and float64 is refused."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import unified_attn as ua
-from tests.metal_standin import ON_A_MAC, dispatch
+from tests.metal_standin import ON_A_MAC, dispatch, mlx_front
 from unified_attn.backends.metal import mlx_launcher
 
 from .helpers import assert_close, graph_of, normal, standin_only
@@ -85,6 +86,36 @@ def test_float64_is_refused_with_what_would_work(upload, op, count):
     with pytest.raises(ua.UnsupportedError, match=r"float64.*use float32.*backend='cpu'"):
         op(*arrays, backend="metal")
     assert op(*arrays, backend="cpu").dtype == arrays[0].dtype
+
+
+WITH_FLOAT64 = {
+    "mse-target": lambda ops, x, wide, cpu: ops.mse_loss(x, wide((2, 5, 8)), **cpu),
+    "bias-and-sinks": lambda ops, x, wide, cpu: ops.attention(x, x, x, bias=wide((5, 5)), sinks=wide((2,))),
+    "tables": lambda ops, x, wide, cpu: ops.rope(x, cos=wide((5, 4)), sin=wide((5, 4))),
+    "parts": lambda ops, x, wide, cpu: ops.merge_attention([wide((2, 5, 8))] * 2, [wide((2, 5))] * 2, **cpu)[0],
+    "weights": lambda ops, x, wide, cpu: ops.attention_weights(wide((2, 5, 8)), wide((2, 5, 8)), **cpu),
+}
+
+
+@pytest.mark.parametrize("name", WITH_FLOAT64)
+def test_mlx_float64_stays_off_the_gpu_whichever_operand_it_is(name):
+    call, x, wide = WITH_FLOAT64[name], normal((2, 5, 8)), lambda shape: normal(shape, np.float64, seed=1)
+    with contextlib.nullcontext() if ON_A_MAC else mlx_front.default_device_without_float64():
+        result = call(ua, mx.array(x), lambda shape: mx.array(wide(shape), mx.float64), {"backend": "cpu"})
+        mx.eval(result)
+    np.testing.assert_allclose(np.array(result), call(ua.oracle, x, wide, {}), atol=1e-5)
+
+
+def test_a_seed_for_mps_is_drawn_within_32_bits():
+    """PyTorch draws int32 there whatever the dtype."""
+    torch = pytest.importorskip("torch")
+    from unified_attn.arrays.torch import TorchTensors
+
+    library = TorchTensors(torch.device("mps"))
+    if not ON_A_MAC:
+        library.torch_device = torch.device("cpu")
+    seeds = {library.draw_seed().item() for _ in range(20)}
+    assert len(seeds) > 1 and all(0 <= seed < 2**31 for seed in seeds)
 
 
 def test_numpy_float64_goes_to_another_backend_unless_metal_was_asked_for():

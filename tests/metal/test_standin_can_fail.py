@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from tests.metal_standin import CompileError, KernelError
+from tests.metal_standin import CompileError, KernelError, mlx_front
 from unified_attn import oracle
 
 from .helpers import assert_close, normal, standin_only
@@ -105,6 +105,7 @@ AT_COMPILE_TIME = {
     "implicit conversion to bfloat": ("= T(exp", "= (exp", "bfloat"),
     "min of int and uint": ("i < n;", "i < min(n, x_shape[1]);", "ambiguous"),
     "static variable": (ANYWHERE, "static float sum = 0;", "must be `constant`"),
+    "array of no elements": (ANYWHERE, f"{ANYWHERE} float none[4 / 8];", "zero size arrays"),
     "lambda": (ANYWHERE, "auto zero = [=]() { return top - top; }; float sum = zero();", "lambda"),
     "shuffle of a 64-bit value": (ANYWHERE, "float sum = simd_shuffle_xor(start, 1);", "no SIMD-group functions"),
 }
@@ -142,6 +143,13 @@ def test_an_uninitialised_variable_is_nan():
     assert np.isnan(softmax(planted(SOFTMAX, ANYWHERE, "float sum;"))).all()
 
 
+def test_a_product_and_a_sum_in_one_statement_are_fused():
+    """Metal's safe math allows that, so no kernel may count on the product being rounded."""
+    x = np.full(8, 1 + 2**-12, np.float32)
+    source = "uint i = thread_index_in_threadgroup; y[i] = x[i] * x[i] - 1.0f;"
+    assert (run(source, mx.array(x), (8, 1, 1), 8) == 2**-11 + 2**-24).all()
+
+
 def test_a_program_scope_variable_must_be_constant():
     with pytest.raises(CompileError, match="must be `constant`"):
         softmax(header=HEADER + "constexpr int kThreads = 128;\n")
@@ -150,6 +158,14 @@ def test_a_program_scope_variable_must_be_constant():
 def test_a_tiny_input_is_not_in_device_memory():
     with pytest.raises(CompileError, match="cannot initialize"):
         softmax(shape=(1, 7))
+
+
+def test_float64_on_mlxs_default_device():
+    x = mx.array([1.0], mx.float64)
+    with mlx_front.default_device_without_float64():
+        mx.eval(x.astype(mx.float32, stream=mx.cpu) + 1)
+        with pytest.raises(ValueError, match="not supported on the GPU"):
+            mx.eval(x.astype(mx.float32) + 1)
 
 
 def test_too_many_threads():

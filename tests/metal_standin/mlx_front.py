@@ -1,11 +1,13 @@
 """The stand-in for `mx.fast.metal_kernel`. MLX itself writes the shader, and calls stay lazy."""
 
+import contextlib
 import ctypes
 import functools
 import json
 import re
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -52,6 +54,20 @@ def metal_kernel(name, input_names, output_names, source, header="", ensure_row_
         return outputs
 
     return call
+
+
+@contextlib.contextmanager
+def default_device_without_float64():
+    """As on a Mac, where that is the GPU. `mx.cpu` names another stream here, and the error waits for `mx.eval`."""
+    on_the_gpu, real_eval = mx.zeros(2), mx.eval
+
+    def evaluate(*arrays):
+        if _primitive().standin_has_float64(*_cpp_arrays([on_the_gpu]), *_cpp_arrays(arrays)):
+            raise ValueError("float64 is not supported on the GPU")
+        real_eval(*arrays)
+
+    with mock.patch.multiple(mx, cpu=mx.new_stream(mx.cpu), eval=evaluate):
+        yield
 
 
 def _compile(kernel, inputs) -> Shader:

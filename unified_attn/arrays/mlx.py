@@ -12,6 +12,7 @@ from ..errors import UnsupportedError
 from ..problems import Shape, Spec
 from . import mlx_transforms
 from .base import Library, Operation
+from .mlx_transforms import device_for
 
 
 def _mlx_dtype(name: str) -> Any:
@@ -24,9 +25,6 @@ class MlxArrays(Library):
     backends = ("metal", "cpu")
 
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-        if operands[0].dtype == mx.float64:  # MLX refuses even to reshape these on the GPU
-            with mx.stream(mx.cpu):
-                return mlx_transforms.call(self, op, operands, options, backend)
         return mlx_transforms.call(self, op, operands, options, backend)
 
     def spec(self, x: Any) -> Spec:
@@ -52,25 +50,38 @@ class MlxArrays(Library):
         return mx.array(x, _mlx_dtype(x.dtype.name))
 
     def full(self, shape: Shape, value: float, dtype: str) -> Any:
-        return mx.full(shape, value, _mlx_dtype(dtype))
+        with device_for(_mlx_dtype(dtype)):
+            return mx.full(shape, value, _mlx_dtype(dtype))
 
     def draw_seed(self) -> Any:
         return mx.random.randint(0, 2**31 - 1, (2,), mx.int32).view(mx.int64)
 
     def stack(self, arrays: Sequence[Any]) -> Any:
-        return mx.stack(list(arrays))
+        with device_for(*(x.dtype for x in arrays)):
+            return mx.stack(list(arrays))
 
     def broadcast_to(self, x: Any, shape: Shape) -> Any:
-        return mx.broadcast_to(x, shape)
+        with device_for(x.dtype):
+            return mx.broadcast_to(x, shape)
 
     def dense(self, x: Any) -> Any:
-        return mx.contiguous(x)
+        with device_for(x.dtype):
+            return mx.contiguous(x)
 
     def astype(self, x: Any, dtype: str) -> Any:
-        return x.astype(_mlx_dtype(dtype))
+        with device_for(x.dtype, _mlx_dtype(dtype)):
+            return x.astype(_mlx_dtype(dtype))
 
     def clip(self, x: Any, low: float, high: float) -> Any:
         return mx.clip(x, low, high)
+
+    def reshape(self, x: Any, shape: Shape) -> Any:
+        with device_for(x.dtype):
+            return x.reshape(shape)
+
+    def swapaxes(self, x: Any, a: int, b: int) -> Any:
+        with device_for(x.dtype):
+            return x.swapaxes(a, b)
 
     def refuses_out(self, x: Any) -> str | None:
         return "MLX arrays are immutable"

@@ -2,6 +2,7 @@
 // mx.compile and mx.vmap trace it, and it learns the strides of its inputs only when it runs.
 // Like MLX's own custom kernel it has no rule for gradients or for vmap.
 #include <stdexcept>
+#include <unordered_set>
 
 #include "mlx/allocator.h"
 #include "mlx/primitives.h"
@@ -64,6 +65,25 @@ extern "C" void standin_record(Evaluate evaluate, const char* call, mx::array** 
   const auto results =
       mx::array::make_arrays(shapes, dtypes, std::make_shared<PythonKernel>(evaluate, call), arguments);
   for (int i = 0; i < output_count; ++i) *outputs[i] = results[i];
+}
+
+// Whether an operation that the arrays still wait for has float64, on the stream that `marker` waits for.
+extern "C" int standin_has_float64(mx::array** marker, int, mx::array** arrays, int count) {
+  std::vector<mx::array> waiting;
+  for (int i = 0; i < count; ++i) waiting.push_back(*arrays[i]);
+  std::unordered_set<std::uintptr_t> seen;
+  while (!waiting.empty()) {
+    const mx::array x = waiting.back();
+    waiting.pop_back();
+    if (!x.has_primitive() || !seen.insert(x.id()).second) continue;
+    bool has_float64 = x.dtype() == mx::float64;
+    for (const auto& input : x.inputs()) {
+      has_float64 |= input.dtype() == mx::float64;
+      waiting.push_back(input);
+    }
+    if (has_float64 && x.primitive().stream() == marker[0]->primitive().stream()) return true;
+  }
+  return false;
 }
 
 extern "C" void standin_set_failure(const char* message) { PythonKernel::failure = message; }
