@@ -16,9 +16,12 @@ concurrency:
 
 jobs:
   test:
-    # The GPU of a hosted runner is virtual. Set the variable MAC_RUNNER to the label of a Mac of your own to use that.
+    # The GPU of a hosted runner is virtual, and reports less than an M1 can do: a failure there may be the runner's.
+    # Set the variable MAC_RUNNER to the label of a Mac of your own to use that.
     runs-on: ${{ vars.MAC_RUNNER || 'macos-15' }}
     timeout-minutes: 60
+    env:
+      PYTORCH_MPS_HIGH_WATERMARK_RATIO: "0.0"  # on a virtual GPU, PyTorch's memory limit can refuse the smallest tensor
     steps:
       - uses: actions/checkout@v4
         with:
