@@ -92,6 +92,12 @@ def size_of_sink_terms(expected, dout, sinks, heads_last):
     return norm(share * products.sum(-1))
 
 
+def size_of_bias_terms(expected, *arrays, bias, **options):
+    """The gradients of a row's scores add up to zero, but for a sink and dlse. That sum is measured against them."""
+    rows = (*expected.lse.shape, arrays[1].shape[-3 if options.get("layout") == "bthd" else -2])
+    return norm(run_attention(None, *arrays, bias=np.broadcast_to(bias, rows), **options).dbias)
+
+
 def check_attention(target, q, k, v, dout=None, *cu_seqlens, floor=0.0, **options):
     """`floor` is for results of a few elements, which can be small by chance."""
     actual = run_attention(target, q, k, v, dout, *cu_seqlens, **options)
@@ -110,10 +116,10 @@ def check_attention(target, q, k, v, dout=None, *cu_seqlens, floor=0.0, **option
     for name in ("dq", "dk", "dbias"):
         if (gradient := getattr(expected, name)) is not None:
             # With one key to a row these cancel to zero, and what is left is rounding on the scale of dv.
-            cancels = norm(gradient) < 1e-9 * norm(expected.dv)
-            assert_close(
-                getattr(actual, name), gradient, GRADIENT[q.dtype], name, norm(expected.dv) if cancels else floor
-            )
+            size = norm(expected.dv) if norm(gradient) < 1e-9 * norm(expected.dv) else floor
+            if name == "dbias" and gradient.shape[-1:] in [(), (1,)]:
+                size = max(size, size_of_bias_terms(expected, q, k, v, dout, **options))
+            assert_close(getattr(actual, name), gradient, GRADIENT[q.dtype], name, size)
     if expected.dsinks is not None:
         heads_last = bool(cu_seqlens) or "num_heads" in options or options.get("layout") == "bthd"
         terms = size_of_sink_terms(expected, dout, options["sinks"], heads_last)

@@ -180,6 +180,13 @@ def test_bias_broadcasts_and_its_gradient_is_summed(target, shape):
     assert (result.dbias.shape, result.dbias.dtype) == (shape, FLOAT16)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("shape", [(67, 1), (2, 1, 1)], ids=str)
+def test_a_bias_that_is_the_same_for_all_keys_gets_its_gradient_from_sinks_and_dlse(target, shape, dtype):
+    options = option_values(["sinks", "dlse"], SMALL, dtype)
+    check_attention(target, *SMALL.arrays(dtype), bias=normal(dtype, shape, seed=1)[0], **options)
+
+
 def over_batch_axes(lead, shape, dtype):
     return [x.reshape(*lead, *x.shape[1:]) for x in shape._replace(batch=math.prod(lead)).arrays(dtype)]
 

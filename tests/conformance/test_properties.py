@@ -81,6 +81,23 @@ def test_attention(target, for_drawn_cases):
 
 
 @pytest.mark.every_path
+def test_broadcast_mask_and_bias(target, for_drawn_cases):
+    def check(draw):
+        dtype, seed, names = draw(st.tuples(dtypes(target), seeds, subsets(["causal", "sinks", "kv_lengths"])))
+        lead = draw(st.lists(st.sampled_from([2, 1, 3]), min_size=1, max_size=3), "batch axes")
+        shape = draw_shape(draw, math.prod(lead), *draw(st.tuples(lengths, lengths), "queries, keys"))
+        own_shapes = st.tuples(*[st.sampled_from([size, 1]) for size in (*lead, *shape.scores[1:])])
+        bias, noise = normal(dtype, draw(own_shapes, "bias"), draw(own_shapes, "mask"), seed=seed + 1)
+        arrays = [x.reshape(*lead, *x.shape[1:]) for x in shape.arrays(dtype, seed)]
+        options = {"bias": strided(draw, bias), "mask": strided(draw, noise > -1)}
+        check_attention(
+            target, *arrays, floor=few_elements(shape), **options, **option_values(names, shape, dtype, seed)
+        )
+
+    for_drawn_cases(check, gpu_examples=2)
+
+
+@pytest.mark.every_path
 def test_varlen_attention(target, for_drawn_cases):
     def check(draw):
         dtype, seed, names = draw(st.tuples(dtypes(target), seeds, subsets(VARLEN_OPTIONS)))
