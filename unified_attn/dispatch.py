@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from .arrays import Gradient, Library, library_of
 from .backends import NAMES, backend_named
-from .backends.base import Launch
+from .backends.base import Launch, Run
 from .errors import BackendUnavailableError, UnsupportedError
-from .problems import SCALAR, Problem, Spec
+from .problems import SCALAR, Problem, Shape, Spec
 
 Step = Callable[[Any], Any]
 Results = tuple[Any, ...]
+Layout = tuple[Shape, str, bool]  # the arguments of `Library.allocator`
 
 _MAX_PLANS = 1024  # a plan is a few kilobytes; a model has a few dozen, and a decoding loop makes a new one each step
 
@@ -27,21 +28,26 @@ class Form(NamedTuple):
     finish: Callable[[Results, Sequence[Any], Any], Results]  # (canonical results, operands, canonical operands)
     trivial: Callable[[Any], Results] | None = None  # stands in for the launch when an array is empty
     check: Callable[[Sequence[Any]], None] | None = None  # what must be validated anew in each call
+    layouts: Sequence[Layout | None] | None = None  # of the results after `finish`, if it only makes views
 
     def canonical(self, operands: Sequence[Any]) -> Any:
         if self.check:
             self.check(operands)
-        values = list(operands)
-        for slot, step in self.steps:
-            values[slot] = step(values[slot])
-        return self.operands(*values)
+        return self.operands(*_after(self.steps, operands))
+
+
+def _after(steps: Sequence[tuple[int, Step]], operands: Sequence[Any]) -> list[Any]:
+    values = list(operands)
+    for slot, step in steps:
+        values[slot] = step(values[slot])
+    return values
 
 
 class Prepared(NamedTuple):
-    form: Form
     problem: Problem
     backend: str
     launch: Launch
+    run: Run  # from the caller's operands to the caller's results
 
 
 class Inspect(Exception):
@@ -53,7 +59,7 @@ class Inspect(Exception):
         self.backend = backend
 
 
-_plans: dict[Hashable, Prepared] = {}
+_plans: dict[Hashable, Run] = {}
 
 
 def clear_plans() -> None:
@@ -78,21 +84,20 @@ class Op:
         return library.call(self, operands, options, backend)
 
     def execute(self, library: Library, operands: Sequence[Any], options: tuple[Any, ...], backend: Any) -> Results:
-        """Run on the arrays as they are. A repeated call is a look-up, a few views and a launch."""
+        """Run on the arrays as they are. A repeated call is a look-up and a launch."""
         key: Hashable | None
         try:
-            kinds = tuple(map(type, options))  # 1, 1.0 and True are equal, but not equally valid
-            key = (self, library, options, kinds, backend or os.environ.get(_VARIABLE), library.signature(operands))
-            prepared = _plans.get(key)
+            asked = backend or _environment.get(_ENCODED_VARIABLE)
+            # 1, 1.0 and True are equal, but not equally valid.
+            key = (self, library, asked, library.signature(operands), options, *map(type, options))
+            run = _plans.get(key)
         except (TypeError, ValueError, RuntimeError):  # an unhashable option, a sparse tensor: the facade will name it
-            key = prepared = None
-        if prepared is None:
-            prepared = self._prepare(library, operands, options, backend)
+            key = run = None
+        if run is None:
+            run = self._prepare(library, operands, options, backend).run
             if key is not None:
-                _remember(key, prepared)
-        form, _, _, launch = prepared
-        canonical = form.canonical(operands)
-        return form.finish(launch.run(canonical), operands, canonical)
+                _remember(key, run)
+        return run(operands)
 
     def _prepare(self, library: Library, operands: Sequence[Any], options: Sequence[Any], backend: Any) -> Prepared:
         form = self.analyse(library, operands, options)
@@ -102,11 +107,26 @@ class Op:
         *preferred, last = _candidates(library, backend)
         for name in preferred:
             with contextlib.suppress(UnsupportedError):
-                return Prepared(form, problem, name, _launch(name, library, form, problem))
-        launch = _launch(last, library, form, problem)
+                launch = _launch(name, library, form, problem)
+                break
+        else:
+            name, launch = last, _launch(last, library, form, problem)
         if launch.by_address:
             form = _without_views(form, library, operands, canonical)
-        return Prepared(form, problem, last, launch)
+        return Prepared(problem, name, launch, _run(form, launch, library))
+
+
+def _run(form: Form, launch: Launch, library: Library) -> Run:
+    """Where the launch allows it, results are allocated in the caller's form, and need no views."""
+    if launch.by_address and form.layouts:
+        direct, steps = launch.by_address([x and library.allocator(*x) for x in form.layouts]), form.steps
+        return (lambda operands: direct(_after(steps, operands))) if steps else direct
+
+    def run(operands: Sequence[Any]) -> Results:
+        canonical = form.canonical(operands)
+        return form.finish(launch.run(canonical), operands, canonical)
+
+    return run
 
 
 def _without_views(form: Form, library: Library, operands: Sequence[Any], canonical: Sequence[Any]) -> Form:
@@ -120,12 +140,14 @@ def _without_views(form: Form, library: Library, operands: Sequence[Any], canoni
 
 
 _VARIABLE = "UNIFIED_ATTN_BACKEND"
+# The table behind `os.environ`, whose own `get` raises and catches two exceptions for a variable that is not set.
+_environment, _ENCODED_VARIABLE = vars(os.environ)["_data"], os.environ.encodekey(_VARIABLE)
 
 
-def _remember(key: Hashable, prepared: Prepared) -> None:
+def _remember(key: Hashable, run: Run) -> None:
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()  # unlike evicting the oldest, this is safe among threads without a lock
-    _plans[key] = prepared
+    _plans[key] = run
 
 
 def _candidates(library: Library, asked: Any) -> list[str]:

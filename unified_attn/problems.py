@@ -32,8 +32,8 @@ SCALAR = Spec((), "int")
 
 
 def dense_strides(shape: Shape, token_major: bool = False) -> Shape:
-    """Strides of a new array. `token_major` lays a `[B, H, T, D]` array out as `[B, T, H, D]`."""
-    order = (0, 2, 1, 3) if token_major else range(len(shape))
+    """Strides of a new array. `token_major` lays a `[..., H, T, D]` array out as `[..., T, H, D]`."""
+    order = (*range(len(shape) - 3), -2, -3, -1) if token_major else range(len(shape))
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step

@@ -122,6 +122,9 @@ class Library(ABC):
 
     # What follows is for `out=` and for backends that work on addresses. MLX has none of it.
 
+    address: Callable[[Any], int]
+    stream: Callable[[], int]  # the caller's current CUDA stream
+
     def refuses_out(self, x: Any) -> str | None:
         """Why `x` cannot be written to, if it cannot."""
         return None
@@ -140,15 +143,8 @@ class Library(ABC):
         interface = {"shape": spec.shape, "typestr": f"<u{size}", "data": (self.address(x), True), "strides": strides}
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
-    def address(self, x: Any) -> int:
-        raise NotImplementedError
-
     def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
         """A quick way to get uninitialised arrays with `dense_strides(shape, token_major)`, 16-byte aligned."""
-        raise NotImplementedError
-
-    def stream(self) -> int:
-        """The caller's current CUDA stream."""
         raise NotImplementedError
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ class CupyArrays(StridedLibrary):
 
     def __init__(self, index: int) -> None:
         self.index = index
+        self.address, self.stream = operator.attrgetter("data.ptr"), lambda: cupy.cuda.get_current_stream().ptr
 
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
         if cupy.cuda.runtime.getDevice() == self.index:
@@ -81,18 +83,12 @@ class CupyArrays(StridedLibrary):
         with cupy.cuda.Device(self.index):
             return x.clip(low, high)
 
-    def address(self, x: Any) -> int:
-        return x.data.ptr
-
     def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
         if not token_major:
             return functools.partial(cupy.empty, shape, numpy_dtype(dtype))
-        batch, heads, tokens, dim = shape
-        allocate = self.allocator((batch, tokens, heads, dim), dtype)
-        return lambda: allocate().swapaxes(1, 2)
-
-    def stream(self) -> int:
-        return cupy.cuda.get_current_stream().ptr
+        *lead, heads, tokens, dim = shape
+        allocate = self.allocator((*lead, tokens, heads, dim), dtype)
+        return lambda: allocate().swapaxes(-3, -2)
 
 
 _libraries: dict[int, CupyArrays] = {}

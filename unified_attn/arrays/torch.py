@@ -29,6 +29,9 @@ class TorchTensors(StridedLibrary):
         self.device = device.type
         self.index = device.index or 0
         self.backends = (_BACKENDS[device.type],)
+        self.address = _address_on_mps if device.type == "mps" else torch.Tensor.data_ptr
+        if device.type == "cuda":  # the public `current_stream` takes 5 µs
+            self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.index)
 
     def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
         if torch.is_autocast_enabled(self.device):
@@ -105,19 +108,16 @@ class TorchTensors(StridedLibrary):
     def mark_written(self, out: Any) -> None:
         torch.autograd.graph.increment_version(out)
 
-    def address(self, x: Any) -> int:
-        if self.device == "mps":  # a pointer there names a buffer object: move the buffers far apart
-            return (x.untyped_storage().data_ptr() % 2**32 << 30) + x.storage_offset() * x.element_size()
-        return x.data_ptr()
-
     def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
         strides = dense_strides(shape, token_major)
         return functools.partial(
             torch.empty_strided, shape, strides, dtype=getattr(torch, dtype), device=self.torch_device
         )
 
-    def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.index)  # the public `current_stream` takes 5 µs
+
+def _address_on_mps(x: Any) -> int:
+    """A pointer there names a buffer object: move the buffers far apart."""
+    return (x.untyped_storage().data_ptr() % 2**32 << 30) + x.storage_offset() * x.element_size()
 
 
 class TracedTensors(TorchTensors):
@@ -153,7 +153,7 @@ def on_device(device: torch.device) -> TorchTensors:
 
 
 def library_of(x: Any) -> TorchTensors:
-    return on_device(x.device)
+    return _libraries.get(x.device) or on_device(x.device)
 
 
 def traced_library_of(x: Any) -> TracedTensors:

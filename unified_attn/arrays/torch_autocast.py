@@ -15,7 +15,10 @@ def cast(op: str, operands: tuple[Any, ...], device: str) -> tuple[Any, ...]:
         count, dtype = 1, torch.float32
     else:
         return operands
-    return (*[x.to(dtype) if _is_eligible(x) else x for x in operands[:count]], *operands[count:])
+    for x in operands[:count]:
+        if getattr(x, "dtype", None) is not dtype:  # `to` takes a microsecond to find that it has nothing to do
+            return (*[x.to(dtype) if _is_eligible(x) else x for x in operands[:count]], *operands[count:])
+    return operands
 
 
 def _is_eligible(x: Any) -> bool:

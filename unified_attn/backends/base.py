@@ -1,23 +1,28 @@
 """What a backend is: a package with the four functions of `Backend`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..arrays import Library
 from ..problems import Problem
 
+Run = Callable[[Any], tuple[Any, ...]]
+Allocators = Sequence[Callable[[], Any] | None]  # for each result that is wanted, what makes a new array for it
+
 
 @dataclass(frozen=True)
 class Launch:
     """One problem, ready to run on any operands that fit it."""
 
-    run: Callable[[Any], tuple[Any, ...]]  # the problem's kind of operands -> its canonical results
+    run: Run  # the problem's kind of operands -> its canonical results
     kernel: str
     accumulator: str
     workspace_bytes: int = 0
     deterministic: bool = True
-    by_address: bool = False  # `run` takes nothing from an array but its address, and returns none of them
+    # Of a launch that takes nothing from an array but its address, and returns no operand. It makes a `run` whose
+    # results come from the given allocators: in any shape, and dense unless the problem asks for token-major.
+    by_address: Callable[[Allocators], Run] | None = None
 
 
 class Backend(Protocol):

@@ -116,7 +116,7 @@ def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) 
         dout = library.full(tuple(out.shape), 0, library.spec(out).dtype)
     options = (*saved.options[:-1], _SLOTS[3] in needed)  # the last one is bias_grad
     gradients = ATTENTION_BACKWARD((*saved.operands, dout, out, lse, dlse), options, saved.backend)
-    return {slot: gradient for slot, gradient in zip(_SLOTS, gradients, strict=True) if gradient is not None}
+    return dict(zip(_SLOTS, gradients, strict=True))
 
 
 _RETURN_LSE = AttentionOptions._fields.index("return_lse")

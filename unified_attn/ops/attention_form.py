@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import Library
-from ..dispatch import Form, Results, Step
+from ..dispatch import Form, Layout, Results, Step
 from ..dtypes import accumulator, is_integer
 from ..problems import MAX_HEAD_DIM, MAX_POSITION, AttentionOperands, AttentionProblem, Shape, Spec
 from ..tiles import TileConfig
@@ -42,7 +42,7 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
     dtype, wide = q_spec.dtype, accumulator(q_spec.dtype)
     q, k, v = _read_heads(operands, q_spec, options)
     out = q._replace(dim=v.dim)
-    rows = out.canonical[:3]
+    rows, token_major = out.canonical[:3], q.token_major(q_spec)
 
     lead = _read_packing(operands, q, k) if operands.has("cu_seqlens_q") else q.lead
     sinks = _read_per_sequence(operands, lead, q, k, wide)
@@ -82,18 +82,21 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
         "wants_lse": wants_lse and not backward,
         "wants_dbias": wants_dbias,
         "deterministic": scalars.flag("deterministic", options.deterministic),
-        "token_major": q.token_major(q_spec),
+        "token_major": token_major,
         "tiles": options.tiles,
         "mask_repeats": mask_repeats,
         "bias_repeats": bias_repeats,
     }
 
     unviews: list[Step | None]
+    layouts: list[Layout | None] | None
     if backward:
         finish_dsinks = (lambda x: library.astype(x, gradient_dtype(library, sinks.dtype, wide))) if sinks else None
         unviews = [q.unview(library), k.unview(library), v.unview(library), finish_dbias, finish_dsinks]
+        layouts = None if wants_dbias or sinks else [*(x.layout(dtype, token_major) for x in (q, k, v)), None, None]
     else:
         unviews = [out.unview(library), chain(reshaper(library, rows, out.rows)) if wants_lse else None]
+        layouts = [out.layout(dtype, token_major), (out.rows, wide, False) if wants_lse else None]
 
     def finish(results: Results, given: Sequence[Any], canonical: Any) -> Results:
         return tuple([unview(x) if unview else None for x, unview in zip(results, unviews, strict=True)])
@@ -106,8 +109,8 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
         lse = library.full(rows, 0 if sinks else -math.inf, wide)
         return library.full(out.canonical, 0, dtype), lse + canonical.sinks.reshape(q.heads, 1) if sinks else lse
 
-    empty = 0 in rows or k.tokens == 0 or 0 in lead
-    return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, without_keys if empty else None)
+    trivial = without_keys if 0 in rows or k.tokens == 0 or 0 in lead else None
+    return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, trivial, layouts=layouts)
 
 
 def _dsinks_without_keys(library: Library, canonical: AttentionOperands, rows: Shape, wide: str) -> Any:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..arrays import Library
-from ..dispatch import Step
+from ..dispatch import Layout, Step
 from ..problems import Shape, Spec
 from .operands import chain, reshaper
 
@@ -59,6 +59,10 @@ class Heads(NamedTuple):
         if self.form != "bhtd":
             return self.form != "td"
         return spec.strides is not None and min(self.heads, self.tokens) > 1 and 0 < spec.strides[-3] < spec.strides[-2]
+
+    def layout(self, dtype: str, token_major: bool) -> Layout:
+        """Of a new array in the caller's form. In the other forms a token's heads lie together by themselves."""
+        return self.shape, dtype, token_major and self.form == "bhtd"
 
     def view(self, library: Library, stacked: Shape = ()) -> Step | None:
         """To the canonical form. `stacked` are further axes in front, which stay."""

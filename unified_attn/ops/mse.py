@@ -39,16 +39,18 @@ def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> 
 
     reduced = reduction != "none" and not backward
     unview = chain(None if reduced else reshaper(library, flat, pred.shape))
+    result_dtype = accumulator(dtype) if reduced else pred.dtype if backward else dtype
 
     def trivial(_: Any) -> Results:
         if reduced:
-            return (library.full((), math.nan if reduction == "mean" else 0, accumulator(dtype)),)
-        return (library.full(flat, 0, pred.dtype if backward else dtype),)
+            return (library.full((), math.nan if reduction == "mean" else 0, result_dtype),)
+        return (library.full(flat, 0, result_dtype),)
 
     return operands.form(
         lambda specs: MseProblem(specs, backward, dtype, reduction),
         lambda results, given, canonical: (unview(results[0]),),
         trivial if flat == (0,) else None,
+        layouts=[(() if reduced else pred.shape, result_dtype, False)],
     )
 
 

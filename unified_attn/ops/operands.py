@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import NUMPY, Library, library_of
-from ..dispatch import Form, Results, Step
+from ..dispatch import Form, Layout, Results, Step
 from ..dtypes import FLOATS, is_integer, numpy_dtype
 from ..problems import Problem, Shape, Spec
 
@@ -28,8 +28,9 @@ class Operands:
         finish: Callable[[Results, Sequence[Any], Any], Results],
         trivial: Callable[[Any], Results] | None = None,
         check: Callable[[Sequence[Any]], None] | None = None,
+        layouts: Sequence[Layout | None] | None = None,
     ) -> Form:
-        form = Form(type(self.given), tuple(self._steps), problem, finish, trivial, check)
+        form = Form(type(self.given), tuple(self._steps), problem, finish, trivial, check, layouts)
         self.given = None  # steps may refer to this object, and a cached plan must keep no array alive
         return form
 

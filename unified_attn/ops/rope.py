@@ -78,12 +78,13 @@ def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> 
     view = x.view(library)
     operands.then("x", view)
     finish, check = destination(operands, spec, view, x.unview(library))
-    unchanged = 0 in x.canonical or rotary_dim == 0
+    unchanged, token_major = 0 in x.canonical or rotary_dim == 0, x.token_major(spec)
     return operands.form(
-        lambda specs: RopeProblem(specs, backward, spec.dtype, rotary_dim, interleaved, base, x.token_major(spec)),
+        lambda specs: RopeProblem(specs, backward, spec.dtype, rotary_dim, interleaved, base, token_major),
         finish,
         (lambda canonical: (library.stack([canonical.x])[0],)) if unchanged else None,
         check,
+        None if operands.has("out") else [x.layout(spec.dtype, token_major)],
     )
 
 

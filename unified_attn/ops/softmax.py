@@ -40,7 +40,8 @@ def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> 
     operands.then("dy", view if backward else None)
     finish, check = destination(operands, x, view, chain(reshaper(library, canonical, x.shape)))
     trivial = (lambda _: (library.full(canonical, 0, x.dtype),)) if 0 in canonical else None
-    return operands.form(lambda specs: SoftmaxProblem(specs, backward, x.dtype), finish, trivial, check)
+    layouts = None if operands.has("out") else [(x.shape, x.dtype, False)]
+    return operands.form(lambda specs: SoftmaxProblem(specs, backward, x.dtype), finish, trivial, check, layouts)
 
 
 def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:

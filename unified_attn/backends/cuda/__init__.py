@@ -40,7 +40,8 @@ def prepare(problem: Problem, library: Library) -> Launch:
         return launch
 
     launch = gpu.exclusive(build)(problem)
-    return replace(launch, run=gpu.exclusive(launch.run))
+    run, by_address = gpu.exclusive(launch.run), launch.by_address
+    return replace(launch, run=run, by_address=by_address and (lambda given: gpu.exclusive(by_address(given))))
 
 
 def prepare_on(gpu: "Gpu", problem: Problem, library: Library) -> Launch:

@@ -55,11 +55,12 @@ class TensorMap:
 
 
 class Gpu:
-    """One GPU, as the host code of the ops sees it."""
+    """One GPU, as the host code of one plan sees it."""
 
     def __init__(self, index: int, device: Device) -> None:
         self.index = index
         self.device = device
+        self._lock = threading.Lock()
         self._wanted: list[tuple[Module, Callable[[], None]]] = []
 
     def kernel(
@@ -125,7 +126,7 @@ class Gpu:
 
     def exclusive(self, run: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`run` with this GPU current, in one thread at a time: a launch fills in the arguments that its plan owns."""
-        index, context, lock = self.index, _context(self.index), threading.Lock()
+        index, context, lock = self.index, _context(self.index), self._lock
         get_context, set_context = cupy.cuda.driver.ctxGetCurrent, cupy.cuda.driver.ctxSetCurrent
 
         def guarded(operands: Any) -> Any:

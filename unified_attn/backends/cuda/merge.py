@@ -1,14 +1,15 @@
 """`merge_attention` on CUDA (`cuda/merge.cu`)."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ...arrays import Library
 from ...dtypes import accumulator
-from ...problems import MergeOperands, MergeProblem, dense_strides
+from ...problems import MergeProblem, dense_strides
 from ..base import Launch
 from .attention.parts import MergeParams, merge_kernel
 from .packets import packet_width, strides_of
+from .program import Program
 
 if TYPE_CHECKING:
     from .driver import Gpu
@@ -26,15 +27,10 @@ def prepare(problem: MergeProblem, library: Library, gpu: "Gpu") -> Launch:
 
     width = math.gcd(packet_width(specs.outs, specs.dout), dim)
     name = "merge_backward" if problem.backward else "merge_forward"
-    launch = merge_kernel(gpu, name, params, problem.dtype, width)
     shape = specs.outs.shape if problem.backward else specs.outs.shape[1:]
-    allocate, allocate_lse = library.allocator(shape, problem.dtype, token_major), library.allocator(shape[:-1], wide)
-
-    def run(operands: MergeOperands) -> tuple[Any, Any]:
-        results = allocate(), allocate_lse()
-        addresses = (0 if x is None else library.address(x) for x in (*operands, *results))
-        params.outs.data, params.lses, params.dout.data, params.dlse, params.result.data, params.result_lse = addresses
-        launch(library.stream())
-        return results
-
-    return Launch(run, name, wide, by_address=True)
+    program = Program(specs, 2, library, gpu)
+    program.bind(outs=(params.outs, "data"), lses=(params, "lses"), dout=(params.dout, "data"), dlse=(params, "dlse"))
+    program.allocate(0, shape, problem.dtype, (params.result, "data"), token_major)
+    program.allocate(1, shape[:-1], wide, (params, "result_lse"))
+    program.step(merge_kernel(gpu, name, params, problem.dtype, width))
+    return program.finish(name, wide)

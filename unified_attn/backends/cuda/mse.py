@@ -2,15 +2,16 @@
 
 import ctypes
 from ctypes import c_double, c_int32, c_int64, c_uint64
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ...arrays import Library
 from ...dtypes import accumulator, itemsize
 from ...integers import ceil_div
-from ...problems import MseOperands, MseProblem
+from ...problems import MseProblem
 from ..base import Launch
 from .compiler import Module
 from .packets import packet_width, strides_of
+from .program import Program
 
 if TYPE_CHECKING:
     from .driver import Gpu
@@ -67,26 +68,11 @@ def prepare(problem: MseProblem, library: Library, gpu: "Gpu") -> Launch:
     for line, spec in zip((pred, target, dloss), filter(None, specs), strict=False):
         (line.stride,) = strides_of(spec)
     name = "sum_squares" if sums else "elementwise"
-    launch = gpu.kernel(module, name, blocks, _THREADS, (params,))
-    partial = sums and blocks > 1
-    finish = gpu.kernel(module, "sum_partials", 1, _THREADS, (params,), early=True) if partial else None
-    allocate, allocate_partials = (
-        library.allocator(() if sums else (count,), dtype),
-        library.allocator((blocks,), "float64"),
-    )
-    address, stream = library.address, library.stream
-
-    def run(operands: MseOperands) -> tuple[Any]:
-        result = allocate()
-        pred.data, target.data, params.out = address(operands.pred), address(operands.target), address(result)
-        if operands.dloss is not None:
-            dloss.data = address(operands.dloss)
-        if finish:
-            partials = allocate_partials()
-            params.partials = address(partials)
-        launch(stream())
-        if finish:
-            finish(stream())
-        return (result,)
-
-    return Launch(run, f"mse_{name}", wide, 8 * blocks if partial else 0, by_address=True)
+    program = Program(specs, 1, library, gpu)
+    program.bind(pred=(pred, "data"), target=(target, "data"), dloss=(dloss, "data"))
+    program.allocate(0, () if sums else (count,), dtype, (params, "out"))
+    program.step(gpu.kernel(module, name, blocks, _THREADS, (params,)))
+    if sums and blocks > 1:
+        program.scratch((blocks,), "float64", params, "partials")
+        program.step(gpu.kernel(module, "sum_partials", 1, _THREADS, (params,), early=True))
+    return program.finish(f"mse_{name}", wide)

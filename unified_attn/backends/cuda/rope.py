@@ -3,17 +3,18 @@
 import ctypes
 import math
 from ctypes import c_int32, c_int64, c_uint64
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ...angles import turns_of_base
 from ...arrays import Library
 from ...dtypes import accumulator
 from ...integers import ceil_div
-from ...problems import SCALAR, RopeOperands, RopeProblem, Spec, dense_strides
+from ...problems import SCALAR, RopeProblem, Spec, dense_strides
 from ..base import Launch
 from .attention.params import Strided
 from .compiler import Module
 from .packets import packet_width, strides_of
+from .program import Program
 
 if TYPE_CHECKING:
     from .driver import Gpu
@@ -62,37 +63,22 @@ def prepare(problem: RopeProblem, library: Library, gpu: "Gpu") -> Launch:
     params.position_batch_stride = strides_of(specs.positions)[0] if specs.positions else 0
     x, out = params.x, params.out
     x.strides, out.strides = strides_of(specs.x), strides_of(destination)
-    pointers = [(params, name, name) for name in ("freqs", "positions") if getattr(specs, name)]
-    if specs.offset not in (None, SCALAR):
-        pointers.append((params, "offsets", "offset"))
+    program = Program(specs, 1, library, gpu)
+    program.bind(x=(x, "data"), positions=(params, "positions"), freqs=(params, "freqs"))
+    program.bind(offset=(params, "offset" if specs.offset is SCALAR else "offsets"))
+    program.bind(cos=(params.cos, "data"), sin=(params.sin, "data"))
+    program.destination(shape, problem.dtype, (out, "data"), problem.token_major)
     for name in ("cos", "sin") if specs.cos else ():
         first, *rest = strides_of(getattr(specs, name))
         getattr(params, name).strides = (first, 0, *rest)
-        pointers.append((getattr(params, name), "data", name))
 
     starts = [0] if source else list(range(0, turning, base_pairs // chunk_pairs))
-    launches = []
     for start, end in zip(starts, [*starts[1:], chunks], strict=True):
         turns = (c_int64 * (2 * base_pairs))()
         if not source:
             words = turns_of_base(problem.base, problem.rotary_dim)[start * chunk_pairs :][:base_pairs]
             ctypes.memmove(turns, words.tobytes(), words.nbytes)
         blocks = ceil_div(batch * tokens * groups * (end - start), _THREADS)
-        launches.append(
-            gpu.kernel(module, "rope", blocks, _THREADS, (params, (c_int32 * 2)(start, end - start), turns))
-        )
-    allocate = library.allocator(shape, problem.dtype, problem.token_major)
-    address, stream, scalar_offset = library.address, library.stream, specs.offset is SCALAR
-
-    def run(operands: RopeOperands) -> tuple[Any]:
-        result = allocate() if operands.out is None else operands.out
-        x.data, out.data = address(operands.x), address(result)
-        if scalar_offset:
-            params.offset = operands.offset
-        for holder, field, name in pointers:
-            setattr(holder, field, address(getattr(operands, name)))
-        for launch in launches:
-            launch(stream())
-        return (result,)
-
-    return Launch(run, "rope", accumulator(problem.dtype), by_address=specs.out is None)
+        arguments = params, (c_int32 * 2)(start, end - start), turns
+        program.step(gpu.kernel(module, "rope", blocks, _THREADS, arguments))
+    return program.finish("rope", accumulator(problem.dtype))

@@ -2,17 +2,18 @@
 
 import ctypes
 from ctypes import c_int32, c_int64, c_uint32, c_uint64
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...arrays import Library
 from ...dtypes import accumulator, itemsize
 from ...integers import ceil_div, power_of_two_from
-from ...problems import SoftmaxOperands, SoftmaxProblem, Spec, dense_strides
+from ...problems import SoftmaxProblem, Spec, dense_strides
 from ..base import Launch
 from .attention.params import Strided
 from .compiler import Module
 from .device import Device
 from .packets import strides_of
+from .program import Program
 
 if TYPE_CHECKING:
     from .driver import Gpu
@@ -140,22 +141,11 @@ def prepare(problem: SoftmaxProblem, library: Library, gpu: "Gpu") -> Launch:
         steps = [("summarise_pieces", blocks, threads), merging, ("finish_pieces", blocks, threads)]
     else:
         steps = [("softmax_in_clusters" if layout.pieces > 1 else "softmax", blocks, threads)]
-    launches = [gpu.kernel(module, *step, (params,), stash_bytes) for step in steps]
-    allocate, address, stream = library.allocator(specs.x.shape, problem.dtype), library.address, library.stream
-    allocate_summaries = library.allocator((rows, layout.pieces, 2), wide)
-    split = layout.split
-
-    def run(operands: SoftmaxOperands) -> tuple[Any]:
-        result = allocate() if operands.out is None else operands.out
-        x.data, out.data = address(operands.x), address(result)
-        if operands.dy is not None:
-            dy.data = address(operands.dy)
-        if split:
-            summaries = allocate_summaries()
-            params.summaries = address(summaries)
-        for launch in launches:
-            launch(stream())
-        return (result,)
-
-    workspace_bytes = rows * layout.pieces * 2 * itemsize(wide) if split else 0
-    return Launch(run, f"softmax_{layout.name}", wide, workspace_bytes, by_address=specs.out is None)
+    program = Program(specs, 1, library, gpu)
+    program.bind(x=(x, "data"), dy=(dy, "data"))
+    program.destination(specs.x.shape, problem.dtype, (out, "data"))
+    if layout.split:
+        program.scratch((rows, layout.pieces, 2), wide, params, "summaries")
+    for step in steps:
+        program.step(gpu.kernel(module, *step, (params,), stash_bytes))
+    return program.finish(f"softmax_{layout.name}", wide)

@@ -3,11 +3,9 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable
 from ctypes import c_double, c_float, c_int32, c_int64, c_uint32, c_uint64
 from typing import Any
 
-from ....arrays import Library
 from ....problems import SCALAR, AttentionOperands, AttentionProblem, Shape, dense_strides
 
 
@@ -20,6 +18,7 @@ _POINTERS = (
     *("lse", "dlse", "delta", "alibi_slopes", "sinks", "mask_spans"),
     *("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "device_seed"),
 )
+_AS_ARRAYS = {"q_offset": "q_offsets", "seed": "device_seed"}
 _SIZES = ("batch", "heads", "kv_heads", "group", "q_len", "kv_len", "head_dim", "value_dim")
 _INTS = (*_SIZES, "slope_batch_stride", "q_offset", "window_left", "window_right")
 
@@ -104,23 +103,12 @@ def new_params(problem: AttentionProblem) -> Any:
     return params
 
 
-def binder(params: Any, problem: AttentionProblem, library: Library) -> Callable[[AttentionOperands], None]:
-    """Returns what points `params` at the operands of one call."""
-    arrays: list[tuple[int, Any, str]] = []
-    scalars: list[tuple[int, str]] = []
-    for slot, (name, spec) in enumerate(problem.operands._asdict().items()):
-        if spec is SCALAR:
-            scalars.append((slot, name))
-        elif spec and name in _STRIDED:
-            arrays.append((slot, getattr(params, name), "data"))
+def places(params: Any, problem: AttentionProblem) -> dict[str, tuple[Any, str]]:
+    """Where in `params` the address of each operand goes, or its value if it is an int."""
+    found = {}
+    for name, spec in zip(AttentionOperands._fields, problem.operands, strict=True):
+        if spec and name in _STRIDED:
+            found[name] = getattr(params, name), "data"
         elif spec:
-            arrays.append((slot, params, {"q_offset": "q_offsets", "seed": "device_seed"}.get(name, name)))
-    address = library.address
-
-    def bind(operands: AttentionOperands) -> None:
-        for slot, holder, field in arrays:
-            setattr(holder, field, address(operands[slot]))
-        for slot, field in scalars:
-            setattr(params, field, operands[slot])
-
-    return bind
+            found[name] = params, name if spec is SCALAR else _AS_ARRAYS.get(name, name)
+    return found

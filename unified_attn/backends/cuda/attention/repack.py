@@ -86,4 +86,4 @@ def prepare_in_vectors(
         return tuple(copy_out[slot](x) if slot in copy_out else x for slot, x in enumerate(results))
 
     copied_bytes = sum(map(math.prod, shapes)) * itemsize(dtype)
-    return replace(launch, run=run, workspace_bytes=launch.workspace_bytes + copied_bytes)
+    return replace(launch, run=run, workspace_bytes=launch.workspace_bytes + copied_bytes, by_address=None)
