@@ -9,12 +9,13 @@
 // gradient are stored; and, with one stage, that q and dout are free, so that the next ones can arrive during the
 // product for dq.
 #pragma once
-#include "attention/mma_dq.cuh"
 #include "attention/mma_gradients.cuh"
+#include "attention/mma_walk.cuh"
 #include "attention/results.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
+static_assert(DQ_COLUMNS == HEAD_COLUMNS);
 constexpr float WEIGHT_UNIT = 0x1p-14f;  // no weight is much above 1
 
 struct Shared {
@@ -58,27 +59,6 @@ template <int ROWS, int COLUMNS> struct Share {
 };
 using Scores = Share<BLOCK_Q, BLOCK_KV>;
 
-// A block's walk: through the tiles of queries, and at each through the heads of the group.
-struct Step {
-  int i, member;
-  bool solid, follows;  // all its queries see all of the block's keys; an earlier block has a share in their dq
-
-  INLINE int head(const Params& p, const Block& block) const { return block.head * p.group + member; }
-  INLINE int mark(const Params& p) const { return u32(i) / BLOCK_Q * p.group + member + 1; }
-
-  // On to the next step that has a key to see, if there is one.
-  INLINE bool advance(const Params& p, const Block& block, int end) {
-    while (true) {
-      if (++member == p.group) member = 0, i += BLOCK_Q;
-      if (i >= end) return false;
-      const KeySpan span = Head::of(p, block.sequence, head(p, block)).keys_for(i, BLOCK_Q);
-      solid = span.is_solid(block.first, BLOCK_KV);
-      follows = ORDERED && span.end > block.first + BLOCK_KV && block.earlier >= 0;
-      if (!MASK || overlaps(span, block.first, BLOCK_KV)) return true;
-    }
-  }
-};
-
 // The unit for a whole tile. All threads call it together, and it is a barrier.
 INLINE float unit_of(const Scores& x, Shared& shared) {
   float largest = 0;
@@ -94,7 +74,7 @@ INLINE float unit_of(const Scores& x, Shared& shared) {
 
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
 mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_constant__ Inputs split_inputs,
-             DqSums<HEAD_COLUMNS> dq_sums, DqTurns turns) {
+             DqSums dq_sums, DqTurns turns) {
   const bool publishes = threadIdx.x == THREADS - 1;
   Shared& shared = *shared_memory;
   const Inputs in = split_inputs.or_own(p);
@@ -109,7 +89,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
 
   Share<BLOCK_KV, HEAD_COLUMNS> dk{};
   Share<BLOCK_KV, VALUE_COLUMNS> dv{};
-  Step step{queries.begin / BLOCK_Q * BLOCK_Q, -1};
+  Step step = Step::before(queries);
   auto fetch_queries = [&](int stage) {
     shared.q[stage].fetch<THREADS>(query_rows(sequence, in.q.parts, step.head(p, block), step.i), HEAD_DIM);
     shared.dout[stage].fetch<THREADS>(query_rows(sequence, in.dout.parts, step.head(p, block), step.i), VALUE_DIM);
@@ -182,27 +162,4 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
   if (publishes) turns.publish(shared.number, DqTurns::FINISHED);
   dk.write(key_results(sequence, p.dk, block.head, block.first), HEAD_DIM, p.scale);
   dv.write(key_results(sequence, p.dv, block.head, block.first), VALUE_DIM, p.keep_scale);
-}
-
-// dq from its sums, or zeros where no block has been. A block takes the queries of one step, and a quad one of them.
-KERNEL __launch_bounds__(4 * BLOCK_Q)
-    finish_dq(const __grid_constant__ Params p, BlockOrder order, DqSums<HEAD_COLUMNS> dq_sums) {
-  const Block block = query_block<BLOCK_Q>(p, order, blockIdx.x);
-  const int i = block.first + threadIdx.x / 4;
-  if (i >= block.sequence.q_rows) return;
-  const KeySpan span = Head{p, block.sequence, block.head}.keys_for(block.first, BLOCK_Q);
-  const bool summed = span.begin < span.end && i < block.sequence.q_len;
-  const i64 row = block.sequence.row_index(p, block.head, i);
-  Element* dq = block.sequence.query_row(p.dq, block.head, i);
-  constexpr int WIDTH = Vector<Element>::SIZE, TURNS = ceil_div(HEAD_DIM, 32);
-  float sums[TURNS][8] = {};
-  auto column = [](int turn) { return 32 * turn + threadIdx.x % 4 * 8; };
-  UNROLL for (int turn = 0; turn < TURNS; ++turn)
-    if (summed && column(turn) < HEAD_DIM) dq_sums.read(row, column(turn), sums[turn]);
-  UNROLL for (int turn = 0; turn < TURNS; ++turn)
-    UNROLL for (int first = 0; first < 8; first += WIDTH) {
-      Vector<Element> vector;
-      UNROLL for (int e = 0; e < WIDTH; ++e) vector.at[e] = narrow<Element>(sums[turn][first + e] * p.scale);
-      if (column(turn) + first < HEAD_DIM) vector.store(dq + column(turn) + first);
-    }
 }

@@ -1,13 +1,13 @@
 // How the blocks of the mma.sync backward pass, which own keys, add up dq between them.
 #pragma once
-#include "core/slab.cuh"
+#include "attention/blocks.cuh"
 
 // float32 sums for all rows of dq, in the order of `row_index`. Each 8 rows lie together, as lines of
 // 8 x 4 that hold what the lanes of a warp have in one register of a slab.
-template <int COLUMNS> struct DqSums {
+struct DqSums {
   float* data;
 
-  INLINE float* row(i64 index) const { return data + index / 8 * (8 * COLUMNS) + index % 8 * 4; }
+  INLINE float* row(i64 index) const { return data + index / 8 * (8 * DQ_COLUMNS) + index % 8 * 4; }
 
   // Adds the first `rows` rows of slabs that lie one below the other; or stores them, if they BEGIN their sums.
   template <bool BEGIN, int SLABS, int N>
@@ -17,7 +17,7 @@ template <int COLUMNS> struct DqSums {
     UNROLL for (int half = 0; half < 2 * SLABS; ++half) {
       if (slab_first_row() + 8 * half >= rows) break;
       UNROLL for (int line = 0; line < N / 4; ++line) {
-        float* sum = own + half * 8 * COLUMNS + 32 * line;
+        float* sum = own + half * 8 * DQ_COLUMNS + 32 * line;
         const float x = slabs[half / 2].at[line / 2 * 4 + half % 2 * 2 + line % 2];
         if constexpr (BEGIN) asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
         else asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(x) : "memory");
@@ -67,3 +67,25 @@ struct DqTurns {
     while (peeked < mark) peeked = peek(block);
   }
 };
+
+// dq from its sums, or zeros where no block has been. A block takes the queries of one step, and a quad one of them.
+KERNEL __launch_bounds__(4 * BLOCK_Q) finish_dq(const __grid_constant__ Params p, BlockOrder order, DqSums dq_sums) {
+  const Block block = query_block<BLOCK_Q>(p, order, blockIdx.x);
+  const int i = block.first + threadIdx.x / 4;
+  if (i >= block.sequence.q_rows) return;
+  const KeySpan span = Head{p, block.sequence, block.head}.keys_for(block.first, BLOCK_Q);
+  const bool summed = span.begin < span.end && i < block.sequence.q_len;
+  const i64 row = block.sequence.row_index(p, block.head, i);
+  Element* dq = block.sequence.query_row(p.dq, block.head, i);
+  constexpr int WIDTH = Vector<Element>::SIZE, TURNS = ceil_div(HEAD_DIM, 32);
+  float sums[TURNS][8] = {};
+  auto column = [](int turn) { return 32 * turn + threadIdx.x % 4 * 8; };
+  UNROLL for (int turn = 0; turn < TURNS; ++turn)
+    if (summed && column(turn) < HEAD_DIM) dq_sums.read(row, column(turn), sums[turn]);
+  UNROLL for (int turn = 0; turn < TURNS; ++turn)
+    UNROLL for (int first = 0; first < 8; first += WIDTH) {
+      Vector<Element> vector;
+      UNROLL for (int e = 0; e < WIDTH; ++e) vector.at[e] = narrow<Element>(sums[turn][first + e] * p.scale);
+      if (column(turn) + first < HEAD_DIM) vector.store(dq + column(turn) + first);
+    }
+}

@@ -8,9 +8,8 @@ constexpr int tile_columns(int dim) { return dim <= 16 ? 16 : ceil_div(dim, 32) 
 template <int ROWS, int COLUMNS> struct OperandTile {
   SharedTile<ROWS, COLUMNS> part[PARTS];
 
-  // Starts the copy of rows that have `dim` columns.
-  template <int THREADS> INLINE void fetch(Rows<Half> from, int dim) {
-    int thread = threadIdx.x;
+  // Starts the copy of rows that have `dim` columns, as one of THREADS threads.
+  template <int THREADS> INLINE void fetch(Rows<Half> from, int dim, int thread = threadIdx.x) {
     asm volatile("" : "+r"(thread));  // or the addresses are computed once, and take registers throughout the main loop
     UNROLL for (int n = 0; n < PARTS; ++n)
       part[n].template fetch<THREADS>(from.first + n * part_columns(dim), from.stride, from.count, dim, thread);

@@ -38,6 +38,14 @@ def test_tuned_kernels_do_not_spill(arch, dtype, head_dim, backward):
     assert spilled_bytes(build(arch, main_kernel(kernels).module).log) == 0
 
 
+@pytest.mark.parametrize(("arch", "head_dim", "value_dim"), [(86, 256, 256), (89, 192, 128), (120, 16, 256)])
+def test_wide_heads_keep_64_keys_to_a_block_with_every_option(arch, head_dim, value_dim):
+    launch, kernels = attention_call(arch, True, "bfloat16", head_dim, value_dim, every_option=True)
+    (kernel,) = (kernel for kernel in kernels if kernel.name == "mma_backward")
+    assert launch.kernel == "mma 32x64"
+    assert spilled_bytes(build(arch, kernel.module).log) == 0  # and the kernel asserts the size of its shared memory
+
+
 @both_passes
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_float32_on_hopper_keeps_its_products_asynchronous(head_dim, backward):

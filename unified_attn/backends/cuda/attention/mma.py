@@ -21,8 +21,11 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
 
 
 def build(pipeline: Pipeline) -> Launch:
-    problem = pipeline.problem
-    tiles, is_split = mma_tiles.choose(problem, pipeline.gpu.device), problem.dtype == "float32"
+    problem, is_split = pipeline.problem, pipeline.problem.dtype == "float32"
+    if problem.backward and not is_split and max(problem.head_dim, problem.value_dim) > 128:
+        return _build_wide_backward(pipeline)
+
+    tiles = mma_tiles.choose(problem, pipeline.gpu.device)
     shared_bytes = mma_tiles.shared_bytes(problem, tiles)
     name = f"{'mma-split' if is_split else 'mma'} {tiles.block_q}x{tiles.block_kv}"
     if problem.backward:
@@ -36,6 +39,16 @@ def build(pipeline: Pipeline) -> Launch:
     return pipeline.launch(name)
 
 
+def _build_wide_backward(pipeline: Pipeline) -> Launch:
+    """The sizes mirror mma_wide_backward.cu. Each panel of a head has a warp, and four more find the scores."""
+    problem, block_q, block_kv, panel = pipeline.problem, 32, 64, 64
+    head, value = (ceil_div(dim, panel) * panel for dim in (problem.head_dim, problem.value_dim))
+    tiles = mma_tiles.Tiles(block_q, block_kv, 4 + (head + value) // panel)
+    overlaid = max(block_kv * value, block_q * (head + value))
+    shared_bytes = 2 * ((block_kv + block_q) * head + overlaid + 2 * block_q * block_kv) + 128
+    return build_backward(pipeline, f"mma {block_q}x{block_kv}", "mma_wide_backward.cu", tiles, 2, head, shared_bytes)
+
+
 def _constants(problem: AttentionProblem, tiles: mma_tiles.Tiles, shared_bytes: int) -> dict[str, int]:
     sizes = {"HEAD_DIM": problem.head_dim, "VALUE_DIM": problem.value_dim, "SHARED_BYTES": shared_bytes}
     return sizes | {name.upper(): value for name, value in tiles._asdict().items()}
@@ -44,7 +57,7 @@ def _constants(problem: AttentionProblem, tiles: mma_tiles.Tiles, shared_bytes: 
 def build_backward(
     pipeline: Pipeline, name: str, source: str, tiles: mma_tiles.Tiles, stages: int, columns: int, shared_bytes: int
 ) -> Launch:
-    """For a `source` that includes mma_backward.cuh, and whose tile of q has so many `columns`."""
+    """For a `source` that includes mma_dq.cuh, and whose tiles of q have so many `stages` and `columns`."""
     problem = pipeline.problem
     add_mask_spans(pipeline)
     inputs = add_split(pipeline, "dout") if problem.dtype == "float32" else Inputs()
@@ -57,7 +70,8 @@ def build_backward(
     pipeline.scratch((ceil_div(rows, 8), 8, columns), "float32", dq_sums, "value", cleared=not ordered)
     if ordered:
         pipeline.scratch((1 + by_key.blocks,), "int32", turns, "value", cleared=True)
-    module = pipeline.module(source, **_constants(problem, tiles, shared_bytes), STAGES=stages, ORDERED=ordered)
+    constants = _constants(problem, tiles, shared_bytes)
+    module = pipeline.module(source, **constants, STAGES=stages, DQ_COLUMNS=columns, ORDERED=ordered)
     arguments = [by_key, inputs, dq_sums, turns]
     pipeline.kernel(module, "mma_backward", by_key.blocks, 32 * tiles.warps, arguments, shared_bytes)
     pipeline.kernel(module, "finish_dq", by_query.blocks, 4 * tiles.block_q, [by_query, dq_sums])

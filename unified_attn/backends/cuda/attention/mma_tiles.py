@@ -38,8 +38,7 @@ _FORWARD = {
 _BACKWARD = {
     2: {
         64: [Tiles(64, 64, 4, 3)],
-        128: [Tiles(64, 64, 4)],
-        256: [Tiles(64, 64, 8), Tiles(32, 32, 4)],
+        128: [Tiles(64, 64, 4)],  # wider heads have a kernel of their own
     },
     4: {
         64: [Tiles(32, 64, 4)],
