@@ -109,10 +109,16 @@ class TorchTensors(StridedLibrary):
         torch.autograd.graph.increment_version(out)
 
     def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
-        strides = dense_strides(shape, token_major)
-        return functools.partial(
-            torch.empty_strided, shape, strides, dtype=getattr(torch, dtype), device=self.torch_device
-        )
+        strides, kind, device = dense_strides(shape, token_major), getattr(torch, dtype), self.torch_device
+        # Compiled graphs allocate with this, at a third of the cost. It knows no GPU but the current one.
+        on_current, current, index = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice, self.index
+
+        def allocate() -> Any:
+            if current() == index:
+                return on_current(shape, strides, kind)
+            return torch.empty_strided(shape, strides, dtype=kind, device=device)
+
+        return allocate
 
 
 def _address_on_mps(x: Any) -> int:
