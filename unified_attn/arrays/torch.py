@@ -110,7 +110,7 @@ class TorchTensors(StridedLibrary):
 
     def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
         strides, kind, device = dense_strides(shape, token_major), getattr(torch, dtype), self.torch_device
-        # Compiled graphs allocate with this, at a third of the cost. It knows no GPU but the current one.
+        # Compiled graphs allocate with this, in half the time. It knows no GPU but the current one.
         on_current, current, index = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice, self.index
 
         def allocate() -> Any:
