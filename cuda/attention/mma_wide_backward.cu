@@ -131,7 +131,11 @@ INLINE void sum_panel(const Params& p, Shared& shared, Step step, bool more, DqT
     added = mark;
     wait_for_copies();
     meet();
-    multiply_add<BLOCK_Q>(sums, (for_dk ? shared.dscores : shared.weights).columns(), panel(stage).columns());
+    const auto left = (for_dk ? shared.dscores : shared.weights).columns();
+    const auto right = panel(stage).columns();
+    _Pragma("unroll 1") for (int i = 0; i < BLOCK_Q; i += 16)  // unrolled, it spills on sm_120
+      multiply_add<16>(sums, [&](auto side, int key, int) { return left(side, key, i); },
+                       [&](auto side, int column, int) { return right(side, column, i); });
     __syncwarp();
   }
   meet();  // all additions to dq have been made
