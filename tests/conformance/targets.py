@@ -158,6 +158,9 @@ def opened(name):
         if reason := backend_named(spec.backend).absence():
             pytest.skip(reason)
         pytest.importorskip(spec.library, reason=f"{spec.library} is not installed")
+        if name == "cpu-mlx":  # on a Mac MLX's default device is the GPU, which makes no views of float64
+            mx = importlib.import_module("mlx.core")
+            stack.enter_context(mx.stream(mx.cpu))
         if spec.cuda_path:
             stack.enter_context(forced_cuda_path(spec.cuda_path))
         yield Target(spec.backend, load_library(spec))
