@@ -39,7 +39,7 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "mma.py must mirror Shared");
 extern __shared__ Shared shared_memory[];
 
 // A barrier of the whole block that, unlike `__syncthreads`, warps may reach in different places.
-INLINE void meet() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+INLINE void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // Panels side by side, as a factor for `multiply`.
 INLINE auto rows_of(const Panel* panels) {
@@ -98,10 +98,9 @@ INLINE void find_scores(const Params& p, Shared& shared, Step step, DqSums dq_su
   }
 }
 
-// `more` says whether `step` is one.
-INLINE void sum_panel(const Params& p, Shared& shared, Step step, bool more, DqTurns turns) {
+// `warp` counts the panels of dk and then those of dv. Unless `more`, the block has no step at all.
+INLINE void sum_panel(const Params& p, Shared& shared, int warp, Step step, bool more, DqTurns turns) {
   const Block& block = shared.block;
-  const int warp = warp_index() - SCORE_WARPS;
   const bool for_dk = warp < HEAD_PANELS;
   const int n = for_dk ? warp : warp - HEAD_PANELS, columns = (for_dk ? HEAD_DIM : VALUE_DIM) - n * PANEL;
   auto own_columns = [&](Rows<Element> rows) { return Rows<Element>{rows.first + n * PANEL, rows.stride, rows.count}; };
@@ -131,11 +130,7 @@ INLINE void sum_panel(const Params& p, Shared& shared, Step step, bool more, DqT
     added = mark;
     wait_for_copies();
     meet();
-    const auto left = (for_dk ? shared.dscores : shared.weights).columns();
-    const auto right = panel(stage).columns();
-    _Pragma("unroll 1") for (int i = 0; i < BLOCK_Q; i += 16)  // unrolled, it spills on sm_120
-      multiply_add<16>(sums, [&](auto side, int key, int) { return left(side, key, i); },
-                       [&](auto side, int column, int) { return right(side, column, i); });
+    multiply_add<BLOCK_Q>(sums, (for_dk ? shared.dscores : shared.weights).columns(), panel(stage).columns());
     __syncwarp();
   }
   meet();  // all additions to dq have been made
@@ -152,6 +147,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
 mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_constant__ Inputs, DqSums dq_sums,
              DqTurns turns) {
   Shared& shared = *shared_memory;
+  const int warp = warp_index();
   if (threadIdx.x == 0) {
     shared.number = turns.number_block();
     shared.block = key_block<BLOCK_KV, ORDERED>(p, order, shared.number);
@@ -160,7 +156,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
   __syncthreads();
   Step step = Step::before(shared.queries);
   const bool walks = shared.queries.begin < shared.queries.end && step.advance(p, shared.block, shared.queries.end);
-  if (warp_index() >= SCORE_WARPS) return sum_panel(p, shared, step, walks, turns);
+  if (warp >= SCORE_WARPS) return sum_panel(p, shared, warp - SCORE_WARPS, step, walks, turns);
   if (walks) find_scores(p, shared, step, dq_sums, turns);
   meet();
   if (threadIdx.x == 0) turns.publish(shared.number, DqTurns::FINISHED);

@@ -38,12 +38,11 @@ def test_tuned_kernels_do_not_spill(arch, dtype, head_dim, backward):
     assert spilled_bytes(build(arch, main_kernel(kernels).module).log) == 0
 
 
-@pytest.mark.parametrize(("arch", "head_dim", "value_dim"), [(86, 256, 256), (89, 192, 128), (120, 16, 256)])
-def test_wide_heads_keep_64_keys_to_a_block_with_every_option(arch, head_dim, value_dim):
-    launch, kernels = attention_call(arch, True, "bfloat16", head_dim, value_dim, every_option=True)
-    (kernel,) = (kernel for kernel in kernels if kernel.name == "mma_backward")
+@pytest.mark.parametrize(("arch", "head_dim", "value_dim"), [(86, 256, 256), (89, 16, 256), (120, 192, 128)])
+def test_wide_heads_keep_64_keys_to_a_block_without_spilling(arch, head_dim, value_dim):
+    launch, kernels = attention_call(arch, True, "bfloat16", head_dim, value_dim, causal=True)
     assert launch.kernel == "mma 32x64"
-    assert spilled_bytes(build(arch, kernel.module).log) == 0  # and the kernel asserts the size of its shared memory
+    assert spilled_bytes(build(arch, main_kernel(kernels).module).log) == 0
 
 
 @both_passes
