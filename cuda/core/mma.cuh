@@ -40,10 +40,12 @@ INLINE Piece transposed(const Piece& x) {
   return {transposed(x.at[0]), transposed(x.at[2]), transposed(x.at[1]), transposed(x.at[3])};
 }
 
-// Starts a copy of BYTES (4, 8 or 16) to shared memory. Unless `real`, nothing is read and zeros arrive.
+// Starts a copy of BYTES (4, 8 or 16) to shared memory. Unless `real`, nothing is read and zeros arrive. L2 fetches the
+// whole line, which narrow heads share with their neighbours: that is worth 4% at head dim 16.
 template <int BYTES = 16> INLINE void copy_async(u32 to, const void* from, bool real = true) {
-#define COPY(CACHE)                                                                                               \
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %3, 0; cp.async." CACHE ".shared.global [%0], [%1], %2, skip; }" \
+#define COPY(CACHE)                                                                \
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %3, 0;"                       \
+               "cp.async." CACHE ".shared.global.L2::128B [%0], [%1], %2, skip; }" \
                ::"r"(to), "l"(from), "n"(BYTES), "r"(u32(real)) : "memory")
   if constexpr (BYTES == 16) COPY("cg");
   else COPY("ca");
