@@ -5,14 +5,15 @@
 // a split the warps trade, so that each has a share of the columns, summed over all keys.
 //
 // The keys that the rows see are cut into splits by their own number alone, and sums are always added in one order:
-// warps into splits, RUN splits into a run, runs into the result. A team takes one split, or in a large batch a whole
-// run; what several teams have summed, `combine` adds up. So a sequence's batch and its arrays' capacity decide
-// where an addition takes place, and never a bit of the result.
+// warps into splits, RUN splits into a run, runs into the result. A team takes one split, or in a large batch a run or
+// the WHOLE sequence; what several teams have summed, `combine` adds up. So a sequence's batch and its arrays' capacity
+// decide where an addition takes place, and never a bit of the result.
 //
 // Shared memory holds the queries and a ring of STAGES tiles of keys and values. One barrier says that a tile has
 // landed, a second that its stage may be filled again. A trade goes through that stage, between two more barriers.
 #include "attention/softmax.cuh"
 #include "attention/team.cuh"
+#include "core/divisor.cuh"
 #include "core/matrix.cuh"
 
 constexpr bool SPLIT = SPLIT_KEYS > 0;  // another split is begun for every so many keys, up to `Splits::most`
@@ -61,17 +62,8 @@ struct Splits {
   float* outs;     // [B, H, Tq, teams, Dv]
   Total* totals;   // [B, H, Tq, teams]
   int most;        // splits of a sequence
-  int per_team;    // 1 or RUN
+  int per_team;    // 1, RUN or `most`
   int teams;       // for `most` splits
-};
-
-// Division of numbers below 2^31 by one that the host knows. For a short head two plain divisions would be a tenth of
-// all instructions, and would hold up its loads.
-struct Divisor {
-  u32 value, multiplier, shift;
-
-  INLINE u32 quotient(u32 n) const { return (__umulhi(n, multiplier) + n) >> shift; }
-  INLINE u32 remainder(u32 n) const { return n - quotient(n) * value; }
 };
 
 // ROWS rows of one KV head.
@@ -216,7 +208,7 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
     auto total = [&](int half) { return Total{softmax.top[half], reduce_lanes<4>(softmax.sum[half], Sum())}; };
     return Sums<VALUE_DIM>{{total(0), total(1)}, out};
   };
-  Sums<SHARE> sums;
+  Sums<SHARE> run, sums;
   int split = first_split, split_end = rows.split_begin(split + 1, split_count);
   for (int j = keys.begin, n = 0; j < keys.end; j += KEYS, n = n == STAGES - 1 ? 0 : n + 1) {
     Stage& stage = shared.stages[n];
@@ -224,9 +216,10 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
     Warps::barrier();
     if (j + key_warp * WARP_KEYS < warp_end) attend(stage, j + key_warp * WARP_KEYS, softmax, out);
     if (SPLIT && j + KEYS >= split_end) {
-      sums.add(p, trade(p, own_sums(), shared, stage));
+      run.add(p, trade(p, own_sums(), shared, stage));
       softmax = {}, out = {};
       split_end = rows.split_begin(++split + 1, split_count);
+      if (WHOLE && split % RUN == 0) sums.add(p, run), run = {};
     }
     if constexpr (STAGES == 1) break;  // the host knows that there is one tile
     if (j + STAGES * KEYS < keys.end) {
@@ -236,7 +229,9 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
     commit_copies();
   }
   wait_for_copies();  // the queries, if there were no keys
-  if (!SPLIT) sums = trade(p, own_sums(), shared, shared.stages[0]);
+  if constexpr (!SPLIT) sums = trade(p, own_sums(), shared, shared.stages[0]);
+  else if constexpr (WHOLE) sums.add(p, run);
+  else sums = run;
   if (key_warp >= SHARES) return;
 
   UNROLL for (int half = 0; half < 2; ++half) {

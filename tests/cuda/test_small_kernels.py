@@ -25,16 +25,22 @@ def kernel_for(gpu, *arrays, **options):
     "names", [["causal"], ["causal", "softcap", "alibi_slopes", "sinks"]], ids=["plain", "options"]
 )
 @pytest.mark.parametrize(("dtype", "queries"), [(BFLOAT16, 1), (FLOAT16, 8), (FLOAT32, 3)], ids=str)
-def test_a_sequence_has_the_same_bits_in_runs_in_single_splits_and_in_a_tiny_cache(gpu, dtype, queries, names):
-    lengths = int32([9000, 2049, 2048, 513, 512, 17, 8, 1, 0] + [3] * 120)
+def test_a_sequence_has_the_same_bits_in_any_batch_and_in_a_tiny_cache(gpu, dtype, queries, names):
+    from unified_attn.backends.cuda import driver
+
+    sms = driver.describe(0).sms
+    lengths = int32([9000, 2049, 2048, 513, 512, 17, 8, 1, 0] + [3] * 2 * sms)
     shape = Shape(1, 4, 1, queries, 9000, 32)
     (q, k, v, _), options = shape.arrays(dtype), option_values(names, shape, dtype)
-    batch = [np.broadcast_to(x, (len(lengths), *x.shape[1:])) for x in (q, k, v)]
-    assert (kernel_for(gpu, *batch), kernel_for(gpu, q, k, v)) == ("decode in runs", "decode")
-    together = run_attention(gpu, *batch, kv_lengths=lengths, **options)
+    results = {}
+    for size in (9, sms, 2 * sms):
+        batch = [np.broadcast_to(x, (size, *x.shape[1:])) for x in (q, k, v)]
+        results[kernel_for(gpu, *batch)] = run_attention(gpu, *batch, kv_lengths=lengths[:size], **options)
+    assert list(results) == ["decode", "decode in runs", "decode whole"]
     for n, length in enumerate(lengths[:8]):
         alone = check_attention(gpu, q, k[:, :, :length], v[:, :, :length], **options)
-        assert_same_bits(alone[:2], (together.out[n : n + 1], together.lse[n : n + 1]))
+        for together in results.values():
+            assert_same_bits(alone[:2], (together.out[n : n + 1], together.lse[n : n + 1]))
 
 
 def test_a_cache_padded_by_a_mask_on_either_side_gives_the_bits_of_the_bare_cache(gpu):

@@ -17,6 +17,8 @@ _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
 _BLOCKS_PER_SM = 2  # one loads while the other computes
 _BLOCK_BYTES = 113 * 1024  # two such fit in Hopper's shared memory
+_SATURATING_BYTES = 96 * 1024  # with so much under way, one block on each SM takes all that memory delivers
+_FULL = 0.9  # of the room for blocks
 _DECODED_SPLIT_KEYS = 512  # with 256, 8192 keys take 7% longer: twice the sums to write and add up
 _FEW_SPLIT_KEYS = 128  # 1500 keys of 8 heads then make a block for most SMs
 _MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
@@ -38,14 +40,20 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
         if tiling.shared_bytes(problem) <= min(device.shared_bytes, _BLOCK_BYTES)
     )
 
-    room, row_tiles = _BLOCKS_PER_SM * device.sms, tiling.row_tiles(problem)
+    row_tiles = tiling.row_tiles(problem)
+    teams, room = problem.batch * row_tiles, _BLOCKS_PER_SM * device.sms
     if problem.q_len <= _DECODED_QUERIES:
+        if tiling.shared_bytes(problem) >= _SATURATING_BYTES:
+            room = device.sms
         split_keys, most_splits = _DECODED_SPLIT_KEYS, RUN * max(room // (row_tiles * RUN), 1)
     else:
-        split_keys, most_splits = _FEW_SPLIT_KEYS, max(room // (row_tiles * problem.batch), 1)
+        split_keys, most_splits = _FEW_SPLIT_KEYS, max(room // teams, 1)
     splits = min(most_splits, ceil_div(problem.reach, split_keys))
-    in_runs = splits > 1 and problem.batch * row_tiles * ceil_div(splits, RUN) >= 0.9 * room
-    return tiling._replace(split_keys=split_keys, most_splits=most_splits, in_runs=in_runs)
+    if splits > RUN and teams >= _FULL * room * ceil_div(teams, room):
+        per_team = most_splits
+    else:
+        per_team = RUN if splits > 1 and teams * ceil_div(splits, RUN) >= _FULL * room else 1
+    return tiling._replace(split_keys=split_keys, most_splits=most_splits, per_team=per_team)
 
 
 def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
@@ -79,4 +87,4 @@ def build(pipeline: Pipeline) -> Launch:
         return pipeline.launch("decode")
     tiling = forward_tiling(problem, pipeline.gpu.device)
     small.add_forward(pipeline, tiling)
-    return pipeline.launch("decode in runs" if tiling.in_runs else "decode")
+    return pipeline.launch({1: "decode", RUN: "decode in runs"}.get(tiling.per_team, "decode whole"))

@@ -9,6 +9,7 @@ from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ..compiler import Module
 from ..device import Device
+from ..divisor import Divisor
 from .bias_gradient import add_bias_gradient
 from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
@@ -73,7 +74,7 @@ class ForwardTiling(NamedTuple):
     registers: int | None = None
     split_keys: int = 0  # a split is begun for every so many keys; 0 if the kernel never splits
     most_splits: int = 1
-    in_runs: bool = False  # a team takes a whole run of splits, not one
+    per_team: int = 1  # splits that a team takes: one, a run or all
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         (head_dim, value_dim), rows = _dims(problem), 16 * self.row_warps
@@ -94,11 +95,6 @@ class _ForwardSplits(ctypes.Structure):
     )
 
 
-def _divisor(value: int) -> ctypes.Array[ctypes.c_uint32]:
-    shift = (value - 1).bit_length()
-    return (ctypes.c_uint32 * 3)(value, 2**32 * (2**shift - value) // value + 1, shift)
-
-
 def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
     problem, warps = pipeline.problem, tiling.row_warps * tiling.key_warps
     team_bytes = tiling.shared_bytes(problem)
@@ -116,20 +112,21 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
         STAGES=tiling.stages,
         SPLIT_KEYS=tiling.split_keys,
         RUN=RUN,
+        WHOLE=tiling.per_team > RUN,
     )
-    splits = _ForwardSplits(most=1, per_team=RUN if tiling.in_runs else 1)
+    splits = _ForwardSplits(most=1, per_team=tiling.per_team)
     if tiling.split_keys:
         splits.most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys))
     splits.teams = ceil_div(splits.most, splits.per_team)
     add_mask_spans(pipeline)
     grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.teams
-    divisors = map(_divisor, (tiling.row_tiles(problem) // problem.kv_heads, problem.kv_heads))
+    divisors = map(Divisor.of, (tiling.row_tiles(problem) // problem.kv_heads, problem.kv_heads))
     pipeline.kernel(module, "small_forward", grid, 32 * warps * teams, [splits, *divisors], teams * team_bytes)
     if splits.teams > 1:
         rows = problem.batch * problem.heads * problem.q_len
         pipeline.scratch((rows, splits.teams, problem.value_dim), "float32", splits, "outs")
         pipeline.scratch((rows, splits.teams, 2), "float32", splits, "totals")
-        name, warp_columns = ("combine_runs", 128) if tiling.in_runs else ("combine_splits", 32)
+        name, warp_columns = ("combine_runs", 128) if tiling.per_team > 1 else ("combine_splits", 32)
         blocks = ceil_div(rows * ceil_div(_dims(problem)[1], warp_columns), _COMBINE_THREADS // 32)
         pipeline.kernel(module, name, blocks, _COMBINE_THREADS, [splits], early=True)
 
