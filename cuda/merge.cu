@@ -28,6 +28,10 @@ class Row {
     index = min(own, params.rows - 1);
     writes = own == index;
     lane = threadIdx.x % LANES;
+    token = index % params.tokens, head = index / params.tokens % params.heads;
+    batch = index / params.tokens / params.heads;
+    asm volatile("" : "+l"(token), "+l"(head), "+l"(batch));  // the divisions outlast the rest, and need not wait
+    wait_for_earlier_grid();
     for (int part = 0; part < params.parts; ++part) peak = max(peak, lse_of(part));
     if (peak == -INF) peak = 0;
     for (int part = 0; part < params.parts; ++part) total += exp(lse_of(part) - peak);
@@ -38,8 +42,7 @@ class Row {
   INLINE Wide share(int part) const { return saw_keys(part) ? exp(lse_of(part) - peak) / total : 0; }
 
   INLINE Element* at(const Strided<Element>& array, int column) const {
-    const i64 head = index / params.tokens;
-    return array.row(head / params.heads, head % params.heads, index % params.tokens) + column * array.strides[3];
+    return array.row(batch, head, token) + column * array.strides[3];
   }
 
   INLINE Item load_part(int part, int column) const {
@@ -48,13 +51,13 @@ class Row {
 
  private:
   const Params& params;
+  i64 batch, head, token;
   Wide peak = -INF, total = 0;
 
   INLINE Wide lse_of(int part) const { return params.lses[part * params.rows + index]; }
 };
 
 KERNEL merge_forward(const Params params) {
-  wait_for_earlier_grid();
   const Row row(params);
   if (!row.writes) return;
   if (row.lane == 0 && params.result_lse) params.result_lse[row.index] = row.lse();
@@ -70,7 +73,6 @@ KERNEL merge_forward(const Params params) {
 }
 
 KERNEL merge_backward(const Params params) {
-  wait_for_earlier_grid();
   const Row row(params);
   const bool leads = row.writes && row.lane == 0;
   Wide* dlses = params.result_lse + row.index;
