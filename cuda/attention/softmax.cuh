@@ -28,45 +28,61 @@ struct OnlineSoftmax {
   float top[2] = {-INF, -INF};  // the logit whose weight is 1
   float sum[2] = {0, 0};        // this lane's share; the quad adds up once, at the end
 
-  // Logits become weights. What was accumulated with earlier weights must be multiplied by `shrink`, unless the result
-  // is false: then that is 1 for the whole warp. Weights may reach 2^HEADROOM before the top follows the largest logit,
-  // which with a few bits of headroom is rare after a row's first slab.
-  template <int HEADROOM = 0, int N> INLINE bool update(const Params& p, Slab<N>& scores, float (&shrink)[2]) {
+  // Whether logits can become weights without `follow`, unless they turn out too heavy. For the whole warp.
+  INLINE bool is_steady(const Params& p) const { return __all_sync(ALL_LANES, is_fused(p, 0) & is_fused(p, 1)); }
+
+  // Moves the top to the largest logit, once that would weigh more than 2^HEADROOM, which with a few bits of headroom
+  // is rare after a row's first slab. What was accumulated with earlier weights must be multiplied by `shrink`, unless
+  // the result is false: then that is 1 for the whole warp.
+  template <int HEADROOM, int N> INLINE bool follow(const Params& p, Slab<N>& scores, float (&shrink)[2]) {
     const float unit = logit_unit_log2(p);
     float highest[2] = {scores.at[0], scores.at[2]};
     UNROLL for (int e = 1; e < scores.SIZE; ++e)
       highest[scores.half_of(e)] = max(highest[scores.half_of(e)], scores.at[e]);
-    float shift[2] = {top[0] * unit, top[1] * unit};
     auto outgrows = [&](int half) { return (highest[half] - top[half]) * unit > HEADROOM; };
-    auto settled = [&](int half) { return !outgrows(half) & (abs(shift[half]) <= LARGEST_FUSED_TOP); };
+    auto settled = [&](int half) { return !outgrows(half) & is_fused(p, half); };
 
     shrink[0] = shrink[1] = 1;
-    const bool unsettled = __any_sync(ALL_LANES, !(settled(0) & settled(1)));
-    if (unsettled) {
-      float base[2];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        highest[half] = reduce_lanes<4>(highest[half], Max());
-        if (outgrows(half)) {
-          shrink[half] = fast_exp2((top[half] - highest[half]) * unit);
-          sum[half] *= shrink[half];
-          top[half] = highest[half];
-        }
-        base[half] = top[half] == -INF ? 0 : top[half];  // -inf - -inf would be NaN
-        shift[half] = base[half] * unit;
-        if (abs(shift[half]) > LARGEST_FUSED_TOP) shift[half] = 0;
-        else base[half] = 0;
+    if (__all_sync(ALL_LANES, settled(0) & settled(1))) return false;
+    float base[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      highest[half] = reduce_lanes<4>(highest[half], Max());
+      if (outgrows(half)) {
+        shrink[half] = fast_exp2((top[half] - highest[half]) * unit);
+        sum[half] *= shrink[half];
+        top[half] = highest[half];
       }
-      if (__any_sync(ALL_LANES, base[0] != 0 || base[1] != 0))
-        UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] -= base[scores.half_of(e)];
+      base[half] = is_fused(p, half) || top[half] == -INF ? 0 : top[half];  // -inf - -inf would be NaN
     }
-    constexpr bool APART = sizeof(Element) > 2;  // one chain of additions over all keys is too rough for float32
-    float slab_sum[2] = {APART ? 0 : sum[0], APART ? 0 : sum[1]};
+    if (__any_sync(ALL_LANES, base[0] != 0 || base[1] != 0))
+      UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] -= base[scores.half_of(e)];
+    return true;
+  }
+
+  // Adds the weights to `totals`.
+  template <int N> INLINE Slab<N> weigh(const Params& p, const Slab<N>& scores, float (&totals)[2]) const {
+    const float unit = logit_unit_log2(p);
+    const float shift[2] = {is_fused(p, 0) ? top[0] * unit : 0, is_fused(p, 1) ? top[1] * unit : 0};
+    Slab<N> weights;
     UNROLL for (int e = 0; e < scores.SIZE; ++e) {
-      scores.at[e] = fast_exp2(fmaf(scores.at[e], unit, -shift[scores.half_of(e)]));
-      slab_sum[scores.half_of(e)] += scores.at[e];
+      weights.at[e] = fast_exp2(fmaf(scores.at[e], unit, -shift[scores.half_of(e)]));
+      totals[scores.half_of(e)] += weights.at[e];
     }
-    UNROLL for (int half = 0; half < 2; ++half) sum[half] = APART ? sum[half] + slab_sum[half] : slab_sum[half];
-    return unsettled;
+    return weights;
+  }
+
+  // Both steps: logits become weights, and the result is `follow`'s.
+  template <int HEADROOM = 0, int N> INLINE bool update(const Params& p, Slab<N>& scores, float (&shrink)[2]) {
+    const bool grew = follow<HEADROOM>(p, scores, shrink);
+    constexpr bool APART = sizeof(Element) > 2;  // one chain of additions over all keys is too rough for float32
+    float apart[2] = {};
+    scores = weigh(p, scores, APART ? apart : sum);
+    if constexpr (APART) sum[0] += apart[0], sum[1] += apart[1];
+    return grew;
+  }
+
+  INLINE bool is_fused(const Params& p, int half) const {
+    return abs(top[half] * logit_unit_log2(p)) <= LARGEST_FUSED_TOP;
   }
 
   // For the lane's row `half`, which is query i.

@@ -1,6 +1,15 @@
 // Thread-block clusters (Hopper and later): blocks that run at the same time and reach each other's shared memory.
+//
+// Values are pushed, so no block has to outlive a reader, and counted by the receiver's barrier, which spares the fence
+// that a barrier over the cluster would need. That one only says that the receivers' barriers are ready.
 #pragma once
 #include "core/ring.cuh"
+
+// By all threads of a block, once its barriers are published, and as early as they can.
+INLINE void open_to_cluster() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+
+// By a whole warp, before it sends anything.
+INLINE void wait_for_open_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Where a variable in this block's shared memory is in another block.
 INLINE u32 in_block(int rank, const void* variable) {
@@ -9,8 +18,16 @@ INLINE u32 in_block(int rank, const void* variable) {
   return remote;
 }
 
-// Once in a kernel, each of BLOCKS blocks hands EACH values to all. Values are pushed, so no block has to outlive a
-// reader, and counted by the receiver's barrier, which spares the fence that a barrier over the cluster would need.
+// Sets block `rank`'s `slot`, and tells its barrier of the bytes.
+template <class T> INLINE void send(int rank, T& slot, T value, Barrier& arrived) {
+  struct Words { u64 at[sizeof(T) / 8]; };
+  const Words words = __builtin_bit_cast(Words, value);
+  UNROLL for (int w = 0; w < sizeof(T) / 8; ++w)
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 ::"r"(in_block(rank, &slot) + 8 * w), "l"(words.at[w]), "r"(in_block(rank, &arrived)) : "memory");
+}
+
+// Once in a kernel, each of BLOCKS blocks hands EACH values to all.
 template <class T, int BLOCKS, int EACH> struct Exchange {
   T values[BLOCKS * EACH];
   Barrier arrived;
@@ -19,20 +36,14 @@ template <class T, int BLOCKS, int EACH> struct Exchange {
   INLINE void open() {
     if (threadIdx.x == 0) arrived.init(1), arrived.arrive_expecting(sizeof values), publish_barriers();
     __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    open_to_cluster();
   }
 
   // By all threads. Thread t holds value t % EACH.
   INLINE void complete(T own) {
-    struct Words { u64 at[sizeof(T) / 8]; };
-    const Words words = __builtin_bit_cast(Words, own);
-    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-    for (int i = threadIdx.x; i < BLOCKS * EACH; i += blockDim.x) {
-      const u32 slot = in_block(i / EACH, values + blockIdx.x % BLOCKS * EACH + i % EACH);
-      UNROLL for (int w = 0; w < sizeof(T) / 8; ++w)
-        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
-                     ::"r"(slot + 8 * w), "l"(words.at[w]), "r"(in_block(i / EACH, &arrived)) : "memory");
-    }
+    wait_for_open_cluster();
+    for (int i = threadIdx.x; i < BLOCKS * EACH; i += blockDim.x)
+      send(i / EACH, values[blockIdx.x % BLOCKS * EACH + i % EACH], own, arrived);
     arrived.wait(0);
   }
 };

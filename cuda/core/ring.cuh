@@ -51,11 +51,13 @@ template <int STAGES> struct Ring {
 };
 
 template <int STAGES> struct Cursor {
-  u32 count = 0;  // modulo two laps, which is all that a barrier's phase tells apart
+  static_assert(STAGES <= 4);
+  static constexpr u32 LAP = STAGES == 3 ? 4 : STAGES;  // a power of two, so that nothing is divided
+  u32 count = 0;
 
-  INLINE int stage() const { return count % STAGES; }
-  INLINE u32 phase() const { return count / STAGES; }
-  INLINE void advance() { count = count + 1 == 2 * STAGES ? 0 : count + 1; }
+  INLINE int stage() const { return count % LAP; }
+  INLINE u32 phase() const { return count / LAP % 2; }
+  INLINE void advance() { count += stage() == STAGES - 1 ? 1 + LAP - STAGES : 1; }
 };
 
 template <class Slot, int STAGES> struct Writer {

@@ -11,7 +11,8 @@ struct Descriptor { u32 low; };
 #define DESCRIBE(name, low) ".reg .b64 " name "; mov.b64 " name ", {" low ", 0x40000040};\n"
 
 template <class Tile> INLINE Descriptor describe(const Tile& tile, int offset) {
-  return {(shared_address(&tile) >> 4) + (offset >> 4) + (Tile::PANEL_BYTES >> 4 << 16)};
+  const u32 address = shared_address(&tile) % (1 << 18);  // in a cluster, the block's rank lies above
+  return {(address >> 4) + (offset >> 4) + (Tile::PANEL_BYTES >> 4 << 16)};
 }
 template <class Tile> INLINE Descriptor columns(const Tile& tile, int k) {
   return describe(tile, k / 4 * Tile::PANEL_BYTES + k % 4 * 32);

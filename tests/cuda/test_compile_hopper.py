@@ -60,7 +60,7 @@ def test_lengths_and_batches_share_a_few_kernels():
     for batch, tokens in itertools.product((1, 3, 64), (129, 777, 1500, 4096, 100_000)):
         x = shaped(batch, 4, tokens, 128)
         modules.update(hopper_modules(planned(90, ua.attention, x, x, x, causal=True)[1]))
-    assert len(modules) == 2  # with the keys whole, and split
+    assert len(modules) == 3  # with the keys whole, split in a pair, and in more parts
 
 
 def test_keys_are_split_only_where_tiles_are_too_few():

@@ -73,6 +73,30 @@ def test_split_keys(hopper, options):
     check_attention(hopper, q, k, v, **options)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"causal": True}, {"q_lengths": [100], "kv_lengths": [90]}, {"dropout": 0.2, "seed": 5}],
+    ids=str,
+)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_keys_split_in_a_pair_of_blocks(hopper, dim, options):
+    q, k, v, _ = arrays(FLOAT16, 1200, 1100, dim, batch=1, heads=6)
+    assert "pair" in ua.plan(ua.attention, q, k, v, backend="cuda", **options).kernel
+    check_attention(hopper, q, k, v, **options)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_logits_that_leap_after_the_first_keys(three_sms, dtype, dim):
+    """A head each: by less than the weights can bear, by more, past float32's range, and far below the first."""
+    leaps = np.array([8, 11, 12, 21, 23, 100, 8192, -8192])
+    q, k, v, _ = arrays(dtype, 200, 640, dim, batch=1, heads=len(leaps), kv_heads=len(leaps))
+    q[..., 0] = k[..., 0] = 0
+    q[:, :, 5::37, 0] = 8
+    k[:, :, 300:310, 0] = k[:, :, 600:610, 0] = leaps[:, None]
+    check_attention(three_sms, q, k, v, scale=1 / 8)
+
+
 def test_keys_that_are_broadcast_over_the_batch_are_read_in_place(hopper):
     q, k, v, dout = arrays(FLOAT16, 130, 200, 128)
     check_attention(hopper, q, np.broadcast_to(k[:1], k.shape), np.broadcast_to(v[:1, :1], v.shape), dout)

@@ -3,6 +3,7 @@
 // holds up another.
 #pragma once
 #include "attention/hopper/schedule.cuh"
+#include "core/cluster.cuh"
 #include "core/tma.cuh"
 
 constexpr int THREADS = 128 * (CONSUMERS + 1);
@@ -13,7 +14,7 @@ constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40, CONSUMER_REGISTERS 
 // `Shared` has a `queue` and an `init` for its barriers. `fetch` gets the shared memory and 0, 1 or 2, `consume` the
 // consumer's number. A kernel that needs nothing of the one before it (not DEPENDENT) moves onto SMs as that one leaves
 // them. It waits for it only at its end, so that whatever comes next finds both done.
-template <class Shared, bool DEPENDENT = true, class Fetch, class Consume>
+template <class Shared, bool DEPENDENT = true, bool IN_CLUSTER = false, class Fetch, class Consume>
 INLINE void run_block(const Params& p, const Schedule& schedule, Fetch fetch, Consume consume) {
   extern __shared__ __align__(1024) u8 shared_memory[];
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must make room for Shared");
@@ -21,6 +22,7 @@ INLINE void run_block(const Params& p, const Schedule& schedule, Fetch fetch, Co
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.init(), shared.queue.init(), publish_barriers();
   __syncthreads();
+  if constexpr (IN_CLUSTER) open_to_cluster();
   if constexpr (DEPENDENT) wait_for_earlier_grid();
   else __threadfence();  // for what earlier grids wrote, which the one before has waited for
   let_next_grid_start();

@@ -4,14 +4,25 @@
 // In its turn a consumer starts this step's Q·Kᵀ and the previous step's P·V, and then
 // does the softmax while those and the other consumers' products run. "Previous" reaches across tiles of queries: a
 // tile's last P·V and its store happen in the first step of the next, so the tensor cores never drain.
+//
+// Once the first step has given each of a warp's rows a top, the warp is hopeful: it does not look for the largest
+// logit, and sees from the sum of the weights whether it should have. Then it weighs that step again, and gives up hope
+// for the tile. This is worth 8% at head dim 64, and 3% at 128.
 #include "attention/hopper/bias.cuh"
-#include "attention/hopper/store.cuh"
-#include "attention/softmax.cuh"
+#include "attention/hopper/output.cuh"
 #include "core/wgmma.cuh"
 
 // Weights may reach 2^8 before the output is rescaled, which float16 holds easily. It takes the rescaling out of nearly
 // every step, and is worth 6%.
 constexpr int WEIGHT_HEADROOM = 8;
+
+// Of a lane's weights in one row of a hopeful step. float16 holds no more; bfloat16 leaves the rest to the values.
+constexpr float HEAVIEST = SAME<Element, f16> ? 65504 : 0x1p32f;
+
+// ALiBi's logits grow with every step. Dropout's arithmetic would move behind the test, where no exponentials hide it.
+constexpr bool HOPES = !ALIBI && !DROPOUT;
+
+constexpr bool ONE_TILE = PAIRED || IN_PARTS;  // keys are split only where SMs are to spare
 
 using QueryTile = Panels<64, HEAD_DIM>;
 using KeyTile = Panels<STEP, HEAD_DIM>;
@@ -27,9 +38,11 @@ struct Shared {
   StepRing<VALUE_STAGES> v_ring;
   BiasRings bias_rings;
   WorkQueue queue;
+  Choose<PAIRED, Handover, NoHandover> handovers[CONSUMERS];
 
   INLINE void init() {
     UNROLL for (auto& ring : q_ring) ring.init(1, 4);
+    UNROLL for (auto& handover : handovers) handover.init();
     k_ring.init(1), v_ring.init(1), bias_rings.init();
   }
 };
@@ -44,28 +57,6 @@ INLINE void fetch_queries(const Params& p, const TensorMap& map, const TensorMap
   });
 }
 
-// With IN_PARTS the keys are split, and each run's results go here, dense, for a later kernel to merge.
-struct Parts {
-  Element* outs;
-  float* lses;
-  i64 rows;  // of one run
-};
-
-// Writes the lse of a lane's rows, the upper of which is query i, and says where their output goes.
-INLINE ResultRows finish_rows(const Head& head, const OnlineSoftmax& softmax, int i, const Parts& parts, int split) {
-  const Params& p = head.p;
-  const i64 row = (IN_PARTS ? split * parts.rows : 0) + head.sequence.row_index(p, head.index, i);
-  float* const lse = IN_PARTS ? parts.lses : p.lse;
-  Element* const out = IN_PARTS ? parts.outs + row * p.value_dim : head.sequence.query_row(p.out, head.index, i);
-  ResultRows rows{out, head.sequence.q_rows - i};
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const RowEnd end = softmax.finish(head, half, i + 8 * half);
-    rows.factor[half] = end.factor;
-    if (lse && lane_index() % 4 == 0 && 8 * half < rows.rows_left) lse[row + 8 * half] = end.lse;
-  }
-  return rows;
-}
-
 INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int consumer) {
   Reader<QueryTile, OWN_STAGES> queries{shared.q_ring[consumer], shared.q[consumer]};
   Reader<KeyTile, STAGES> keys{shared.k_ring, shared.k};
@@ -76,9 +67,11 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
 
   Slab<VALUE_DIM> out;
   HalfSlab<STEP> weights;  // of the previous step, not yet in `out`
-  ResultRows previous_rows;
+  OutputRows previous_rows;
   bool started = false;
-  auto store = [&](const ResultRows& rows, const Slab<VALUE_DIM>& sums) {
+  auto store = [&](OutputRows rows, Slab<VALUE_DIM> sums) {
+    if (!shared.handovers[consumer].join(rows, sums)) return;
+    if constexpr (PAIRED) rows.store_lse();
     rows.store(sums, IN_PARTS ? p.value_dim : p.out.strides[2], p.value_dim);
   };
 
@@ -86,12 +79,17 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
     const Head head = Head::of(p, work.sequence, work.head);
     const int slab_row = work.first + 64 * consumer + warp_row;
     OnlineSoftmax softmax;
-    auto finish = [&] { return finish_rows(head, softmax, slab_row + slab_first_row(), parts, work.split); };
+    auto finish = [&] {
+      const auto rows = OutputRows::of(head, softmax, slab_row + slab_first_row(), parts, work.split);
+      if constexpr (!PAIRED) rows.store_lse();
+      return rows;
+    };
     if (work.idle()) return store(finish(), {});
 
     const QueryTile& q_tile = queries.take();
+    int key = work.span.begin;
 
-    auto step = [&](int key, auto has_previous) {
+    auto next_logits = [&](auto has_previous) {
       Slab<STEP> scores, cap_slopes;
       const KeyTile& k_tile = keys.take();
       turns.wait();
@@ -105,27 +103,43 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
       const auto place = QueriesByKeys::of(slab_row, key);
       bias.to_logits(shared.bias, shared.bias_rings, head, scores, place, cap_slopes);
       if (!work.span.is_solid(key, STEP)) head.hide(scores, place);
-      float shrink[2];
-      const bool grew = softmax.update<WEIGHT_HEADROOM>(p, scores, shrink);
-      head.drop(scores, place);
-
-      if constexpr (has_previous.value) {
-        wgmma::finish<0>(out, weights);
-        values.release();
-      }
-      weights = to_half<Element>(scores);
-      if (key == work.span.begin) {
-        if constexpr (has_previous.value) store(previous_rows, out);
-        out.fill(0);
-      } else if (grew) {
-        out.scale_rows(shrink);
-      }
+      return scores;
+    };
+    auto finish_previous = [&] { wgmma::finish<0>(out, weights), values.release(); };
+    auto weigh = [&](const Slab<STEP>& logits, float (&sums)[2]) {
+      Slab<STEP> exact = softmax.weigh(p, logits, sums);
+      head.drop(exact, QueriesByKeys::of(slab_row, key));
+      weights = to_half<Element>(exact);
     };
 
-    int key = work.span.begin;
-    if (!started) step(key, Constant<false>()), key += STEP;
+    auto first_step = [&](auto has_previous) {
+      Slab<STEP> logits = next_logits(has_previous);
+      float unused[2];
+      softmax.follow<WEIGHT_HEADROOM>(p, logits, unused);
+      if constexpr (has_previous.value) finish_previous(), store(previous_rows, out);
+      out.fill(0);
+      weigh(logits, softmax.sum);
+    };
+    if (!ONE_TILE && started) first_step(Constant<true>());
+    else first_step(Constant<false>());
     started = true;
-    NO_UNROLL for (; key < work.span.end; key += STEP) step(key, Constant<true>());
+
+    bool hopeful = HOPES && softmax.is_steady(p);
+    NO_UNROLL while ((key += STEP) < work.span.end) {
+      Slab<STEP> logits = next_logits(Constant<true>());
+      float shrink[2], sums[2] = {-0.f, -0.f};  // the zero that adds nothing
+      bool grew = !hopeful && softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
+      finish_previous();
+      weigh(logits, sums);
+      if (HOPES && __any_sync(ALL_LANES, max(sums[0], sums[1]) > HEAVIEST)) {
+        hopeful = false;
+        grew = softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
+        weigh(logits, softmax.sum);
+      } else {
+        softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
+      }
+      if (grew) out.scale_rows(shrink);
+    }
     previous_rows = finish();
   });
 
@@ -135,7 +149,7 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
   store(previous_rows, out);
 }
 
-KERNEL __launch_bounds__(THREADS, 1)
+KERNEL __launch_bounds__(THREADS, 1) __cluster_dims__(PAIRED ? 2 : 1, 1, 1)
     attention_forward(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule,
                       const __grid_constant__ TensorMap q_map, const __grid_constant__ TensorMap k_map,
                       const __grid_constant__ TensorMap v_map, const __grid_constant__ TensorMap bias_map,
@@ -145,5 +159,6 @@ KERNEL __launch_bounds__(THREADS, 1)
     else if (fetcher == 1) fetch_steps(p, k_map, shared.queue, shared.k_ring, shared.k);
     else fetch_steps(p, v_map, shared.queue, shared.v_ring, shared.v);
   };
-  run_block<Shared>(p, schedule, fetch, [&](Shared& shared, int consumer) { attend(p, parts, shared, consumer); });
+  run_block<Shared, true, PAIRED>(p, schedule, fetch,
+                                  [&](Shared& shared, int consumer) { attend(p, parts, shared, consumer); });
 }

@@ -3,6 +3,7 @@
 // owns 64 rows of the tile, and meets the other side STEP rows at a time.
 #pragma once
 #include "attention/options.cuh"
+#include "core/divisor.cuh"
 #include "core/ring.cuh"
 
 constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, FETCHING_WARPS = 3;
@@ -11,12 +12,14 @@ constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, FETCHIN
 constexpr int FIRST_STEP_GRAIN = sizeof(Element) == 2 ? 8 : STEP;
 
 struct Schedule {
-  int heads;       // of the whole batch, or of all packed sequences together
-  int tiles;       // of each of them
-  int tail_heads;  // the last heads, whose tiles go out together, longest first
-  int splits;      // where tiles are too few for the SMs, each one's keys are divided into this many runs
-  int counter;     // which of `counters` is this kernel's
-  u32* counters;   // zeros, from which tickets are drawn where tiles differ in length; if null they are dealt in turn
+  u32 tickets;         // one for each run of each tile
+  u32 early_heads;     // the heads of the batch, or of all packed sequences together, are these and then the tail
+  Divisor tail_heads;  // whose tiles go out together, longest first
+  Divisor heads;       // of one sequence
+  Divisor tiles;       // of one head
+  Divisor splits;      // where tiles are too few for the SMs, each one's keys are divided into this many runs
+  int counter;         // which of `counters` is this kernel's
+  u32* counters;       // zeros, from which tickets are drawn where tiles differ in length; if null they are dealt in turn
 
   INLINE u32 draw() const { return from_first_lane(lane_index() == 0 ? atomicAdd(counters + counter, 1) : 0); }
 };
@@ -46,17 +49,17 @@ INLINE Range queries_for(const Params& p, const Sequence& sequence, int kv_head,
 
 // Tickets go head by head, so that few heads are in L2 at a time and long and short tiles run side by side. Only at the
 // end does the order decide how evenly the blocks finish.
-INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket, int split) {
-  const u32 early_heads = schedule.heads - schedule.tail_heads, early = early_heads * schedule.tiles;
-  const u32 head = ticket < early ? ticket / schedule.tiles : early_heads + (ticket - early) % schedule.tail_heads;
-  const u32 rank = ticket < early ? ticket % schedule.tiles : (ticket - early) / schedule.tail_heads;
-  const u32 heads = OWNS_KEYS ? p.kv_heads : p.heads;
-  const int tile = OWNS_KEYS ? rank : schedule.tiles - 1 - rank;  // causal work is longest there
+INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket) {
+  const u32 number = schedule.splits.quotient(ticket), early = schedule.early_heads * schedule.tiles.value;
+  const u32 head = number < early ? schedule.tiles.quotient(number)
+                                  : schedule.early_heads + schedule.tail_heads.remainder(number - early);
+  const u32 rank = number < early ? schedule.tiles.remainder(number) : schedule.tail_heads.quotient(number - early);
+  const int tile = OWNS_KEYS ? rank : schedule.tiles.value - 1 - rank;  // causal work is longest there
 
-  TilePlace place{int(head / heads), tile * OWN_TILE};
+  TilePlace place{int(schedule.heads.quotient(head)), tile * OWN_TILE};
   if constexpr (PACKED)
     place = locate_tile<OWN_TILE>(p, OWNS_KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, OWNS_KEYS ? p.kv_len : p.q_len, tile);
-  Work work{Sequence::of(p, place.sequence), int(head % heads), place.first};
+  Work work{Sequence::of(p, place.sequence), int(schedule.heads.remainder(head)), place.first};
   const int rows = OWNS_KEYS ? work.sequence.kv_rows : work.sequence.q_rows;
   // Where the last queries see the most keys, it is the first tile that is left short.
   const int spare =
@@ -70,10 +73,10 @@ INLINE Work work_of(const Params& p, const Schedule& schedule, u32 ticket, int s
     work.span = Head{p, work.sequence, work.head}.keys_for(work.first, work.end - work.first);
   }
   if (!work.idle()) work.span.begin &= -FIRST_STEP_GRAIN;
-  work.split = split;
-  if (!OWNS_KEYS && schedule.splits > 1 && !work.idle()) {
-    const int run = ceil_div(work.span.end - work.span.begin, schedule.splits * STEP) * STEP;
-    work.span.begin += split * run;
+  work.split = schedule.splits.remainder(ticket);
+  if (!OWNS_KEYS && schedule.splits.value > 1 && !work.idle()) {
+    const int run = (schedule.splits.quotient((work.span.end - work.span.begin - 1) / STEP) + 1) * STEP;
+    work.span.begin += work.split * run;
     work.span.end = min(work.span.end, work.span.begin + run);
   }
   return work;
@@ -95,15 +98,13 @@ struct WorkQueue {
 
   INLINE void run_scheduler(const Params& p, const Schedule& schedule) {
     Writer<Work, 1> writer{ring, slots};
-    const u32 count = schedule.heads * schedule.tiles * schedule.splits;
     bool more = true;
     for (u32 round = 0; more; ++round)
       writer.fill([&](Work& slot, Barrier& full) {
         u32 ticket = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
         if (round > 0 && schedule.counters) ticket = gridDim.x + schedule.draw();
-        more = ticket < count;
-        const Work work =
-            more ? work_of(p, schedule, ticket / schedule.splits, ticket % schedule.splits) : Work{.head = -1};
+        more = ticket < schedule.tickets;
+        const Work work = more ? work_of(p, schedule, ticket) : Work{.head = -1};
         if (elected()) slot = work, full.arrive();
       });
   }

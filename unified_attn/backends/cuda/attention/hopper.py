@@ -27,16 +27,17 @@ def build(pipeline: Pipeline) -> Launch:
     kernels = [(role, tiling_for(problem, role, pipeline.gpu.device)) for role in roles(problem)]
     splits = kernels[0][1].splits
     schedules = schedules_for(pipeline, [(role.owns_keys, 64 * tiling.consumers) for role, tiling in kernels], splits)
-    parts = reserve_parts(pipeline, splits)
+    parts = reserve_parts(pipeline, kernels[0][1].parts)
     add_mask_spans(pipeline)
     if problem.backward:
         add_delta(pipeline)
     for (role, tiling), schedule in zip(kernels, schedules, strict=True):
         _add_kernel(pipeline, role, tiling, schedule, parts)
-    add_merge(pipeline, parts, splits)
+    add_merge(pipeline, parts, kernels[0][1].parts)
     add_bias_gradient(pipeline)
     shapes = ", ".join(f"{role.name} {64 * tiling.consumers}x{tiling.step}" for role, tiling in kernels)
-    return pipeline.launch(f"hopper {shapes}" + (f", keys split in {splits}" if splits > 1 else ""))
+    how = ", keys split in a pair" if kernels[0][1].paired else f", keys split in {splits}" if splits > 1 else ""
+    return pipeline.launch(f"hopper {shapes}{how}")
 
 
 def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedule, parts: Parts) -> None:
@@ -64,7 +65,7 @@ def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedu
         HEAD_DIM=ceil_div(problem.head_dim, 16) * 16,
         VALUE_DIM=ceil_div(problem.value_dim, 16) * 16,
         STAGED_BIAS=stages_bias(problem),
-        IN_PARTS=tiling.splits > 1,
+        IN_PARTS=tiling.parts > 1,
         OWNS_KEYS=role.owns_keys,
         WITH_DS=role.with_ds,
         WITH_P=role.with_p,
@@ -72,6 +73,6 @@ def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedu
         SHARED_BYTES=nbytes,
         **{name.upper(): value for name, value in asdict(tiling).items() if name != "splits"},
     )
-    blocks = min(schedule.heads * schedule.tiles * schedule.splits, device.sms)
+    blocks = min(schedule.tickets, device.sms)
     arguments = (schedule, *maps) if problem.backward else (schedule, *maps, parts)
     pipeline.kernel(module, f"attention_{direction}", blocks, tiling.threads, arguments, nbytes, early=True)

@@ -8,6 +8,7 @@ from ....dtypes import itemsize
 from ....integers import ceil_div
 from ....problems import AttentionProblem, Shape
 from ..device import Device
+from ..divisor import Divisor
 from .params import Strided
 from .passes import heads_and_tiles
 from .pipeline import Pipeline
@@ -19,7 +20,9 @@ _FEW_TILES = 12  # of a head. With more, enough of them run side by side to shar
 
 class Schedule(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int32) for name in ("heads", "tiles", "tail_heads", "splits", "counter")),
+        *((name, ctypes.c_uint32) for name in ("tickets", "early_heads")),
+        *((name, Divisor) for name in ("tail_heads", "heads", "tiles", "splits")),
+        ("counter", ctypes.c_int32),
         ("counters", ctypes.c_uint64),
     )
 
@@ -42,9 +45,10 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], split
     schedules = []
     for counter, (owns_keys, tile) in enumerate(kernels):
         heads, tiles = heads_and_tiles(problem, owns_keys, tile)
-        tail_heads = min(_tail_heads(problem, pipeline.gpu.device, owns_keys, tiles), heads) if uneven else 0
-        schedules.append(Schedule(heads, tiles, tail_heads, splits, counter))
-    if uneven and any(schedule.heads * schedule.tiles > 2 * sms for schedule in schedules):
+        tail_heads = min(_tail_heads(problem, pipeline.gpu.device, owns_keys, tiles), heads) if uneven else 1
+        divisors = map(Divisor.of, (tail_heads, problem.kv_heads if owns_keys else problem.heads, tiles, splits))
+        schedules.append(Schedule(heads * tiles * splits, heads - tail_heads, *divisors, counter))
+    if uneven and any(schedule.tickets > 2 * sms for schedule in schedules):
         counters = ctypes.c_uint64()
         pipeline.scratch((len(kernels),), "int32", counters, "value", cleared=True)
 

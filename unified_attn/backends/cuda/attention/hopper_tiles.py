@@ -8,6 +8,7 @@ from ....problems import AttentionProblem
 from ..device import Device
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
+_SHORTEST_EVEN_STEP = 80
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another
 
 
@@ -37,10 +38,16 @@ class Tiling:
     value_stages: int = 2
     take_turns: bool = True
     splits: int = 1  # forward: runs of keys that different blocks take
+    paired: bool = False  # there are two, and one block hands its rows to the other
 
     @property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
+
+    @property
+    def parts(self) -> int:
+        """Results for each row that the kernel leaves. More than one need merging."""
+        return 1 if self.paired else self.splits
 
 
 def roles(problem: AttentionProblem) -> tuple[Role, ...]:
@@ -70,6 +77,8 @@ def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
     tiles += tiling.value_stages * _panel_bytes(tiling.step, problem.value_dim)
     if stages_bias(problem):
         tiles += tiling.consumers * (_panel_bytes(tiling.step, 64) if role.owns_keys else _panel_bytes(64, tiling.step))
+    if tiling.paired:
+        tiles += tiling.consumers * 64 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 4)
     notes = tiling.stages * 4 * tiling.step * (2 * role.owns_keys + bool(problem.backward and problem.dropout))
     return tiles + ceil_div(notes + 512, 1024) * 1024  # barriers and the like take less than 512
 
@@ -94,13 +103,18 @@ def _forward_microseconds(problem: AttentionProblem, tiling: Tiling, device: Dev
     """A rough estimate, from an H100's speeds. Up to head dim 64 the softmax takes as long as the products, and a
     third consumer hides it a fifth better."""
     columns = max(problem.head_dim + problem.value_dim, 128)
-    flops_per_microsecond = 5.4e6 if columns > 128 else 4.3e6 if tiling.consumers == 3 else 3.6e6  # of one SM
+    flops_per_microsecond = 5.6e6 if columns > 128 else 4.7e6 if tiling.consumers == 3 else 3.9e6  # of one SM
     left, right = problem.window
     keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + 128)
     steps = ceil_div(keys, tiling.step * tiling.splits)
     waves = ceil_div(_tiles(problem, FORWARD, tiling.consumers) * tiling.splits, device.sms)
-    merge = 7 + tiling.splits / 8 if tiling.splits > 1 else 0
+    merge = 7 + tiling.parts / 8 if tiling.parts > 1 else 1.5 if tiling.paired else 0
     return waves * steps * 2 * 64 * tiling.consumers * tiling.step * columns / flops_per_microsecond + merge
+
+
+def _evened(tiling: Tiling, keys: int) -> Tiling:
+    """The shortest step with which the keys take no more steps. Each is a kernel to compile, so there are few."""
+    return replace(tiling, step=max(16 * ceil_div(keys, 16 * ceil_div(keys, tiling.step)), _SHORTEST_EVEN_STEP))
 
 
 def _forward(problem: AttentionProblem, device: Device) -> Tiling:
@@ -109,10 +123,15 @@ def _forward(problem: AttentionProblem, device: Device) -> Tiling:
     candidates = [Tiling(2, 128, own_stages=2) if dim <= 128 else Tiling(2, 96 if dim <= 192 else 80)]
     if dim <= 64 and _fits_registers(problem, FORWARD, three := Tiling(3, 128, own_stages=2)):
         candidates.append(three)
+    if problem.window == (None, None) and not problem.packed:
+        candidates = [_evened(tiling, problem.kv_len) for tiling in candidates]
     if not (problem.packed or problem.operands.sinks):  # each run would count the sink
         for tiling in candidates[:]:
             most = min(device.sms // _tiles(problem, FORWARD, tiling.consumers), _MOST_SPLITS)
             candidates += [replace(tiling, splits=splits) for splits in range(2, most + 1)]
+            pair = replace(tiling, own_stages=1, splits=2, paired=True)
+            if most >= 2 and shared_bytes(problem, FORWARD, pair) <= device.shared_bytes:
+                candidates.append(pair)
     return min(candidates, key=lambda tiling: _forward_microseconds(problem, tiling, device))
 
 

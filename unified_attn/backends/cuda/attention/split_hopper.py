@@ -58,6 +58,6 @@ def _forward(pipeline: Pipeline) -> Launch:
         OWNS_KEYS=False,
         SHARED_BYTES=shared_bytes,
     )
-    blocks, threads = min(schedule.heads * schedule.tiles, device.sms), 128 * (consumers + 1)
+    blocks, threads = min(schedule.tickets, device.sms), 128 * (consumers + 1)
     pipeline.kernel(module, "split_forward", blocks, threads, (schedule, inputs, *maps), shared_bytes, early=True)
     return pipeline.launch(f"hopper-split {64 * consumers}x{SPLIT_TOKENS}")
