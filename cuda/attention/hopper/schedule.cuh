@@ -19,7 +19,7 @@ struct Schedule {
   Divisor tiles;       // of one head
   Divisor splits;      // where tiles are too few for the SMs, each one's keys are divided into this many runs
   int counter;         // which of `counters` is this kernel's
-  u32* counters;       // zeros, from which tickets are drawn where tiles differ in length; if null they are dealt in turn
+  u32* counters;       // zeros. Where tiles differ in length, tickets are drawn from them; if null, dealt in turn
 
   INLINE u32 draw() const { return from_first_lane(lane_index() == 0 ? atomicAdd(counters + counter, 1) : 0); }
 };
