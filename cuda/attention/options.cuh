@@ -7,10 +7,16 @@
 #include "core/slab.cuh"
 
 // Without an option that needs the scaled score, a logit is the bare product q·k and the scale joins the exponential's
-// own multiplication. `logit * logit_unit(p)` is the logit of the contract in either case.
-constexpr bool SCALED_LOGITS = SOFTCAP || BIAS || ALIBI || !POSITIVE_SCALE;
+// own multiplication. `logit * logit_unit(p)` is the logit of the contract in either case. Wider elements
+// cannot afford that: lse holds a rounded logit, and a weight of 1 comes back only if that very number is subtracted.
+constexpr bool ADJUSTED_LOGITS = SOFTCAP || BIAS || ALIBI;
+constexpr bool SCALED_LOGITS = ADJUSTED_LOGITS || !POSITIVE_SCALE || sizeof(Element) > 2;
 INLINE Wide logit_unit(const Params& p) { return SCALED_LOGITS ? Wide(1) : p.scale; }
 INLINE Wide logit_unit_log2(const Params& p) { return SCALED_LOGITS ? Wide(LOG2_E) : p.scale_log2; }
+
+// Never fused with an addition, so that it rounds alike in every kernel.
+INLINE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+INLINE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
 // Where a lane's elements of a slab lie among the scores.
 template <bool KEYS_ON_ROWS> struct SlabPlace {
@@ -77,6 +83,7 @@ struct Head {
   // `cap_slope` becomes the derivative of the soft cap, by which the backward pass multiplies.
   INLINE Wide logit(Wide product, Wide bias, int i, int j, Wide& cap_slope) const {
     if constexpr (!SCALED_LOGITS) return product;
+    if constexpr (!ADJUSTED_LOGITS) return rounded_product(product, p.scale);
     Wide x = product * p.scale;
     if constexpr (SOFTCAP) {
       const Wide inner = product * p.scale_over_softcap;

@@ -22,8 +22,8 @@ INLINE RowEnd finish_row(const Head& head, Wide top, Wide sum) {
 // The state of a lane's two rows.
 struct OnlineSoftmax {
   // exp2(logit * unit - top * unit) takes one FMA, but the rounding of top * unit shifts the whole row. Beyond this
-  // size the shift would show, and at last overflow, so the top is subtracted first.
-  static constexpr float LARGEST_FUSED_TOP = 4096;
+  // size the shift would show in the elements' precision, and at last overflow, so the top is subtracted first.
+  static constexpr float LARGEST_FUSED_TOP = sizeof(Element) == 2 ? 4096 : 32;
 
   float top[2] = {-INF, -INF};  // the logit whose weight is 1
   float sum[2] = {0, 0};        // this lane's share; the quad adds up once, at the end
@@ -109,6 +109,4 @@ INLINE float weight_of(const Params& p, float logit, float shift) {
 }
 
 INLINE double weight_shift(double lse) { return lse == -INF ? INF : lse; }
-INLINE double weight_of(const Params& p, double logit, double shift) {
-  return exp(__dmul_rn(logit, logit_unit(p)) - shift);
-}
+INLINE double weight_of(const Params&, double logit, double shift) { return exp(logit - shift); }

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .checks import FORWARD, GRADIENT, assert_close, assert_same_bits, relative_error, run_attention
+from .checks import FORWARD, GRADIENT, assert_close, assert_same_bits, norm, relative_error, run_attention
 from .inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Shape
 
 pytestmark = pytest.mark.every_path
@@ -11,6 +11,8 @@ pytestmark = pytest.mark.every_path
 # The plain formula below has no grouped heads.
 LONG, DECODING, SHORT = Shape(2, 2, 2, 70, 150), Shape(2, 2, 2, 2, 300), Shape(4, 2, 2, 32, 32, 16)
 every_float32_kernel = pytest.mark.parametrize("shape", [LONG, DECODING, SHORT], ids=["long", "decoding", "short"])
+# Few queries may get kernels that round q·k differently in the two passes.
+by_the_same_kernels = pytest.mark.parametrize("shape", [LONG, SHORT], ids=["long", "short"])
 
 
 def plain_formula(q, k, v, dout):
@@ -85,6 +87,39 @@ def test_logits_beyond_the_range_of_float16(target, dtype):
     k = (200 * np.sign(k)).astype(dtype)
     out = run_attention(target, k[:, :, :140:2], k, v.astype(dtype)).out
     assert_close(out, v.astype(dtype)[:, :, :140:2], FORWARD[dtype])
+
+
+@by_the_same_kernels
+@pytest.mark.parametrize("logit", [1e2, 1e4])
+def test_float32_logits_that_are_all_large_and_close_together(target, shape, logit):
+    q, k, v, dout = shape.arrays(FLOAT64)
+    q[..., 0] = k[..., 0] = (logit * shape.head_dim**0.5) ** 0.5
+    check_against_the_plain_formula(target, [q, k, v, dout], FLOAT32)
+
+
+@by_the_same_kernels
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("logit", [2e3, 1e7])
+def test_gradients_where_one_key_takes_all_the_weight(target, shape, dtype, logit):
+    """The weight must come back from lse as 1. Then dv is dout, and dq and dk are the rounding of terms that cancel."""
+    _, k, v, dout = shape._replace(batch=1).arrays(dtype)
+    scale = 0.3  # its products round, unlike those of a power of two
+    k *= (logit / scale) ** 0.5 / np.linalg.norm(k, axis=-1, keepdims=True)
+    actual = run_attention(target, k[:, :, : shape.queries], k, v, dout, scale=scale)
+    assert_close(actual.dv[:, :, : shape.queries], dout, GRADIENT[dtype], "dv")
+    terms = norm(dout) * (logit * scale) ** 0.5
+    assert max(norm(actual.dq), norm(actual.dk)) < GRADIENT[dtype] * terms
+
+
+@pytest.mark.parametrize("shape", [LONG, DECODING, DECODING._replace(head_dim=128)], ids=str)
+def test_what_large_logits_add_to_the_error_of_float32_weights(target, shape):
+    """Even where the passes round q·k differently, the error grows only as the largest logit does."""
+    q, k, v, dout = shape.arrays(FLOAT32)
+    arrays, bias = (16 * q, 16 * k, v, dout), np.zeros((shape.queries, shape.keys), FLOAT32)
+    actual, expected = run_attention(target, *arrays, bias=bias), run_attention(None, *arrays, bias=bias)
+    tolerance = 5e-7 * expected.lse.max()
+    assert_close(actual.dv, expected.dv, tolerance, "dv")
+    assert_close(actual.dbias, expected.dbias, tolerance, "dbias", floor=norm(expected.dv))
 
 
 @pytest.mark.parametrize("shape", [LONG, DECODING], ids=["long", "decoding"])
