@@ -19,7 +19,7 @@ struct Step {
       const KeySpan span = Head::of(p, block.sequence, head(p, block)).keys_for(i, BLOCK_Q);
       solid = span.is_solid(block.first, BLOCK_KV);
       follows = ORDERED && span.end > block.first + BLOCK_KV && block.earlier >= 0;
-      if (!MASK || overlaps(span, block.first, BLOCK_KV)) return true;
+      if (!SPANS || overlaps(span, block.first, BLOCK_KV)) return true;
     }
   }
 };

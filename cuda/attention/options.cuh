@@ -57,9 +57,10 @@ struct Head {
     const int bottom = min(i + count, sequence.q_len) - 1;
     const Range upper = sequence.keys_of(i), lower = sequence.keys_of(bottom);
     KeySpan span{max(upper.begin, 0), lower.end, lower.begin, upper.end};
-    if constexpr (MASK) {
-      const KeySpan* spans = p.mask_spans + mask_entry * p.span_batch_stride + index * p.span_head_stride;
-      const bool by_query = p.mask.strides[2] != 0;
+    if constexpr (SPANS) {
+      const int entry = MASK ? mask_entry : bias_entry;
+      const KeySpan* spans = p.mask_spans + entry * p.span_batch_stride + index * p.span_head_stride;
+      const bool by_query = (MASK ? p.mask.strides[2] : p.bias.strides[2]) != 0;
       Range any{p.kv_len, 0};
       for (int block = by_query ? i / SPAN_ROWS : 0; block <= (by_query ? bottom / SPAN_ROWS : 0); ++block) {
         const KeySpan part = spans[block];

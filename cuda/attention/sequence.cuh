@@ -6,7 +6,8 @@
 // Whether a sequence can be shorter than its array.
 constexpr bool RAGGED = PACKED || LENGTHS;
 
-// Queries in one entry of `mask_spans`.
+// Whether a pass has filled `mask_spans`, from the mask or else from the bias, and the queries in one entry.
+constexpr bool SPANS = MASK || BIAS_SPANS;
 constexpr int SPAN_ROWS = 64;
 
 struct Range { int begin, end; };

@@ -6,9 +6,9 @@
 
 // The rows of a block of keys from the first to the last that any query may see. All threads call it together.
 INLINE Range rows_in_sight(const Params& p, const Block& block) {
-  if constexpr (!MASK && !BOUND_LEFT && !BOUND_RIGHT) return {0, SPLIT_TOKENS};
+  if constexpr (!SPANS && !BOUND_LEFT && !BOUND_RIGHT) return {0, SPLIT_TOKENS};
   KeySpan seen{p.kv_len, 0};
-  if constexpr (MASK) {
+  if constexpr (SPANS) {
     for (int head = block.head * p.group; head < (block.head + 1) * p.group; ++head)
       for (int i = threadIdx.x * SPAN_ROWS; i < block.sequence.q_len; i += THREADS * SPAN_ROWS) {
         const KeySpan span = Head{p, block.sequence, head}.keys_for(i, SPAN_ROWS);

@@ -21,6 +21,8 @@ _POINTERS = (
 _AS_ARRAYS = {"q_offset": "q_offsets", "seed": "device_seed"}
 _SIZES = ("batch", "heads", "kv_heads", "group", "q_len", "kv_len", "head_dim", "value_dim")
 _INTS = (*_SIZES, "slope_batch_stride", "q_offset", "window_left", "window_right")
+_SCORES_TO_SPAN = 2**29  # searching a bias that hides nothing takes 5 µs on an H100, about 1% of so many scores
+_SHARERS_TO_SPAN = 4  # heads or sequences to an entry. With fewer, reading what is hidden costs what skipping it saves
 
 
 @functools.cache
@@ -44,6 +46,16 @@ def _type_for(problem: AttentionProblem) -> Any:
     return _params_type(c_double if problem.dtype == "float64" else c_float, repeats)
 
 
+def spanned(problem: AttentionProblem) -> str | None:
+    """The operand in which a pass looks for the keys that each block of queries sees."""
+    bias, scores = problem.operands.bias, problem.batch * problem.heads * problem.q_len * problem.kv_len
+    if problem.operands.mask:
+        return "mask"
+    if not bias or problem.q_len <= 64 or bias.shape[3] <= 512:  # the small kernels know only a mask's spans
+        return None
+    return "bias" if scores >= max(_SCORES_TO_SPAN, _SHARERS_TO_SPAN * math.prod(bias.shape)) else None
+
+
 def constants(problem: AttentionProblem) -> dict[str, int | str]:
     """What `params.cuh` expects of a module: the dtype, and which options are on."""
     operands, (left, right) = problem.operands, problem.window
@@ -57,6 +69,7 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "BOUND_RIGHT": right is not None,
         "MASK": operands.mask is not None,
         "BIAS": operands.bias is not None,
+        "BIAS_SPANS": spanned(problem) == "bias",
         "MASK_REPEATS": len(problem.mask_repeats),
         "BIAS_REPEATS": len(problem.bias_repeats),
         "SOFTCAP": problem.softcap is not None,

@@ -7,6 +7,7 @@ from ....dtypes import accumulator
 from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ..compiler import Module
+from .params import spanned
 from .pipeline import Pipeline
 
 _THREADS = 256
@@ -29,15 +30,15 @@ def _module(pipeline: Pipeline) -> Module:
 
 
 def add_mask_spans(pipeline: Pipeline) -> None:
-    """With a mask, find the keys that each block of queries can see. `Head::keys_for` needs this."""
-    if mask := pipeline.problem.operands.mask:
-        batch, heads, queries, _ = mask.shape
+    """With a mask or bias, find the keys that each block of queries can see. `Head::keys_for` needs this."""
+    if name := spanned(pipeline.problem):
+        batch, heads, queries, _ = getattr(pipeline.problem.operands, name).shape
         blocks, params = ceil_div(queries, _SPAN_ROWS), pipeline.params
         params.span_batch_stride = heads * blocks if batch > 1 else 0
         params.span_head_stride = blocks if heads > 1 else 0
         pipeline.scratch((batch, heads, blocks, 4), "int32", params, "mask_spans")
         sizes = [ctypes.c_int32(heads), ctypes.c_int32(queries)]
-        pipeline.kernel(_module(pipeline), "find_mask_spans", batch * heads * blocks, _THREADS, sizes)
+        pipeline.kernel(_module(pipeline), f"find_{name}_spans", batch * heads * blocks, _THREADS, sizes)
 
 
 def add_delta(pipeline: Pipeline) -> None:
