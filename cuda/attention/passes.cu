@@ -35,6 +35,7 @@ KERNEL __launch_bounds__(THREADS) find_mask_spans(const __grid_constant__ Params
 // The same for the keys at which the bias is not -inf. All count as solid, because adding the bias hides the others.
 // A sample of one row comes first, and only what lies outside its visible keys is read: of a dense bias, nothing.
 KERNEL __launch_bounds__(THREADS) find_bias_spans(const __grid_constant__ Params p, int heads, int queries) {
+  if (!BIAS_SPANS) return;  // other calls need not wait for it to compile
   let_next_grid_start();
   const int blocks = ceil_div(queries, SPAN_ROWS), first = blockIdx.x % blocks * SPAN_ROWS, head = blockIdx.x / blocks;
   const i64 step = p.bias.strides[3];
