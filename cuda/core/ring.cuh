@@ -51,13 +51,12 @@ template <int STAGES> struct Ring {
 };
 
 template <int STAGES> struct Cursor {
-  static_assert(STAGES <= 4);
-  static constexpr u32 LAP = STAGES == 3 ? 4 : STAGES;  // a power of two, so that nothing is divided
-  u32 count = 0;
+  static constexpr bool WRAPS_ITSELF = (STAGES & STAGES - 1) == 0;
+  u32 count = 0;  // modulo an even number of laps: a barrier's phase only tells odd from even
 
-  INLINE int stage() const { return count % LAP; }
-  INLINE u32 phase() const { return count / LAP % 2; }
-  INLINE void advance() { count += stage() == STAGES - 1 ? 1 + LAP - STAGES : 1; }
+  INLINE int stage() const { return count % STAGES; }
+  INLINE u32 phase() const { return WRAPS_ITSELF ? count / STAGES % 2 : count / STAGES; }
+  INLINE void advance() { count = !WRAPS_ITSELF && count + 1 == 2 * STAGES ? 0 : count + 1; }
 };
 
 template <class Slot, int STAGES> struct Writer {

@@ -60,7 +60,7 @@ def test_lengths_and_batches_share_a_few_kernels():
     for batch, tokens in itertools.product((1, 3, 64), (129, 777, 1500, 4096, 100_000)):
         x = shaped(batch, 4, tokens, 128)
         modules.update(hopper_modules(planned(90, ua.attention, x, x, x, causal=True)[1]))
-    assert len(modules) == 3  # with the keys whole, split in a pair, and in more parts
+    assert len(modules) == 2  # with the keys whole, and split in a pair
 
 
 def test_keys_are_split_only_where_tiles_are_too_few():
@@ -69,6 +69,21 @@ def test_keys_are_split_only_where_tiles_are_too_few():
     launch, _ = planned(90, ua.attention, k, k, k)
     assert "split" not in launch.kernel
     assert launch.workspace_bytes == 0
+
+
+@pytest.mark.parametrize(("keys", "step"), [(77, 80), (128, 128), (192, 96), (197, 112), (1500, 128)])
+def test_steps_shorten_to_fit_few_keys(keys, step):
+    q, k = shaped(64, 8, 4096, 128), shaped(64, 8, keys, 128)
+    assert planned(90, ua.attention, q, k, k)[0].kernel == f"hopper out 128x{step}"
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_pair_of_blocks_needs_neither_workspace_nor_a_second_kernel(dim):
+    x = shaped(1, 6, 1200, dim)
+    launch, (kernel,) = planned(90, ua.attention, x, x, x)
+    assert launch.workspace_bytes == 0
+    assert kernel.grid[0] <= DEVICES[90].sms  # a block can hand over only once
+    assert spilled_bytes(build(90, kernel.module).log) == 0
 
 
 def test_the_backward_pass_needs_one_number_for_each_query():

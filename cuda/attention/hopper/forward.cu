@@ -128,17 +128,18 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
     NO_UNROLL while ((key += STEP) < work.span.end) {
       Slab<STEP> logits = next_logits(Constant<true>());
       float shrink[2], sums[2] = {-0.f, -0.f};  // the zero that adds nothing
-      bool grew = !hopeful && softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
+      const bool grew = !hopeful && softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
       finish_previous();
       weigh(logits, sums);
-      if (HOPES && __any_sync(ALL_LANES, max(sums[0], sums[1]) > HEAVIEST)) {
+      const bool too_heavy = HOPES && __any_sync(ALL_LANES, max(sums[0], sums[1]) > HEAVIEST);
+      if (!too_heavy) softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
+      if (!(too_heavy | grew)) continue;
+      if (too_heavy) {
         hopeful = false;
-        grew = softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
+        softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
         weigh(logits, softmax.sum);
-      } else {
-        softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
       }
-      if (grew) out.scale_rows(shrink);
+      out.scale_rows(shrink);
     }
     previous_rows = finish();
   });

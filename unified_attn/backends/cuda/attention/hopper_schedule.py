@@ -7,6 +7,7 @@ from typing import Any
 from ....dtypes import itemsize
 from ....integers import ceil_div
 from ....problems import AttentionProblem, Shape
+from ..compiler import Module
 from ..device import Device
 from ..divisor import Divisor
 from .params import Strided
@@ -15,6 +16,7 @@ from .pipeline import Pipeline
 
 # The tiles of the last heads go out longest first. Three for each SM are enough for the short ones to fill the gaps.
 _TAIL_TILES_PER_SM = 3
+_SHORT_HEAD = 128  # tokens: one tile and one step, which memory bounds
 _FEW_TILES = 12  # of a head. With more, enough of them run side by side to share what they stream
 
 
@@ -37,27 +39,48 @@ def _tail_heads(problem: AttentionProblem, device: Device, owns_keys: bool, tile
     return min(wanted, max(in_l2, ceil_div(device.sms, tiles)))
 
 
+def _is_ragged(problem: AttentionProblem) -> bool:
+    operands = problem.operands
+    return problem.packed or any((operands.q_lengths, operands.kv_lengths, operands.mask))
+
+
+def _draws_tickets(problem: AttentionProblem, waves: float) -> bool:
+    """Dealing them in turn evens out a few waves of tiles, if those come longest first. Many short heads are drawn
+    too: that keeps the blocks on neighbouring heads, which share pages of memory."""
+    if _is_ragged(problem):
+        return waves > 2
+    return waves > 4 and (problem.window != (None, None) or max(problem.q_len, problem.kv_len) <= _SHORT_HEAD)
+
+
 def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], splits: int = 1) -> list[Schedule]:
     """One for each kernel of a call, given whether it owns keys and the rows in its tile."""
-    problem, sms = pipeline.problem, pipeline.gpu.device.sms
-    limits = (problem.operands.q_lengths, problem.operands.kv_lengths, problem.operands.mask, *problem.window)
-    uneven = problem.packed or any(limit is not None for limit in limits)
+    problem, device = pipeline.problem, pipeline.gpu.device
+    sizes = [heads_and_tiles(problem, owns_keys, tile) for owns_keys, tile in kernels]
+    draws = _draws_tickets(problem, max(heads * tiles for heads, tiles in sizes) / device.sms)
     schedules = []
-    for counter, (owns_keys, tile) in enumerate(kernels):
-        heads, tiles = heads_and_tiles(problem, owns_keys, tile)
-        tail_heads = min(_tail_heads(problem, pipeline.gpu.device, owns_keys, tiles), heads) if uneven else 1
+    for counter, ((owns_keys, _), (heads, tiles)) in enumerate(zip(kernels, sizes, strict=True)):
+        tail_heads = 1
+        if _is_ragged(problem) or problem.window != (None, None):
+            tail_heads = min(_tail_heads(problem, device, owns_keys, tiles), heads) if draws else heads
         divisors = map(Divisor.of, (tail_heads, problem.kv_heads if owns_keys else problem.heads, tiles, splits))
         schedules.append(Schedule(heads * tiles * splits, heads - tail_heads, *divisors, counter))
-    if uneven and any(schedule.tickets > 2 * sms for schedule in schedules):
-        counters = ctypes.c_uint64()
-        pipeline.scratch((len(kernels),), "int32", counters, "value", cleared=True)
-
-        def share(stream: int) -> None:
-            for schedule in schedules:
-                schedule.counters = counters.value
-
-        pipeline.step(share)
+    if draws:
+        _add_counters(pipeline, schedules)
     return schedules
+
+
+def _add_counters(pipeline: Pipeline, schedules: Sequence[Schedule]) -> None:
+    counters = ctypes.c_uint64()
+    pipeline.scratch((len(schedules),), "int32", counters, "value")
+    module = Module.of("attention/counters.cu")
+    clear = pipeline.gpu.kernel(module, "clear_counters", 1, len(schedules), (counters,), early=True)
+
+    def share(stream: int) -> None:
+        clear(stream)
+        for schedule in schedules:
+            schedule.counters = counters.value
+
+    pipeline.step(share)
 
 
 def rows_map(pipeline: Pipeline, array: Strided, shape: Shape, element_bytes: int, box_rows: int) -> Any:
