@@ -6,7 +6,7 @@
 //
 // The keys that the rows see are cut into splits by their own number alone, and sums are always added in one order:
 // warps into splits, RUN splits into a run, runs into the result. A team takes one split, or in a large batch a run or
-// the WHOLE sequence; what several teams have summed, `combine` adds up. So a sequence's batch and its arrays' capacity
+// the whole sequence; what several teams have summed, `combine` adds up. So a sequence's batch and its arrays' capacity
 // decide where an addition takes place, and never a bit of the result.
 //
 // Shared memory holds the queries and a ring of STAGES tiles of keys and values. One barrier says that a tile has
@@ -79,7 +79,7 @@ struct Rows {
           .keys_for(rows.query(0), rows.query(ROWS - 1) - rows.query(0) + 1);
     };
     KeySpan& span = rows.span = keys_for(0);
-    for (int member = 1; MASK && p.mask.strides[1] != 0 && member < GROUP; ++member) {
+    for (int member = 1; SPANS && p.span_head_stride != 0 && member < GROUP; ++member) {
       const KeySpan more = keys_for(member);
       span = {min(span.begin, more.begin), max(span.end, more.end),
               max(span.solid_begin, more.solid_begin), min(span.solid_end, more.solid_end)};
@@ -219,7 +219,7 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
       run.add(p, trade(p, own_sums(), shared, stage));
       softmax = {}, out = {};
       split_end = rows.split_begin(++split + 1, split_count);
-      if (WHOLE && split % RUN == 0) sums.add(p, run), run = {};
+      if (split % RUN == 0) sums.add(p, run), run = {};
     }
     if constexpr (STAGES == 1) break;  // the host knows that there is one tile
     if (j + STAGES * KEYS < keys.end) {
@@ -229,9 +229,8 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
     commit_copies();
   }
   wait_for_copies();  // the queries, if there were no keys
-  if constexpr (!SPLIT) sums = trade(p, own_sums(), shared, shared.stages[0]);
-  else if constexpr (WHOLE) sums.add(p, run);
-  else sums = run;
+  if constexpr (SPLIT) sums.add(p, run);
+  else sums = trade(p, own_sums(), shared, shared.stages[0]);
   if (key_warp >= SHARES) return;
 
   UNROLL for (int half = 0; half < 2; ++half) {

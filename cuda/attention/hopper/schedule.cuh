@@ -37,7 +37,7 @@ struct Work {
 // The queries that see any of a tile's keys, through any head of its group. A warp calls it together.
 INLINE Range queries_for(const Params& p, const Sequence& sequence, int kv_head, int first) {
   const Range by_position = sequence.queries_for(first, OWN_TILE);
-  if constexpr (!MASK) return by_position;
+  if constexpr (!SPANS) return by_position;
   Range seen{by_position.end, 0};
   for (int head = kv_head * p.group; head < (kv_head + 1) * p.group; ++head)
     for (int i = (by_position.begin / SPAN_ROWS + lane_index()) * SPAN_ROWS; i < by_position.end; i += 32 * SPAN_ROWS) {

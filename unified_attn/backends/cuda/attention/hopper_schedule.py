@@ -10,7 +10,7 @@ from ....problems import AttentionProblem, Shape
 from ..compiler import Module
 from ..device import Device
 from ..divisor import Divisor
-from .params import Strided
+from .params import Strided, spanned
 from .passes import heads_and_tiles
 from .pipeline import Pipeline
 
@@ -40,8 +40,7 @@ def _tail_heads(problem: AttentionProblem, device: Device, owns_keys: bool, tile
 
 
 def _is_ragged(problem: AttentionProblem) -> bool:
-    operands = problem.operands
-    return problem.packed or any((operands.q_lengths, operands.kv_lengths, operands.mask))
+    return problem.packed or any((problem.operands.q_lengths, problem.operands.kv_lengths, spanned(problem)))
 
 
 def _draws_tickets(problem: AttentionProblem, waves: float) -> bool:

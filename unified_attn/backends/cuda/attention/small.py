@@ -112,7 +112,6 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
         STAGES=tiling.stages,
         SPLIT_KEYS=tiling.split_keys,
         RUN=RUN,
-        WHOLE=tiling.per_team > RUN,
     )
     splits = _ForwardSplits(most=1, per_team=tiling.per_team)
     if tiling.split_keys:
