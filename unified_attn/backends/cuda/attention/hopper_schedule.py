@@ -1,13 +1,13 @@
 """The host's side of `cuda/attention/hopper/schedule.cuh`: the order of the work, and the maps that tiles come by."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from ....dtypes import itemsize
 from ....integers import ceil_div
 from ....problems import AttentionProblem, Shape
-from ..compiler import Module
 from ..device import Device
 from ..divisor import Divisor
 from .params import Strided, spanned
@@ -16,7 +16,7 @@ from .pipeline import Pipeline
 
 # The tiles of the last heads go out longest first. Three for each SM are enough for the short ones to fill the gaps.
 _TAIL_TILES_PER_SM = 3
-_SHORT_HEAD = 128  # tokens: one tile and one step, which memory bounds
+_SHORT_HEAD = 256  # keys
 _FEW_TILES = 12  # of a head. With more, enough of them run side by side to share what they stream
 
 
@@ -43,43 +43,42 @@ def _is_ragged(problem: AttentionProblem) -> bool:
     return problem.packed or any((problem.operands.q_lengths, problem.operands.kv_lengths, spanned(problem)))
 
 
-def _draws_tickets(problem: AttentionProblem, waves: float) -> bool:
-    """Dealing them in turn evens out a few waves of tiles, if those come longest first. Many short heads are drawn
-    too: that keeps the blocks on neighbouring heads, which share pages of memory."""
-    if _is_ragged(problem):
-        return waves > 2
-    return waves > 4 and (problem.window != (None, None) or max(problem.q_len, problem.kv_len) <= _SHORT_HEAD)
+def _is_uneven(problem: AttentionProblem) -> bool:
+    return _is_ragged(problem) or problem.window != (None, None)
+
+
+def _draws_tickets(problem: AttentionProblem, device: Device, heads: int, tiles: int) -> bool:
+    """Drawing costs a memset. Without it tickets are dealt in turn, longest first."""
+    if _is_uneven(problem):
+        is_even_slope = not _is_ragged(problem) and problem.window[0] is None and tiles > _FEW_TILES
+        return heads * tiles > (4 if is_even_slope else 2) * device.sms
+    # Memory bounds short heads. Blocks that draw stay on neighbouring heads, which share its pages.
+    nbytes = 4 * math.prod(problem.operands.q.shape) * itemsize(problem.dtype)
+    return problem.kv_len <= _SHORT_HEAD and nbytes > 4 * device.l2_bytes
 
 
 def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], splits: int = 1) -> list[Schedule]:
     """One for each kernel of a call, given whether it owns keys and the rows in its tile."""
     problem, device = pipeline.problem, pipeline.gpu.device
     sizes = [heads_and_tiles(problem, owns_keys, tile) for owns_keys, tile in kernels]
-    draws = _draws_tickets(problem, max(heads * tiles for heads, tiles in sizes) / device.sms)
+    draws = any(_draws_tickets(problem, device, *size) for size in sizes)
     schedules = []
     for counter, ((owns_keys, _), (heads, tiles)) in enumerate(zip(kernels, sizes, strict=True)):
         tail_heads = 1
-        if _is_ragged(problem) or problem.window != (None, None):
+        if _is_uneven(problem):
             tail_heads = min(_tail_heads(problem, device, owns_keys, tiles), heads) if draws else heads
         divisors = map(Divisor.of, (tail_heads, problem.kv_heads if owns_keys else problem.heads, tiles, splits))
         schedules.append(Schedule(heads * tiles * splits, heads - tail_heads, *divisors, counter))
     if draws:
-        _add_counters(pipeline, schedules)
+        counters = ctypes.c_uint64()
+        pipeline.scratch((len(kernels),), "int32", counters, "value", cleared=True)
+
+        def share(stream: int) -> None:
+            for schedule in schedules:
+                schedule.counters = counters.value
+
+        pipeline.step(share)
     return schedules
-
-
-def _add_counters(pipeline: Pipeline, schedules: Sequence[Schedule]) -> None:
-    counters = ctypes.c_uint64()
-    pipeline.scratch((len(schedules),), "int32", counters, "value")
-    module = Module.of("attention/counters.cu")
-    clear = pipeline.gpu.kernel(module, "clear_counters", 1, len(schedules), (counters,), early=True)
-
-    def share(stream: int) -> None:
-        clear(stream)
-        for schedule in schedules:
-            schedule.counters = counters.value
-
-    pipeline.step(share)
 
 
 def rows_map(pipeline: Pipeline, array: Strided, shape: Shape, element_bytes: int, box_rows: int) -> Any:
