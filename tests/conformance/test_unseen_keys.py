@@ -61,4 +61,4 @@ def test_tiles_that_a_bias_hides_are_not_read(target, pattern, dtype, keys):
     result = check_attention(target, q, k, v, dout, bias=bias)
     if pattern != "all":
         v[:, :, -1] = np.nan
-        assert_same_bits(run_attention(target, q, k, v, bias=bias).out, result.out)
+        assert_same_bits(run_attention(target, q, k, v, dout, bias=bias), result)
