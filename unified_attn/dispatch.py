@@ -87,7 +87,7 @@ class Op:
         """Run on the arrays as they are. A repeated call is a look-up and a launch."""
         key: Hashable | None
         try:
-            asked = backend or _environment.get(_ENCODED_VARIABLE)
+            asked = backend or os.environ.get(_VARIABLE)
             # 1, 1.0 and True are equal, but not equally valid.
             key = (self, library, asked, library.signature(operands), options, *map(type, options))
             run = _plans.get(key)
@@ -140,8 +140,6 @@ def _without_views(form: Form, library: Library, operands: Sequence[Any], canoni
 
 
 _VARIABLE = "UNIFIED_ATTN_BACKEND"
-# The table behind `os.environ`, whose own `get` raises and catches two exceptions for a variable that is not set.
-_environment, _ENCODED_VARIABLE = vars(os.environ)["_data"], os.environ.encodekey(_VARIABLE)
 
 
 def _remember(key: Hashable, run: Run) -> None:

@@ -19,6 +19,8 @@ struct Repeat { u32 times, step; };
 template <int COUNT> struct Repeats { Repeat repeats[COUNT]; };
 template <> struct Repeats<0> { static constexpr const Repeat* repeats = nullptr; };
 
+constexpr int COUNTERS = 3;
+
 struct Params : Repeats<MASK_REPEATS + BIAS_REPEATS> {
   Strided<Element> q, k, v, out, dout, dq, dk, dv;
   Strided<const u8> mask;
@@ -29,6 +31,7 @@ struct Params : Repeats<MASK_REPEATS + BIAS_REPEATS> {
   KeySpan* mask_spans;
   const int *q_lengths, *kv_lengths, *q_offsets, *cu_seqlens_q, *cu_seqlens_k;
   const u64* device_seed;  // if null, `seed` holds it
+  u32* counters;           // COUNTERS zeros, one for each kernel that draws its tiles (hopper/schedule.cuh); or null
   u64 seed;
   i64 span_batch_stride, span_head_stride;
   int batch, heads, kv_heads, group, q_len, kv_len, head_dim, value_dim;

@@ -63,6 +63,7 @@ KERNEL __launch_bounds__(THREADS) find_bias_spans(const __grid_constant__ Params
 KERNEL __launch_bounds__(THREADS) find_delta(const __grid_constant__ Params p) {
   wait_for_earlier_grid();
   let_next_grid_start();
+  if (p.counters && blockIdx.x == 0 && threadIdx.x < COUNTERS) p.counters[threadIdx.x] = 0;  // which spares a memset
   const i64 rows = i64(PACKED ? 1 : p.batch) * p.heads * p.q_len;
   const i64 row = min(i64(blockIdx.x) * (THREADS / 8) + threadIdx.x / 8, rows - 1);
   const i64 head = row / p.q_len;

@@ -22,9 +22,15 @@ INLINE u32 in_block(int rank, const void* variable) {
 template <class T> INLINE void send(int rank, T& slot, T value, Barrier& arrived) {
   struct Words { u64 at[sizeof(T) / 8]; };
   const Words words = __builtin_bit_cast(Words, value);
-  UNROLL for (int w = 0; w < sizeof(T) / 8; ++w)
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
-                 ::"r"(in_block(rank, &slot) + 8 * w), "l"(words.at[w]), "r"(in_block(rank, &arrived)) : "memory");
+  const u32 to = in_block(rank, &slot), barrier = in_block(rank, &arrived);
+#define SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+  if constexpr (sizeof(T) == 16 && alignof(T) == 16)
+    asm volatile(SEND ".v2.b64 [%0], {%1, %2}, [%3];" ::"r"(to), "l"(words.at[0]), "l"(words.at[1]), "r"(barrier)
+                 : "memory");
+  else
+    UNROLL for (int w = 0; w < sizeof(T) / 8; ++w)
+      asm volatile(SEND ".b64 [%0], %1, [%2];" ::"r"(to + 8 * w), "l"(words.at[w]), "r"(barrier) : "memory");
+#undef SEND
 }
 
 // Once in a kernel, each of BLOCKS blocks hands EACH values to all.

@@ -1,5 +1,5 @@
-// Where the forward pass's rows go. If a tile's keys are split between a pair of blocks, one sends its rows to the
-// other. Those of more blocks go to global memory, IN_PARTS, for a later kernel to merge.
+// Where the forward pass's rows go. If a tile's keys are split between two PAIRED blocks, those merge their rows
+// between them. The rows of more blocks go to global memory, IN_PARTS, for a later kernel to merge.
 #pragma once
 #include "attention/hopper/store.cuh"
 #include "attention/softmax.cuh"
@@ -36,39 +36,41 @@ struct OutputRows : ResultRows {
   }
 };
 
-// One consumer's rows on their way from the first block of a pair to the second. It is used once.
+// Between the same consumer in both blocks of a pair. Each block finishes the rows of two warps. It is used once.
 struct Handover {
-  float2 outs[VALUE_DIM / 4][128], lses[128];  // by pair of columns and thread
+  float4 outs[VALUE_DIM / 8][64], ends[64];  // by 8 columns and thread
   Barrier arrived;
 
-  INLINE void init() { arrived.init(1), arrived.arrive_expecting(sizeof outs + sizeof lses); }
+  INLINE void init() { arrived.init(1), arrived.arrive_expecting(sizeof outs + sizeof ends); }
 
-  // True in the second block, whose `rows` and `sums` are then those of all keys.
+  // True in the block that finishes the warp's rows. Its `rows` and `sums` are then those of all keys.
   INLINE bool join(OutputRows& rows, Slab<VALUE_DIM>& sums) {
-    const int thread = threadIdx.x % 128;
-    UNROLL for (int e = 0; e < sums.SIZE; ++e) {
-      const float factor = rows.factor[sums.half_of(e)];
-      sums.at[e] = factor == 0 ? 0 : sums.at[e] * factor;
-    }
-    if (blockIdx.x % 2 == 0) {
+    const int thread = threadIdx.x % 64, finisher = warp_index() / 2 % 2;
+    if (blockIdx.x % 2 != finisher) {
       wait_for_open_cluster();
-      send(1, lses[thread], {rows.lse[0], rows.lse[1]}, arrived);
-      UNROLL for (int e = 0; e < sums.SIZE; e += 2) send(1, outs[e / 2][thread], {sums.at[e], sums.at[e + 1]}, arrived);
+      send(finisher, ends[thread], {rows.lse[0], rows.lse[1], rows.factor[0], rows.factor[1]}, arrived);
+      UNROLL for (int n = 0; n < VALUE_DIM / 8; ++n) {
+        const float* x = sums.at + 4 * n;
+        send(finisher, outs[n][thread], {x[0], x[1], x[2], x[3]}, arrived);
+      }
       return false;
     }
     arrived.wait(0);
-    float their_weight[2];
+    const RowEnd their_ends[2] = {{ends[thread].z, ends[thread].x}, {ends[thread].w, ends[thread].y}};
+    float own[2], theirs[2];
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float theirs = half ? lses[thread].y : lses[thread].x, higher = max(rows.lse[half], theirs);
-      const float top = higher == -INF ? 0 : higher, own_weight = fast_exp(rows.lse[half] - top);
-      their_weight[half] = fast_exp(theirs - top);
-      const float total = own_weight + their_weight[half];
+      const float higher = max(rows.lse[half], their_ends[half].lse), top = higher == -INF ? 0 : higher;
+      own[half] = fast_exp(rows.lse[half] - top), theirs[half] = fast_exp(their_ends[half].lse - top);
+      const float total = own[half] + theirs[half];
+      own[half] *= rows.factor[half], theirs[half] *= their_ends[half].factor;
       rows.factor[half] = total == 0 ? 0 : fast_reciprocal(total);
       rows.lse[half] = top + fast_log2(total) * float(LN_2);
-      UNROLL for (int e = 0; e < sums.SIZE; ++e) sums.at[e] *= sums.half_of(e) == half ? own_weight : 1;
     }
-    UNROLL for (int e = 0; e < sums.SIZE; ++e)
-      sums.at[e] += their_weight[sums.half_of(e)] * (e % 2 ? outs[e / 2][thread].y : outs[e / 2][thread].x);
+    UNROLL for (int n = 0; n < VALUE_DIM / 8; ++n) {
+      const auto more = __builtin_bit_cast(Slab<8>, outs[n][thread]);
+      UNROLL for (int e = 0; e < more.SIZE; ++e)
+        sums.at[4 * n + e] = sums.at[4 * n + e] * own[more.half_of(e)] + more.at[e] * theirs[more.half_of(e)];
+    }
     return true;
   }
 };

@@ -18,10 +18,11 @@ struct Schedule {
   Divisor heads;       // of one sequence
   Divisor tiles;       // of one head
   Divisor splits;      // where tiles are too few for the SMs, each one's keys are divided into this many runs
-  int counter;         // which of `counters` is this kernel's
-  u32* counters;       // zeros. Where tiles differ in length, tickets are drawn from them; if null, dealt in turn
+  int counter;         // which of `p.counters` this kernel draws its tickets from. Without them, they are dealt in turn
 
-  INLINE u32 draw() const { return from_first_lane(lane_index() == 0 ? atomicAdd(counters + counter, 1) : 0); }
+  INLINE u32 draw(const Params& p) const {
+    return from_first_lane(lane_index() == 0 ? atomicAdd(p.counters + counter, 1) : 0);
+  }
 };
 
 struct Work {
@@ -102,7 +103,7 @@ struct WorkQueue {
     for (u32 round = 0; more; ++round)
       writer.fill([&](Work& slot, Barrier& full) {
         u32 ticket = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        if (round > 0 && schedule.counters) ticket = gridDim.x + schedule.draw();
+        if (round > 0 && p.counters) ticket = gridDim.x + schedule.draw(p);
         more = ticket < schedule.tickets;
         const Work work = more ? work_of(p, schedule, ticket) : Work{.head = -1};
         if (elected()) slot = work, full.arrive();

@@ -16,7 +16,8 @@ from .pipeline import Pipeline
 
 # The tiles of the last heads go out longest first. Three for each SM are enough for the short ones to fill the gaps.
 _TAIL_TILES_PER_SM = 3
-_SHORT_HEAD = 256  # keys
+_COUNTERS = 3  # as in params.cuh. In the backward pass `find_delta` clears them
+_SHORT_HEAD = 1024  # keys
 _FEW_TILES = 12  # of a head. With more, enough of them run side by side to share what they stream
 
 
@@ -25,7 +26,6 @@ class Schedule(ctypes.Structure):
         *((name, ctypes.c_uint32) for name in ("tickets", "early_heads")),
         *((name, Divisor) for name in ("tail_heads", "heads", "tiles", "splits")),
         ("counter", ctypes.c_int32),
-        ("counters", ctypes.c_uint64),
     )
 
 
@@ -48,11 +48,11 @@ def _is_uneven(problem: AttentionProblem) -> bool:
 
 
 def _draws_tickets(problem: AttentionProblem, device: Device, heads: int, tiles: int) -> bool:
-    """Drawing costs a memset. Without it tickets are dealt in turn, longest first."""
+    """Drawing needs cleared counters. Without it tickets are dealt in turn, longest first."""
     if _is_uneven(problem):
         is_even_slope = not _is_ragged(problem) and problem.window[0] is None and tiles > _FEW_TILES
         return heads * tiles > (4 if is_even_slope else 2) * device.sms
-    # Memory bounds short heads. Blocks that draw stay on neighbouring heads, which share its pages.
+    # Short heads wait for memory. Blocks that draw stay on neighbouring heads, which share its pages.
     nbytes = 4 * math.prod(problem.operands.q.shape) * itemsize(problem.dtype)
     return problem.kv_len <= _SHORT_HEAD and nbytes > 4 * device.l2_bytes
 
@@ -70,14 +70,7 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], split
         divisors = map(Divisor.of, (tail_heads, problem.kv_heads if owns_keys else problem.heads, tiles, splits))
         schedules.append(Schedule(heads * tiles * splits, heads - tail_heads, *divisors, counter))
     if draws:
-        counters = ctypes.c_uint64()
-        pipeline.scratch((len(kernels),), "int32", counters, "value", cleared=True)
-
-        def share(stream: int) -> None:
-            for schedule in schedules:
-                schedule.counters = counters.value
-
-        pipeline.step(share)
+        pipeline.scratch((_COUNTERS,), "int32", pipeline.params, "counters", cleared=not problem.backward)
     return schedules
 
 

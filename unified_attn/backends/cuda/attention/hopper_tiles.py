@@ -38,7 +38,7 @@ class Tiling:
     value_stages: int = 2
     take_turns: bool = True
     splits: int = 1  # forward: runs of keys that different blocks take
-    paired: bool = False  # there are two, and one block hands its rows to the other
+    paired: bool = False  # there are two, whose blocks merge their rows between them
 
     @property
     def threads(self) -> int:
@@ -78,7 +78,7 @@ def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
     if stages_bias(problem):
         tiles += tiling.consumers * (_panel_bytes(tiling.step, 64) if role.owns_keys else _panel_bytes(64, tiling.step))
     if tiling.paired:
-        tiles += tiling.consumers * 64 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 4)
+        tiles += tiling.consumers * 32 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 8)
     notes = tiling.stages * 4 * tiling.step * (2 * role.owns_keys + bool(problem.backward and problem.dropout))
     return tiles + ceil_div(notes + 512, 1024) * 1024  # barriers and the like take less than 512
 
@@ -108,7 +108,7 @@ def _forward_microseconds(problem: AttentionProblem, tiling: Tiling, device: Dev
     keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + 128)
     steps = ceil_div(keys, tiling.step * tiling.splits)
     waves = ceil_div(_tiles(problem, FORWARD, tiling.consumers) * tiling.splits, device.sms)
-    merge = 7 + tiling.parts / 8 if tiling.parts > 1 else 1.5 if tiling.paired else 0
+    merge = 7 + tiling.parts / 8 if tiling.parts > 1 else 1 if tiling.paired else 0
     return waves * steps * 2 * 64 * tiling.consumers * tiling.step * columns / flops_per_microsecond + merge
 
 
