@@ -208,7 +208,8 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
     auto total = [&](int half) { return Total{softmax.top[half], reduce_lanes<4>(softmax.sum[half], Sum())}; };
     return Sums<VALUE_DIM>{{total(0), total(1)}, out};
   };
-  Sums<SHARE> run, sums;
+  const bool whole = SPLIT && splits.per_team > RUN;
+  Sums<SHARE> sums, earlier_runs;
   int split = first_split, split_end = rows.split_begin(split + 1, split_count);
   for (int j = keys.begin, n = 0; j < keys.end; j += KEYS, n = n == STAGES - 1 ? 0 : n + 1) {
     Stage& stage = shared.stages[n];
@@ -216,10 +217,10 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
     Warps::barrier();
     if (j + key_warp * WARP_KEYS < warp_end) attend(stage, j + key_warp * WARP_KEYS, softmax, out);
     if (SPLIT && j + KEYS >= split_end) {
-      run.add(p, trade(p, own_sums(), shared, stage));
+      sums.add(p, trade(p, own_sums(), shared, stage));
       softmax = {}, out = {};
       split_end = rows.split_begin(++split + 1, split_count);
-      if (split % RUN == 0) sums.add(p, run), run = {};
+      if (whole && split % RUN == 0) earlier_runs.add(p, sums), sums = {};
     }
     if constexpr (STAGES == 1) break;  // the host knows that there is one tile
     if (j + STAGES * KEYS < keys.end) {
@@ -229,8 +230,8 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
     commit_copies();
   }
   wait_for_copies();  // the queries, if there were no keys
-  if constexpr (SPLIT) sums.add(p, run);
-  else sums = trade(p, own_sums(), shared, shared.stages[0]);
+  if (!SPLIT) sums = trade(p, own_sums(), shared, shared.stages[0]);
+  if (whole) earlier_runs.add(p, sums), sums = earlier_runs;
   if (key_warp >= SHARES) return;
 
   UNROLL for (int half = 0; half < 2; ++half) {

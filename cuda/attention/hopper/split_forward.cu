@@ -94,8 +94,13 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
         if (j + STEP >= work.span.end) queries.release();
 
         const auto place = QueriesByKeys::of(slab_row, j);
-        scores.scale_rows({q_units[0] * k_unit, q_units[1] * k_unit});
-        head.to_logits(scores, place);
+        if constexpr (ADJUSTED_LOGITS) {
+          scores.scale_rows({q_units[0] * k_unit, q_units[1] * k_unit});
+          head.to_logits(scores, place);
+        } else {  // units are powers of two, so one product rounds as the two would
+          UNROLL for (int e = 0; e < scores.SIZE; ++e)
+            scores.at[e] = rounded_product(scores.at[e], q_units[scores.half_of(e)] * k_unit * p.scale);
+        }
         if (!work.span.is_solid(j, STEP)) head.hide(scores, place);
         float shrink[2];
         if (softmax.update<WEIGHT_HEADROOM>(p, scores, shrink)) out.scale_rows(shrink);
