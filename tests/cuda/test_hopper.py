@@ -97,6 +97,19 @@ def test_logits_that_leap_after_the_first_keys(three_sms, dtype, dim):
     check_attention(three_sms, q, k, v, scale=1 / 8)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_a_row_does_not_depend_on_the_padding_that_shares_its_warp(three_sms, dtype):
+    """Logits are so far apart that some rows outgrow their first keys by a little, and some by too much."""
+    q, k, v, _ = arrays(dtype, 80, 640, 64, batch=1, heads=16, kv_heads=2)
+    q *= np.linspace(2, 32, 16).astype(dtype)[:, None, None]
+    results = []
+    for padding in (0, 50, np.nan):
+        q[:, :, 73:] = padding
+        results.append(run_attention(three_sms, q, k, v, q_lengths=[73]))
+    assert_same_bits(results[1], results[0])
+    assert_same_bits(results[2], results[0])
+
+
 def test_keys_that_are_broadcast_over_the_batch_are_read_in_place(hopper):
     q, k, v, dout = arrays(FLOAT16, 130, 200, 128)
     check_attention(hopper, q, np.broadcast_to(k[:1], k.shape), np.broadcast_to(v[:1, :1], v.shape), dout)

@@ -12,15 +12,16 @@
 #include "attention/hopper/output.cuh"
 #include "core/wgmma.cuh"
 
-// Weights may reach 2^8 before the output is rescaled, which float16 holds easily. It takes the rescaling out of nearly
-// every step, and is worth 6%.
-constexpr int WEIGHT_HEADROOM = 8;
-
-// Of a lane's weights in one row of a hopeful step. float16 holds no more; bfloat16 leaves the rest to the values.
-constexpr float HEAVIEST = SAME<Element, f16> ? 65504 : 0x1p32f;
-
 // ALiBi's logits grow with every step. Dropout's arithmetic would move behind the test, where no exponentials hide it.
 constexpr bool HOPES = !ALIBI && !DROPOUT;
+
+// Weights may reach 2 to this power before the output is rescaled. 8 takes the rescaling out of nearly every step, and
+// is worth 6%. Hope needs more: float16 holds no more than 15, and bfloat16 leaves the rest to the values.
+constexpr int WEIGHT_HEADROOM = !HOPES ? 8 : SAME<Element, f16> ? 15 : 32;
+
+// Of a lane's weights in one row of a hopeful step. It is just short of the headroom, so a row's top moves at the same
+// keys with hope as without, and its bits do not depend on the warp's other rows, which may be padding.
+constexpr float HEAVIEST = 0.99f * (1ull << WEIGHT_HEADROOM);
 
 constexpr bool ONE_TILE = PAIRED || IN_PARTS;  // keys are split only where SMs are to spare
 
@@ -131,13 +132,15 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
       const bool grew = !hopeful && softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
       finish_previous();
       weigh(logits, sums);
-      const bool too_heavy = HOPES && __any_sync(ALL_LANES, max(sums[0], sums[1]) > HEAVIEST);
+      const bool too_heavy = HOPES && __any_sync(ALL_LANES, max(sums[0], sums[1]) > HEAVIEST) && hopeful;
       if (!too_heavy) softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
       if (!(too_heavy | grew)) continue;
       if (too_heavy) {
         hopeful = false;
         softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
-        weigh(logits, softmax.sum);
+        sums[0] = sums[1] = -0.f;
+        weigh(logits, sums);
+        softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
       }
       out.scale_rows(shrink);
     }
