@@ -7,7 +7,7 @@
 //
 // Once the first step has given each of a warp's rows a top, the warp is hopeful: it does not look for the largest
 // logit, and sees from the sum of the weights whether it should have. Then it weighs that step again, and gives up hope
-// for the tile. This is worth 8% at head dim 64, and 3% at 128.
+// for the tile. This is worth 8% at head dim 64.
 #include "attention/hopper/bias.cuh"
 #include "attention/hopper/output.cuh"
 #include "core/wgmma.cuh"
