@@ -41,7 +41,7 @@ template <bool TENSOR_CORES> struct Terms {
     const Sequence& sequence = head.sequence;
     const RowTerms terms = RowTerms::of(p, sequence, head.index, i + own_rows());
     Slab<COLUMNS> scores[1] = {}, dweights[1] = {};
-    _Pragma("unroll 1") for (int d = 0; d < max(HEAD_DIM, VALUE_DIM); d += 64) {
+    NO_UNROLL for (int d = 0; d < max(HEAD_DIM, VALUE_DIM); d += 64) {
       auto fetch = [&](auto& tile, auto rows, int dim) {
         tile.template fetch<THREADS>({rows.first + d, rows.stride, rows.count}, dim - d);
       };

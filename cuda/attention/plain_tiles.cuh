@@ -55,7 +55,7 @@ template <int ROWS> struct alignas(16) PlainProducts {
   // rows * transpose(columns)
   template <int DIM> INLINE Tile scores(Rows<Element> rows, Rows<Element> columns) {
     Tile sum;
-    _Pragma("unroll 1") for (int first = 0; first < DIM; first += PLAIN_COLUMNS) {
+    NO_UNROLL for (int first = 0; first < DIM; first += PLAIN_COLUMNS) {
       __syncthreads();
       stage<DIM>(left, rows, first);
       stage<DIM>(right, columns, first);
@@ -81,7 +81,7 @@ template <int ROWS> struct alignas(16) PlainProducts {
       stage<DIM>(right, values, t * PLAIN_COLUMNS);
       __syncthreads();
       Tile part;
-      _Pragma("unroll 1") for (int j = 0; j < min(values.count, PLAIN_COLUMNS); j += STEP)
+      NO_UNROLL for (int j = 0; j < min(values.count, PLAIN_COLUMNS); j += STEP)
         Tile::each([&](int r, int c) {
           const auto a = Vector<Wide>::load(&left[Tile::row(r)][j]);
           UNROLL for (int e = 0; e < STEP; ++e)

@@ -42,7 +42,7 @@ struct alignas(8) Total {
   }
 
   INLINE RowEnd finish(const Head& head, int i) const {
-    const float logit = __fmul_rn(top, logit_unit(head.p));  // never fused, so that it rounds alike in every kernel
+    const float logit = rounded_product(top, logit_unit(head.p));
     return finish_row(head, logit, i < head.sequence.q_len ? sum : 0);
   }
 };

@@ -158,9 +158,8 @@ _MERGE_OPTIONS = "str layout, bool backward"
 _MSE_OPTIONS = "str reduction, bool backward"
 _PAIR = "(Tensor, Tensor)"
 _GRADIENTS = "(Tensor, Tensor, Tensor, Tensor?, Tensor?)"
-_FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
 
-_define(attention.ATTENTION, _FORWARD_OPERANDS, _ATTENTION_OPTIONS, _PAIR, _attention, 1)
+_define(attention.ATTENTION, attention.FORWARD_OPERANDS, _ATTENTION_OPTIONS, _PAIR, _attention, 1)
 _define(attention.ATTENTION_BACKWARD, AttentionOperands._fields, _ATTENTION_OPTIONS, _GRADIENTS, _attention_backward, 3)
 _define(merge.MERGE, MergeOperands._fields, _MERGE_OPTIONS, _PAIR, _merge)
 _define(merge.MERGE_BACKWARD, MergeOperands._fields, _MERGE_OPTIONS, _PAIR, _like_operands(2))

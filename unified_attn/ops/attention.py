@@ -83,7 +83,7 @@ def varlen_attention_backward(
 
 KEYWORDS: dict[str, Any] = dict(attention.__kwdefaults__ or {})  # with their defaults
 _NOT_FOR_PACKED = ("layout", "num_heads", "mask", "bias", "q_lengths", "kv_lengths")
-_FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
+FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
 
 
 def _call(
@@ -102,7 +102,7 @@ def _call(
             if value is None:
                 raise TypeError(f"{name} must be a list or an array of running sums, got None")
             values[name] = value
-    operands = tuple([values.get(name) for name in _FORWARD_OPERANDS])
+    operands = tuple([values.get(name) for name in FORWARD_OPERANDS])
     return operands, AttentionOptions(*[values[name] for name in AttentionOptions._fields]), values["backend"]
 
 

@@ -25,18 +25,19 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
 def build(pipeline: Pipeline) -> Launch:
     problem = pipeline.problem
     kernels = [(role, tiling_for(problem, role, pipeline.gpu.device)) for role in roles(problem)]
-    splits = kernels[0][1].splits
-    schedules = schedules_for(pipeline, [(role.owns_keys, 64 * tiling.consumers) for role, tiling in kernels], splits)
-    parts = reserve_parts(pipeline, kernels[0][1].parts)
+    first = kernels[0][1]  # the forward pass, which alone splits keys, has no other
+    owned = [(role.owns_keys, 64 * tiling.consumers) for role, tiling in kernels]
+    schedules = schedules_for(pipeline, owned, first.splits)
+    parts = reserve_parts(pipeline, first.parts)
     add_mask_spans(pipeline)
     if problem.backward:
         add_delta(pipeline)
     for (role, tiling), schedule in zip(kernels, schedules, strict=True):
         _add_kernel(pipeline, role, tiling, schedule, parts)
-    add_merge(pipeline, parts, kernels[0][1].parts)
+    add_merge(pipeline, parts, first.parts)
     add_bias_gradient(pipeline)
     shapes = ", ".join(f"{role.name} {64 * tiling.consumers}x{tiling.step}" for role, tiling in kernels)
-    how = ", keys split in a pair" if kernels[0][1].paired else f", keys split in {splits}" if splits > 1 else ""
+    how = ", keys split in a pair" if first.paired else f", keys split in {first.splits}" if first.splits > 1 else ""
     return pipeline.launch(f"hopper {shapes}{how}")
 
 

@@ -6,7 +6,8 @@ import math
 from ctypes import c_double, c_float, c_int32, c_int64, c_uint32, c_uint64
 from typing import Any
 
-from ....problems import SCALAR, AttentionOperands, AttentionProblem, Shape, dense_strides
+from ....problems import SCALAR, AttentionOperands, AttentionProblem, Shape, Spec, dense_strides
+from ..packets import strides_of
 
 
 class Strided(ctypes.Structure):
@@ -51,7 +52,7 @@ def spanned(problem: AttentionProblem) -> str | None:
     bias, scores = problem.operands.bias, problem.batch * problem.heads * problem.q_len * problem.kv_len
     if problem.operands.mask:
         return "mask"
-    if not bias or problem.q_len <= 64 or bias.shape[3] <= 512:  # the small kernels know only a mask's spans
+    if not bias or problem.q_len <= 64 or bias.shape[3] <= 512:  # the decode and short families' sizes
         return None
     return "bias" if scores >= max(_SCORES_TO_SPAN, _SHARERS_TO_SPAN * math.prod(bias.shape)) else None
 
@@ -81,10 +82,6 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
     }
 
 
-def _lay_out(array: Strided, shape: Shape, strides: Shape) -> None:
-    array.strides[:] = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-
-
 def result_shapes(problem: AttentionProblem) -> dict[str, Shape]:
     """`out`, or `dq`, `dk` and `dv`."""
     q, k, v = problem.operands[:3]
@@ -98,11 +95,12 @@ def new_params(problem: AttentionProblem) -> Any:
     params, specs = _type_for(problem)(), problem.operands._asdict()
     for name in _STRIDED:
         if spec := specs.get(name):
-            _lay_out(getattr(params, name), spec.shape, spec.strides)
+            getattr(params, name).strides = strides_of(spec)
     for name, shape in result_shapes(problem).items():
-        _lay_out(getattr(params, name), shape, dense_strides(shape, problem.token_major))
+        result = Spec(shape, problem.dtype, dense_strides(shape, problem.token_major))
+        getattr(params, name).strides = strides_of(result)
     if problem.wants_dbias:
-        _lay_out(params.dbias, specs["bias"].shape, dense_strides(specs["bias"].shape))
+        params.dbias.strides = strides_of(specs["bias"]._replace(strides=dense_strides(specs["bias"].shape)))
     params.repeats[:] = problem.mask_repeats + problem.bias_repeats
     for name in _SIZES:
         setattr(params, name, getattr(problem, name))
