@@ -11,20 +11,14 @@ from .inputs import FLOAT16, FLOAT32, Shape, normal
 
 SHAPE = Shape(1, 2, 1, 140, 200)
 KEYS = np.arange(SHAPE.keys)
+UNSEEN = (KEYS < 10) | (KEYS >= 160)
 
 
 @pytest.mark.every_path
-@pytest.mark.parametrize(
-    ("options", "unseen"),
-    [
-        ({"window": (10, 0), "q_offset": 20}, (KEYS < 10) | (KEYS >= 160)),
-        ({"mask": (KEYS >= 10) & (KEYS < 160)}, (KEYS < 10) | (KEYS >= 160)),
-    ],
-    ids=["position", "mask"],
-)
-def test_huge_values_at_the_unseen_ends_cost_float32_no_accuracy(target, options, unseen):
+@pytest.mark.parametrize("options", [{"window": (10, 0), "q_offset": 20}, {"mask": ~UNSEEN}], ids=["position", "mask"])
+def test_huge_values_at_the_unseen_ends_cost_float32_no_accuracy(target, options):
     q, k, v, dout = SHAPE.arrays(FLOAT32)
-    k[:, :, unseen] = v[:, :, unseen] = 1e25
+    k[:, :, UNSEEN] = v[:, :, UNSEEN] = 1e25
     check_attention(target, q, k, v, dout, **options)
 
 

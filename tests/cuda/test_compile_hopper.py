@@ -6,12 +6,9 @@ import pytest
 
 pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
-from attention_calls import attention_call
-from offline import DEVICES, build, planned, shaped, spilled_bytes
-
 import unified_attn as ua
-
-both_passes = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+from tests.cuda.attention_calls import attention_call, both_passes
+from tests.cuda.offline import DEVICES, build, planned, shaped, spilled_bytes
 
 
 def hopper_modules(kernels):

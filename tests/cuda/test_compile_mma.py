@@ -4,14 +4,12 @@ import pytest
 
 pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
-from attention_calls import attention_call
-from offline import DEVICES, build, planned, shaped, spilled_bytes
-
 import unified_attn as ua
+from tests.cuda.attention_calls import attention_call, both_passes
+from tests.cuda.offline import DEVICES, build, planned, shaped, spilled_bytes
 from unified_attn.backends.cuda.attention import mma_tiles
 
 ARCHES = [80, 86, 89, 100, 120]
-both_passes = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 
 
 def main_kernel(kernels):

@@ -4,11 +4,11 @@ import pytest
 
 pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
-from attention_calls import attention_call
-from offline import DEVICES, build, spilled_bytes
+from tests.cuda.attention_calls import attention_call, both_passes
+from tests.cuda.offline import DEVICES, build, spilled_bytes
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@both_passes
 @pytest.mark.parametrize("arch", DEVICES)
 def test_float64_and_wide_heads_are_served_on_every_gpu(arch, backward):
     for dtype, head_dim, value_dim in [("float64", 64, 64), ("bfloat16", 1024, 1024), ("float32", 64, 264)]:

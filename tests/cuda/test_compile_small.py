@@ -6,24 +6,13 @@ import pytest
 
 pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
-from offline import DEVICES, build, planned, shaped, spilled_bytes
-
-import unified_attn as ua
 from tests.conformance.inputs import FLOAT16, OPTIONS, Shape, option_values
+from tests.cuda.attention_calls import both_passes, plan
+from tests.cuda.offline import DEVICES, build, spilled_bytes
 
 DECODING = Shape(1, 32, 8, 1, 8192, 128)
 CROSS = Shape(1, 8, 8, 50, 1500, 64)
 TABULAR = Shape(4096, 8, 8, 32, 32, 16)
-both_passes = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-
-
-def plan(arch, shape, backward=False, dtype="bfloat16", **options):
-    rows, keys = shape.scores[:3], (shape.batch, shape.kv_heads, shape.keys)
-    dims = shape.head_dim, shape.value_dim or shape.head_dim
-    (q, out), (k, v) = ([shaped(*lead, dim, dtype=dtype) for dim in dims] for lead in (rows, keys))
-    if backward:
-        return planned(arch, ua.attention_backward, out, q, k, v, out, shaped(*rows, dtype="float32"), **options)
-    return planned(arch, ua.attention, q, k, v, **options)
 
 
 def main_kernel(kernels):

@@ -16,7 +16,7 @@ import unified_attn as ua
 from tests.conformance import targets
 from tests.conformance.checks import FORWARD, assert_close, check_attention
 from tests.conformance.inputs import FLOAT16, FLOAT32, Shape, normal
-from tests.cuda.offline import planned, shaped
+from tests.cuda.attention_calls import plan
 from unified_attn import dispatch, oracle
 
 ROOT = Path(__file__).parents[2]
@@ -163,14 +163,12 @@ def test_a_cupy_array_whose_elements_straddle_their_size_is_refused_before_it_fa
 
 
 def decoding(arch, length):
-    cache = shaped(1, 8, length, 128)
-    return planned(arch, ua.attention, shaped(1, 32, 1, 128), cache, cache, causal=True)[1]
+    return plan(arch, Shape(1, 32, 8, 1, length, 128), causal=True)[1]
 
 
 def training(arch, length):
-    x, lse = shaped(2, 4, length, 64), shaped(2, 4, length, dtype="float32")
-    forward = planned(arch, ua.attention, x, x, x, causal=True)[1]
-    return forward + planned(arch, ua.attention_backward, x, x, x, x, x, lse, causal=True)[1]
+    shape = Shape(2, 4, 4, length, length, 64)
+    return plan(arch, shape, causal=True)[1] + plan(arch, shape, backward=True, causal=True)[1]
 
 
 @pytest.mark.parametrize("arch", [75, 86, 90])

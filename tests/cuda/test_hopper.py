@@ -8,7 +8,7 @@ import pytest
 import unified_attn as ua
 from tests.conformance import targets
 from tests.conformance.checks import assert_same_bits, check_attention, run_attention
-from tests.conformance.inputs import BFLOAT16, FLOAT16, normal
+from tests.conformance.inputs import BFLOAT16, FLOAT16, Shape, normal
 from unified_attn import dispatch
 
 
@@ -34,8 +34,7 @@ def three_sms(hopper, monkeypatch):
 
 
 def arrays(dtype, queries, keys, dim, batch=2, heads=4, kv_heads=2):
-    q, k = (batch, heads, queries, dim), (batch, kv_heads, keys, dim)
-    return normal(dtype, q, k, k, q)
+    return Shape(batch, heads, kv_heads, queries, keys, dim).arrays(dtype)
 
 
 def two_documents(queries, keys):

@@ -1,7 +1,6 @@
 import io
 import re
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -21,12 +20,6 @@ def assert_close(got, want, slack=1):
     got, want = np.asarray(got), np.asarray(want, np.float64)
     assert got.shape == want.shape
     assert np.linalg.norm(got.astype(np.float64) - want) <= slack * TOLERANCE[got.dtype.name] * np.linalg.norm(want)
-
-
-def from_mlx(x):
-    import mlx.core as mx
-
-    return np.array(x.astype(mx.float32)).astype(ml_dtypes.bfloat16) if x.dtype == mx.bfloat16 else np.array(x)
 
 
 def graph_of(*arrays):
