@@ -1,10 +1,12 @@
-"""Attention on inputs far from unit normal: the error is at most twice that of the plain formula in the same dtype."""
+"""Attention on inputs far from unit normal, beside PyTorch's fused backends and the plain formula."""
 
 import numpy as np
 import pytest
 
 from .checks import FORWARD, GRADIENT, assert_close, assert_same_bits, norm, relative_error, run_attention
-from .inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Shape
+from .hard_inputs import KINDS, hard_input
+from .inputs import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, Shape
+from .peers import RESULTS, fused_backends, plain_formula
 
 pytestmark = pytest.mark.every_path
 
@@ -14,27 +16,53 @@ every_float32_kernel = pytest.mark.parametrize("shape", [LONG, DECODING, SHORT],
 # Few queries may get kernels that round q·k differently in the two passes.
 by_the_same_kernels = pytest.mark.parametrize("shape", [LONG, SHORT], ids=["long", "short"])
 
+# Between them these reach every kernel family on every path. The second of each is whether it is causal.
+FAMILIES = [
+    (Shape(1, 2, 2, 300, 300), True),
+    (Shape(2, 4, 4, 4, 600), False),  # decoding
+    (Shape(8, 2, 2, 32, 32, 16), True),  # short
+    *(
+        pytest.param(*case, marks=pytest.mark.large)
+        for case in [
+            (Shape(2, 2, 2, 640, 640, 128), False),
+            (Shape(1, 4, 4, 256, 1160), False),  # two blocks share a tile's keys
+            (Shape(1, 1, 1, 128, 4096), False),  # more blocks do
+            (Shape(2, 8, 8, 2, 1100, 128), False),  # decoding, too wide for a whole head's gradients in a block
+            (Shape(4, 2, 2, 100, 100, 32), False),  # short, forward
+            (Shape(1, 2, 2, 300, 300, 256), True),
+            (Shape(1, 2, 2, 130, 130, 320), False),  # without tensor cores
+        ]
+    ),
+]
 
-def plain_formula(q, k, v, dout):
-    """As a framework evaluates it: each step is computed in float32 and stored in the inputs' dtype."""
-    dtype, scale = q.dtype, np.float32(q.shape[-1] ** -0.5)
 
-    def stored(x):
-        return x.astype(dtype).astype(FLOAT32)
+def errors_and_bounds(target, kind, shape, dtype, causal, seed):
+    """By result: our error, and the most that it may be."""
+    arrays, bias = hard_input(kind, shape, dtype, seed)
+    peers = fused_backends(target, *arrays, bias, causal).values()
+    actual, expected = (run_attention(side, *arrays, bias=bias, causal=causal) for side in (target, None))
+    with np.errstate(all="ignore"):
+        plain = plain_formula(*arrays, bias, causal)
+    found = {}
+    for name in RESULTS:
+        exact = getattr(expected, name)
+        best = min(relative_error(peer[name], exact) for peer in peers)
+        if kind == "huge_bias" or best == np.inf:  # where the fused backends fail, the plain formula is the measure
+            best = min(best, relative_error(plain[name], exact))
+        tolerance = (FORWARD if name == "out" else GRADIENT)[dtype]
+        found[name] = relative_error(getattr(actual, name), exact), max(1.5 * best, tolerance)
+    return found
 
-    q, k, v, dout = map(stored, (q, k, v, dout))
-    scores = stored(stored(q @ k.swapaxes(-1, -2)) * scale)
-    exps = np.exp(scores - scores.max(-1, keepdims=True))
-    weights = stored(exps / exps.sum(-1, keepdims=True))
-    dweights = stored(dout @ v.swapaxes(-1, -2))
-    dscores = stored(stored(weights * (dweights - (weights * dweights).sum(-1, keepdims=True))) * scale)
-    results = {
-        "out": weights @ v,
-        "dq": dscores @ k,
-        "dk": dscores.swapaxes(-1, -2) @ q,
-        "dv": weights.swapaxes(-1, -2) @ dout,
-    }
-    return {name: stored(x) for name, x in results.items()}
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize(("shape", "causal"), FAMILIES, ids=str)
+def test_no_error_is_much_above_that_of_pytorchs_best_fused_backend(target, pytestconfig, shape, causal, dtype, kind):
+    """The stand-in is slow, so there each dtype has a seed of its own."""
+    seeds = range(pytestconfig.getoption("examples") or 4)
+    for seed in seeds[DTYPES.index(dtype) :: 3] if target.is_stand_in else seeds:
+        for name, (error, bound) in errors_and_bounds(target, kind, shape, dtype, causal, seed).items():
+            assert error <= bound, f"{name}, seed {seed}: relative error {error:.3g} exceeds {bound:.3g}"
 
 
 def check_against_the_plain_formula(target, arrays, dtype, parts=(...,)):
