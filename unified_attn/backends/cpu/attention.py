@@ -11,7 +11,9 @@ import numpy as np
 from ...problems import AttentionOperands, AttentionProblem
 from .blocks import BLOCK_ELEMENTS, Array, divisor, shift, wide_dtype, zeros
 from .scores import ScoreOptions
-from .slabs import Index, query_tiles, slabs, tile_elements, visible_key_tiles
+from .slabs import Index, Slab, query_tiles, slabs, tile_elements, visible_key_tiles
+
+LARGE_LSE = 1024
 
 
 def _load(problem: AttentionProblem, x: Array, index: Index) -> Array:
@@ -73,6 +75,29 @@ def attention_forward(problem: AttentionProblem, operands: AttentionOperands) ->
     return out, lse
 
 
+def _lse_residual(
+    problem: AttentionProblem, operands: AttentionOperands, slab: Slab, queries: slice, q: Array, lse: Array
+) -> Array | None:
+    """What rounding took from the large entries of `lse`, found from the rows' maximum and sum. None if none is large.
+
+    More than rounding can explain is not kept: such an `lse` also counts keys that are not in this call.
+    """
+    is_large = np.abs(lse) > LARGE_LSE
+    if not is_large.any():
+        return None
+    options = ScoreOptions(problem, operands, slab)
+    peak = np.full_like(lse, -np.inf if operands.sinks is None else operands.sinks[slab.heads, None, None])
+    total = np.ones_like(peak)
+    for keys in visible_key_tiles(problem, slab, queries):
+        scores = _per_query(problem, q, _load(problem, operands.k, slab.of_keys(keys)).swapaxes(2, 3))
+        options.cap(scores)
+        options.shift_and_hide(scores, queries, keys)
+        previous, peak = peak, np.maximum(peak, scores.max(-1, keepdims=True))
+        total = total * np.exp(previous - shift(peak)) + np.exp(scores - shift(peak)).sum(-1, keepdims=True)
+    residual = (peak - lse) + np.log(total)
+    return np.where(is_large & (np.abs(residual) < np.finfo(lse.dtype).epsneg * np.abs(lse)), residual, 0)
+
+
 def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -> tuple[Any, ...]:
     wide = wide_dtype(problem.dtype)
     dq, dk, dv = (zeros(x.shape, problem.dtype, problem.token_major) for x in (operands.q, operands.k, operands.v))
@@ -90,8 +115,10 @@ def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -
             delta = (dout * _load(problem, operands.out, index)).sum(-1, keepdims=True)
             if operands.dlse is not None:
                 delta -= operands.dlse[index][..., None]
+            residual = _lse_residual(problem, operands, slab, queries, q, lse)
             if dsinks is not None:
-                sink_weights = np.exp(operands.sinks[slab.heads, None, None] - lse)
+                sink_logits = operands.sinks[slab.heads, None, None] - lse
+                sink_weights = np.exp(sink_logits if residual is None else sink_logits - residual)
                 dsinks[slab.heads] -= (sink_weights * delta).sum((0, 2, 3), dtype=np.float64)
             if problem.dropout:
                 dout = dout / (1 - problem.dropout)
@@ -105,6 +132,8 @@ def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -
                 tanh = options.cap(scores)
                 options.shift_and_hide(scores, queries, keys)
                 scores -= lse
+                if residual is not None:
+                    scores -= residual
                 weights = kept_weights = np.exp(scores, out=scores)
 
                 dscores = _per_query(problem, dout, v.swapaxes(2, 3))
