@@ -7,10 +7,12 @@
 
 using Wide = WideOf<Element>;
 using Item = Packet<Element, WIDTH>;
+using PartItem = Packet<PartElement, WIDTH>;
 
 struct Params {
-  Strided<Element> outs, dout, result;  // result: out, or the first part of douts
-  const Wide *lses, *dlse;
+  Strided<PartElement> outs;
+  Strided<Element> dout, result;        // result: out, or the first part of douts
+  const Wide *lses, *residuals, *dlse;  // residuals (may be null): what rounding took off lses
   Wide* result_lse;                     // lse (may be null), or dlses
   i64 part_stride, rows, heads, tokens;
   int parts, dim;
@@ -34,19 +36,19 @@ class Row {
     wait_for_earlier_grid();
     for (int part = 0; part < params.parts; ++part) peak = max(peak, lse_of(part));
     if (peak == -INF) peak = 0;
-    for (int part = 0; part < params.parts; ++part) total += exp(lse_of(part) - peak);
+    for (int part = 0; part < params.parts; ++part) total += weight_of(part);
   }
 
   INLINE Wide lse() const { return peak + log(total); }
   INLINE bool saw_keys(int part) const { return lse_of(part) != -INF; }
-  INLINE Wide share(int part) const { return saw_keys(part) ? exp(lse_of(part) - peak) / total : 0; }
+  INLINE Wide share(int part) const { return saw_keys(part) ? weight_of(part) / total : 0; }
 
-  INLINE Element* at(const Strided<Element>& array, int column) const {
+  template <class T> INLINE T* at(const Strided<T>& array, int column) const {
     return array.row(batch, head, token) + column * array.strides[3];
   }
 
-  INLINE Item load_part(int part, int column) const {
-    return saw_keys(part) ? Item::load(at(params.outs, column) + part * params.part_stride) : Item{};
+  INLINE PartItem load_part(int part, int column) const {
+    return saw_keys(part) ? PartItem::load(at(params.outs, column) + part * params.part_stride) : PartItem{};
   }
 
  private:
@@ -55,6 +57,9 @@ class Row {
   Wide peak = -INF, total = 0;
 
   INLINE Wide lse_of(int part) const { return params.lses[part * params.rows + index]; }
+  INLINE Wide weight_of(int part) const {
+    return exp((lse_of(part) - peak) + (params.residuals ? params.residuals[part * params.rows + index] : 0));
+  }
 };
 
 KERNEL merge_forward(const Params params) {
@@ -64,7 +69,7 @@ KERNEL merge_forward(const Params params) {
   for (int column = row.lane * WIDTH; column < params.dim; column += LANES * WIDTH) {
     Wide sum[WIDTH] = {};
     for (int part = 0; part < params.parts; ++part) {
-      const Item out = row.load_part(part, column);
+      const PartItem out = row.load_part(part, column);
       const Wide share = row.share(part);
       UNROLL for (int e = 0; e < WIDTH; ++e) sum[e] += share * out[e];
     }
@@ -81,7 +86,8 @@ KERNEL merge_backward(const Params params) {
     const Wide share = row.share(part);
     Wide dshare = 0;
     for (int column = row.lane * WIDTH; column < params.dim; column += LANES * WIDTH) {
-      const Item out = row.load_part(part, column), dout = Item::load(row.at(params.dout, column));
+      const PartItem out = row.load_part(part, column);
+      const Item dout = Item::load(row.at(params.dout, column));
       UNROLL for (int e = 0; e < WIDTH; ++e) dshare += dout[e] * out[e];
       Element* to = row.at(params.result, column) + part * params.rows * params.dim;
       if (row.writes) Item::of([&](int e) { return share * dout[e]; }).store(to);

@@ -42,9 +42,7 @@ template <bool TENSOR_CORES> struct Terms {
     const RowTerms terms = RowTerms::of(p, sequence, head.index, i + own_rows());
     Slab<COLUMNS> scores[1] = {}, dweights[1] = {};
     NO_UNROLL for (int d = 0; d < max(HEAD_DIM, VALUE_DIM); d += 64) {
-      auto fetch = [&](auto& tile, auto rows, int dim) {
-        tile.template fetch<THREADS>({rows.first + d, rows.stride, rows.count}, dim - d);
-      };
+      auto fetch = [&](auto& tile, auto rows, int dim) { tile.template fetch<THREADS>(rows.from_column(d), dim - d); };
       __syncthreads();
       fetch(shared.q, query_rows(sequence, p.q, head.index, i), HEAD_DIM);
       fetch(shared.k, key_rows(sequence, p.k, head.kv_index(), j), HEAD_DIM);

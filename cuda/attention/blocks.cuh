@@ -42,6 +42,7 @@ template <class T> struct Rows {
   int count;
 
   INLINE T* operator[](int row) const { return first + row * stride; }
+  INLINE Rows from_column(int column) const { return {first + column, stride, count}; }
 };
 
 // Those that may be read.

@@ -16,7 +16,6 @@
 constexpr int THREADS = 32 * WARPS;
 constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
 static_assert(DQ_COLUMNS == HEAD_COLUMNS);
-constexpr float WEIGHT_UNIT = 0x1p-14f;  // no weight is much above 1
 
 struct Shared {
   OperandTile<BLOCK_KV, HEAD_COLUMNS> k;
@@ -24,7 +23,7 @@ struct Shared {
   OperandTile<BLOCK_Q, HEAD_COLUMNS> q[STAGES];
   OperandTile<BLOCK_Q, VALUE_COLUMNS> dout[STAGES];
   OperandTile<BLOCK_Q, BLOCK_KV> weights, dscores;
-  float largest[WARPS];  // of each warp's dscores, if they are to be split
+  float2 largest[WARPS];  // of each warp's weights and dscores, if they are to be split
   int number;
   Block block;  // kept here, as there are no registers to spare
 };
@@ -59,17 +58,20 @@ template <int ROWS, int COLUMNS> struct Share {
 };
 using Scores = Share<BLOCK_Q, BLOCK_KV>;
 
-// The unit for a whole tile. All threads call it together, and it is a barrier.
-INLINE float unit_of(const Scores& x, Shared& shared) {
-  float largest = 0;
-  if (Scores::exists())
-    UNROLL for (int s = 0; s < x.SLABS; ++s)
-      UNROLL for (int e = 0; e < x.WIDTH / 2; ++e) largest = max(largest, abs(x.slabs[s].at[e]));
-  largest = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(largest)));
+// The units for two whole tiles. All threads call it together, and it is a barrier.
+INLINE float2 units_of(const Scores& x, const Scores& y, Shared& shared) {
+  auto largest_in = [](const Scores& share) {
+    float largest = 0;
+    if (Scores::exists())
+      UNROLL for (const auto& slab : share.slabs)
+        UNROLL for (float element : slab.at) largest = max(largest, abs(element));
+    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(largest)));
+  };
+  float2 largest{largest_in(x), largest_in(y)};
   if (lane_index() == 0) shared.largest[threadIdx.x / 32] = largest;
   __syncthreads();
-  UNROLL for (int warp = 0; warp < WARPS; ++warp) largest = max(largest, shared.largest[warp]);
-  return unit_for(largest);
+  UNROLL for (const float2 other : shared.largest) largest = {max(largest.x, other.x), max(largest.y, other.y)};
+  return {unit_for(largest.x), unit_for(largest.y)};
 }
 
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
@@ -103,7 +105,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
     RowTerms terms = load_terms();
     const float k_unit = in.k.key_unit(sequence, block.head, block.first);
     const float v_unit = in.v.key_unit(sequence, block.head, block.first);
-    int added = 0, stage = 0;
+    int added = 0, seen = 0, stage = 0;
 
     for (bool more = true; more; stage = (stage + 1) % STAGES) {
       const Step now = step;
@@ -132,17 +134,16 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
         multiply<ceil_div(HEAD_DIM, 16) * 16>(weights.slabs, q.rows(row), shared.k.rows(column), q_unit * k_unit);
         to_gradients<true>(head, weights.slabs, dscores.slabs, terms, now.i + row, block.first + column, now.solid);
       }
-      weights.store(shared.weights, WEIGHT_UNIT);
-      const float dscores_unit = SPLIT ? unit_of(dscores, shared) : 1;
+      const auto [weights_unit, dscores_unit] = SPLIT ? units_of(weights, dscores, shared) : float2{1, 1};
+      weights.store(shared.weights, weights_unit);
       dscores.store(shared.dscores, dscores_unit);
       publish_tiles();
 
       if (dv.exists())
         add_product<BLOCK_Q>(dv.slabs, shared.weights.columns(dv.row()), dout.columns(dv.column()),
-                             WEIGHT_UNIT * dout_unit);
+                             weights_unit * dout_unit);
       if (dk.exists())
         add_product<BLOCK_Q>(dk.slabs, shared.dscores.columns(dk.row()), q.columns(dk.column()), dscores_unit * q_unit);
-      const int peeked = now.follows ? turns.peek(block.earlier) : DqTurns::FINISHED;
       if constexpr (STAGES == 1) __syncthreads(), fetch_next();
       if (more) terms = load_terms();
 
@@ -151,7 +152,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
                            dscores_unit * k_unit);
         const int i = now.i + dq.row();
         const i64 first_row = sequence.row_index(p, head.index, i);
-        turns.wait_for(block.earlier, now.mark(p), peeked);
+        if (now.follows) turns.wait_for(block.earlier, now.mark(p), seen);
         if (ORDERED && !now.follows) dq_sums.add<true>(first_row, sequence.q_len - i, dq.column(), dq.slabs);
         else dq_sums.add<false>(first_row, sequence.q_len - i, dq.column(), dq.slabs);
       }

@@ -53,18 +53,11 @@ struct DqTurns {
       asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(counters + 1 + block), "r"(mark) : "memory");
   }
 
-  // The mark of a block, asked for early so that the trip to the L2 cache runs beside other work.
-  INLINE int peek(int block) const {
-    int mark = FINISHED;
-    if constexpr (ORDERED)
-      asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(mark) : "l"(counters + 1 + block) : "memory");
-    return mark;
-  }
-
-  // PTX would want an acquire here, which makes every step wait for the L2 cache. This rests on the hardware instead:
-  // the additions are atomics that the L2 cache performs, and none is issued before the loop has ended.
-  INLINE void wait_for(int block, int mark, int peeked) const {
-    while (peeked < mark) peeked = peek(block);
+  // Until the block has published `mark`. `seen` is the last mark that this thread has read: each read waits for the L2
+  // cache, and a block that is several steps ahead needs only one for all of them.
+  INLINE void wait_for(int block, int mark, int& seen) const {
+    while (seen < mark)
+      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counters + 1 + block) : "memory");
   }
 };
 

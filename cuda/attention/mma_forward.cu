@@ -9,6 +9,7 @@
 
 constexpr int THREADS = 32 * WARPS, SLABS = BLOCK_Q / WARPS / 16;
 constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
+constexpr int WEIGHT_HEADROOM = 4;
 
 struct Shared {
   OperandTile<BLOCK_Q, HEAD_COLUMNS> q;
@@ -30,7 +31,7 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
   const int kv_head = head.kv_index(), own_rows = threadIdx.x / 32 * 16 * SLABS, own_queries = block.first + own_rows;
 
   Slab<VALUE_COLUMNS> out[SLABS] = {};
-  OnlineSoftmax softmax[SLABS];
+  OnlineSoftmax<WEIGHT_HEADROOM> softmax[SLABS];
 
   if (span.begin < span.end) {
     int j = span.begin / BLOCK_KV * BLOCK_KV;
@@ -39,7 +40,8 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
     const float q_unit = in.q.query_unit(sequence, head.index, block.first);
 
     for (; j < span.end; j += BLOCK_KV) {
-      const float k_unit = in.k.key_unit(sequence, kv_head, j), v_unit = in.v.key_unit(sequence, kv_head, j);
+      const float k_unit = in.k.key_unit(sequence, kv_head, j);
+      const auto splitter = WeightSplitter<BLOCK_KV>::of(in.v, sequence, kv_head, j);
       wait_for_all_copies();
       shared.v.fetch<THREADS>(key_rows(sequence, in.v.parts, kv_head, j), VALUE_DIM);
       Slab<BLOCK_KV> scores[SLABS];
@@ -53,14 +55,15 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
       if (!span.is_solid(j, BLOCK_KV))
         UNROLL for (int s = 0; s < SLABS; ++s) head.hide(scores[s], place(s));
       Operand<BLOCK_KV> weights[SLABS];
+      float units[SLABS][2];
       UNROLL for (int s = 0; s < SLABS; ++s) {
         float shrink[2];
-        if (softmax[s].update<WEIGHT_HEADROOM>(p, scores[s], shrink)) out[s].scale_rows(shrink);
+        if (softmax[s].update(p, scores[s], shrink)) out[s].scale_rows(shrink);
         head.drop(scores[s], place(s));
-        weights[s] = Operand<BLOCK_KV>::of(scores[s], FORWARD_WEIGHT_UNIT);
+        weights[s] = splitter.split(scores[s], units[s]);
       }
       auto in_registers = [&](auto, int row, int key) { return weights[row / 16].piece(key); };
-      add_product<BLOCK_KV>(out, in_registers, shared.v.columns(), FORWARD_WEIGHT_UNIT * v_unit);
+      add_product<BLOCK_KV>(out, in_registers, shared.v.columns(), units);
     }
   }
 

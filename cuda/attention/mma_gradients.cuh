@@ -1,6 +1,6 @@
 // From a slab of q·k and one of dout·v, with queries on their rows, to the weights and the gradient of the scores.
 #pragma once
-#include "attention/softmax.cuh"
+#include "attention/weights.cuh"
 
 // Of up to 32 queries, one in each lane. They are loaded well before they are used, so they must take few registers.
 struct RowTerms {
@@ -24,6 +24,8 @@ INLINE void to_gradients(const Head& head, Slab<N> (&scores)[SLABS], Slab<N> (&d
   UNROLL for (int s = 0; s < SLABS; ++s) head.to_logits(scores[s], place(s), cap_slopes[s]);
   if (!solid)
     UNROLL for (int s = 0; s < SLABS; ++s) head.hide(scores[s], place(s));
+  if (MAY_REBASE && __any_sync(ALL_LANES, needs_rebase(terms.lse)))
+    UNROLL for (int s = 0; s < SLABS; ++s) rebase(head, scores[s], place(s));
   UNROLL for (int s = 0; s < SLABS; ++s) {
     auto of_row = [&](float x, int half) { return __shfl_sync(ALL_LANES, x, 16 * s + 8 * half + slab_first_row()); };
     const float shift[2] = {of_row(weight_shift(terms.lse), 0), of_row(weight_shift(terms.lse), 1)};

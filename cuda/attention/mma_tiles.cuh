@@ -84,10 +84,11 @@ INLINE void multiply_add(Slab<N> (&sum)[SLABS], Left left, Right right) {
       UNROLL for (int e = 0; e < N / 2; ++e) sum[s].at[e] += small[s].at[e];
 }
 
-// The same for factors that have units, whose product is `unit`. Tensor cores round their sums towards zero, which over
-// many tiles would cost float32 its accuracy, so each split product is summed apart, a few columns at a time.
+// The same for factors that have units, whose product is in `units` for each of the lane's rows. Tensor cores round
+// their sums towards zero, which over many tiles would cost float32 its accuracy, so each split product is summed apart,
+// a few columns at a time.
 template <int DEPTH, int SLABS, int N, class Left, class Right>
-INLINE void add_product(Slab<N> (&sum)[SLABS], Left left, Right right, float unit) {
+INLINE void add_product(Slab<N> (&sum)[SLABS], Left left, Right right, const float (&units)[SLABS][2]) {
   if constexpr (SPLIT) {
     constexpr int WIDTH = N % 32 == 0 ? 32 : 16;
     UNROLL for (int first = 0; first < N; first += WIDTH) {
@@ -95,11 +96,19 @@ INLINE void add_product(Slab<N> (&sum)[SLABS], Left left, Right right, float uni
       multiply_add<DEPTH>(fresh, left,
                           [&](auto side, int column, int depth) { return right(side, first + column, depth); });
       UNROLL for (int s = 0; s < SLABS; ++s)
-        UNROLL for (int e = 0; e < WIDTH / 2; ++e) sum[s].at[first / 2 + e] += fresh[s].at[e] * unit;
+        UNROLL for (int e = 0; e < WIDTH / 2; ++e)
+          sum[s].at[first / 2 + e] += fresh[s].at[e] * units[s][fresh[s].half_of(e)];
     }
   } else {
     multiply_add<DEPTH>(sum, left, right);
   }
+}
+
+template <int DEPTH, int SLABS, int N, class Left, class Right>
+INLINE void add_product(Slab<N> (&sum)[SLABS], Left left, Right right, float unit) {
+  float units[SLABS][2];
+  UNROLL for (auto& rows : units) rows[0] = rows[1] = unit;
+  add_product<DEPTH>(sum, left, right, units);
 }
 
 // product = left * transpose(right)

@@ -21,19 +21,21 @@ static_assert(!SPLIT && STAGES == 2 && WARPS == SCORE_WARPS + HEAD_PANELS + VALU
 static_assert(DQ_COLUMNS == HEAD_PANELS * PANEL);
 using Panel = OperandTile<BLOCK_Q, PANEL>;
 
+struct StepPanels { Panel odd_q[HEAD_PANELS], dout[VALUE_PANELS]; };
+
 struct Shared {
   OperandTile<BLOCK_KV, HEAD_PANELS * PANEL> k;
   Panel even_q[HEAD_PANELS];
   union {
     OperandTile<BLOCK_KV, VALUE_PANELS * PANEL> v;  // on its way to the registers, before the first step
-    struct { Panel odd_q[HEAD_PANELS], dout[VALUE_PANELS]; };
+    StepPanels steps;
   };
   OperandTile<BLOCK_Q, BLOCK_KV> weights, dscores;
   int number;
   Block block;  // kept here, as there are no registers to spare
   Range queries;
 
-  INLINE Panel* q(int stage) { return stage ? odd_q : even_q; }
+  INLINE Panel* q(int stage) { return stage ? steps.odd_q : even_q; }
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "mma.py must mirror Shared");
 extern __shared__ Shared shared_memory[];
@@ -47,7 +49,7 @@ INLINE auto rows_of(const Panel* panels) {
 }
 
 // The warps take turns at the columns, 32 at a time.
-INLINE void add_dq(const Params& p, const Shared& shared, Step step, DqSums dq_sums, DqTurns turns, int peeked) {
+INLINE void add_dq(const Params& p, const Shared& shared, Step step, DqSums dq_sums, DqTurns turns, int& seen) {
   const Block& block = shared.block;
   const i64 first_row = block.sequence.row_index(p, step.head(p, block), step.i);
   UNROLL for (int first = 0; first < HEAD_DIM; first += 32 * SCORE_WARPS) {
@@ -55,7 +57,7 @@ INLINE void add_dq(const Params& p, const Shared& shared, Step step, DqSums dq_s
     if (first + 32 * SCORE_WARPS > HEAD_DIM && column >= HEAD_DIM) break;
     Slab<32> dq[SLABS];
     multiply<BLOCK_KV>(dq, shared.dscores.rows(), shared.k.columns(column), 1);
-    if (first == 0) turns.wait_for(block.earlier, step.mark(p), peeked);
+    if (first == 0 && step.follows) turns.wait_for(block.earlier, step.mark(p), seen);
     if (ORDERED && !step.follows) dq_sums.add<true>(first_row, block.sequence.q_len - step.i, column, dq);
     else dq_sums.add<false>(first_row, block.sequence.q_len - step.i, column, dq);
   }
@@ -78,23 +80,22 @@ INLINE void find_scores(const Params& p, Shared& shared, Step step, DqSums dq_su
   meet();  // the place of v is free
 
   bool more = true;
-  for (int stage = 0; more; stage ^= 1) {
+  for (int stage = 0, seen = 0; more; stage ^= 1) {
     const Step now = step;
     const Head head = Head::of(p, sequence, now.head(p, block));
     Slab<16> weights[SLABS], dscores[SLABS];
     multiply<HEAD_DEPTH>(weights, rows_of(shared.q(stage)), shared.k.rows(own_keys), 1);
     meet();
-    multiply<VALUE_DEPTH>(dscores, rows_of(shared.dout), [&](auto, int, int d) { return v[d / 16]; }, 1);
+    multiply<VALUE_DEPTH>(dscores, rows_of(shared.steps.dout), [&](auto, int, int d) { return v[d / 16]; }, 1);
     to_gradients<true>(head, weights, dscores, terms, now.i, block.first + own_keys, now.solid);
     UNROLL for (int s = 0; s < SLABS; ++s) {
       shared.weights.store({0, own_keys}, 16 * s, Operand<16>::of(weights[s], 1));
       shared.dscores.store({0, own_keys}, 16 * s, Operand<16>::of(dscores[s], 1));
     }
     meet();
-    const int peeked = now.follows ? turns.peek(block.earlier) : DqTurns::FINISHED;
     more = step.advance(p, block, shared.queries.end);
     if (more) terms = load_terms();
-    add_dq(p, shared, now, dq_sums, turns, peeked);
+    add_dq(p, shared, now, dq_sums, turns, seen);
   }
 }
 
@@ -103,11 +104,10 @@ INLINE void sum_panel(const Params& p, Shared& shared, int warp, Step step, bool
   const Block& block = shared.block;
   const bool for_dk = warp < HEAD_PANELS;
   const int n = for_dk ? warp : warp - HEAD_PANELS, columns = (for_dk ? HEAD_DIM : VALUE_DIM) - n * PANEL;
-  auto own_columns = [&](Rows<Element> rows) { return Rows<Element>{rows.first + n * PANEL, rows.stride, rows.count}; };
-  auto panel = [&](int stage) -> Panel& { return (for_dk ? shared.q(stage) : shared.dout)[n]; };
+  auto panel = [&](int stage) -> Panel& { return (for_dk ? shared.q(stage) : shared.steps.dout)[n]; };
   auto fetch = [&](int stage) {
     const auto rows = query_rows(block.sequence, for_dk ? p.q : p.dout, step.head(p, block), step.i);
-    panel(stage).fetch<32>(own_columns(rows), columns, lane_index());
+    panel(stage).fetch<32>(rows.from_column(n * PANEL), columns, lane_index());
     commit_copies();
   };
 
@@ -135,7 +135,7 @@ INLINE void sum_panel(const Params& p, Shared& shared, int warp, Step step, bool
   }
   meet();  // all additions to dq have been made
 
-  const auto to = own_columns(key_results(block.sequence, for_dk ? p.dk : p.dv, block.head, block.first));
+  const auto to = key_results(block.sequence, for_dk ? p.dk : p.dv, block.head, block.first).from_column(n * PANEL);
   const float factor = for_dk ? p.scale : p.keep_scale;
   UNROLL for (int s = 0; s < BLOCK_KV / 16; ++s) {
     sums[s].scale_rows({factor, factor});

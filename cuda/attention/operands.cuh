@@ -18,10 +18,6 @@ INLINE float inverse_of(float unit) { return __int_as_float((254 << 23) - __floa
 // The larger in magnitude, among finite numbers: an infinity or NaN then spoils only the sums that it is in.
 INLINE float larger_finite(float largest, float x) { return max(largest, abs(x) < INF ? abs(x) : 0); }
 
-// In the forward pass weights may reach 2^WEIGHT_HEADROOM, which in their unit is still within float16.
-constexpr int WEIGHT_HEADROOM = 4;
-constexpr float FORWARD_WEIGHT_UNIT = 0x1p-11f;
-
 // The parts of two neighbouring elements, which have been divided by their unit.
 struct PairOfParts {
   u32 part[2];
@@ -37,10 +33,13 @@ struct PairOfParts {
 template <int N> struct Operand {
   HalfSlab<N> part[PARTS];
 
-  static INLINE Operand of(const Slab<N>& slab, float unit) {
-    const float factor = SPLIT ? inverse_of(unit) : 1;
+  static INLINE Operand of(const Slab<N>& slab, float unit) { return of(slab, {unit, unit}); }
+
+  // With a unit for each of the lane's rows.
+  static INLINE Operand of(const Slab<N>& slab, const float (&units)[2]) {
     Operand operand;
     UNROLL for (int r = 0; r < N / 4; ++r) {
+      const float factor = SPLIT ? inverse_of(units[slab.half_of(2 * r)]) : 1;
       const auto pair = PairOfParts::of(slab.at[2 * r] * factor, slab.at[2 * r + 1] * factor);
       UNROLL for (int n = 0; n < PARTS; ++n) operand.part[n].at[r] = pair.part[n];
     }
@@ -58,17 +57,53 @@ template <int N> struct Operand {
 struct ShareShape { int slabs, pieces; };
 
 // What split.cu makes of q, k, v or dout. A row of `parts` is all high parts and then all low ones. Each token has its
-// unit, which is the same throughout each SPLIT_TOKENS tokens of a sequence.
+// unit, which is the same throughout each SPLIT_TOKENS tokens of a sequence, but negated for a row of zeros.
 constexpr int SPLIT_TOKENS = 128;
 struct Input {
   Strided<Half> parts;
   Strided<float> units;
 
   INLINE float query_unit(const Sequence& sequence, int head, int i) const {
-    return SPLIT ? *sequence.query_row(units, head, i) : 1;
+    return SPLIT ? abs(*sequence.query_row(units, head, i)) : 1;
   }
   INLINE float key_unit(const Sequence& sequence, int head, int j) const {
-    return SPLIT ? *sequence.key_row(units, head, j) : 1;
+    return SPLIT ? abs(*sequence.key_row(units, head, j)) : 1;
+  }
+};
+
+// Turns the forward pass's weights for N keys into the operand of their product with the values.
+//
+// Each row of each tile has a unit of its own. A key whose value is zero adds nothing, so its weight has no say in that
+// unit: beside such an attention sink the result is made of weights that are any number of times lighter.
+template <int N> struct WeightSplitter {
+  float value_units[ceil_div(N, 32)];  // a key to a lane
+
+  // For the keys from j on. It starts loads, so it is best made early.
+  static INLINE WeightSplitter of(const Input& v, const Sequence& sequence, int head, int j) {
+    WeightSplitter splitter{};
+    if constexpr (SPLIT)
+      UNROLL for (int n = 0; n < N; n += 32)
+        splitter.value_units[n / 32] =
+            *sequence.key_row(v.units, head, min(j + n + lane_index() % N, sequence.kv_len - 1));
+    return splitter;
+  }
+
+  // `units` become those of the product's rows.
+  INLINE Operand<N> split(Slab<N>& weights, float (&units)[2]) const {
+    if constexpr (!SPLIT) return Operand<N>::of(weights, 1);
+    float heaviest[2] = {};
+    UNROLL for (int n = 0; n < N; n += 32) {
+      const int end = min(n + 32, N) / 2;
+      if (const u32 zeros = __ballot_sync(ALL_LANES, value_units[n / 32] < 0))
+        UNROLL for (int e = n / 2; e < end; ++e)
+          if (zeros >> slab_first_column() >> (weights.column_of(e) - n) & 1) weights.at[e] = 0;
+    }
+    UNROLL for (int e = 0; e < weights.SIZE; ++e)
+      heaviest[weights.half_of(e)] = max(heaviest[weights.half_of(e)], weights.at[e]);
+    UNROLL for (int half = 0; half < 2; ++half) units[half] = unit_for(reduce_lanes<4>(heaviest[half], Max()));
+    const auto operand = Operand<N>::of(weights, units);
+    UNROLL for (float& unit : units) unit *= abs(value_units[0]);
+    return operand;
   }
 };
 

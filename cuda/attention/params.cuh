@@ -27,11 +27,13 @@ struct Params : Repeats<MASK_REPEATS + BIAS_REPEATS> {
   Strided<const BiasElement> bias;
   Strided<BiasElement> dbias;
   Wide *lse, *dlse, *delta;  // [B, H, Tq]; lse (forward) and dlse may be null
+  Wide* lse_residuals;       // like lse, in a backward pass with a bias (residuals.cu)
   const Wide *alibi_slopes, *sinks;
   KeySpan* mask_spans;
   const int *q_lengths, *kv_lengths, *q_offsets, *cu_seqlens_q, *cu_seqlens_k;
   const u64* device_seed;  // if null, `seed` holds it
   u32* counters;           // COUNTERS zeros, one for each kernel that draws its tiles (hopper/schedule.cuh); or null
+  int* unsplittable;       // float32 on tensor cores: a flag for each sequence and KV head (split.cu)
   u64 seed;
   i64 span_batch_stride, span_head_stride;
   int batch, heads, kv_heads, group, q_len, kv_len, head_dim, value_dim;

@@ -11,6 +11,7 @@ __shared__ PlainProducts<ROWS> products;
 KERNEL __launch_bounds__(PLAIN_THREADS) plain_dq(const __grid_constant__ Params p, BlockOrder order) {
   const Block block = query_block<ROWS>(p, order, blockIdx.x);
   const Head head = Head::of(p, block.sequence, block.head);
+  if (is_done(p, block.sequence, head.kv_index())) return;
   const KeySpan span = head.keys_for(block.first, ROWS);
   PlainResult<ROWS, HEAD_DIM> dq;
   for (int j = span.begin / PLAIN_COLUMNS * PLAIN_COLUMNS; overlaps(span, j, PLAIN_COLUMNS); j += PLAIN_COLUMNS)
@@ -31,6 +32,7 @@ template <class Visit> INLINE void for_queries_of(const Params& p, const Block& 
 
 KERNEL __launch_bounds__(PLAIN_THREADS) plain_dk(const __grid_constant__ Params p, BlockOrder order) {
   const Block block = key_block<ROWS>(p, order, blockIdx.x);
+  if (is_done(p, block.sequence, block.head)) return;
   PlainResult<ROWS, HEAD_DIM> dk;
   for_queries_of(p, block, [&](const Head& head, int i) {
     products.add_weighted(dk, Gradients::of<true>(products, head, i, block.first).dscores,
@@ -41,6 +43,7 @@ KERNEL __launch_bounds__(PLAIN_THREADS) plain_dk(const __grid_constant__ Params 
 
 KERNEL __launch_bounds__(PLAIN_THREADS) plain_dv(const __grid_constant__ Params p, BlockOrder order) {
   const Block block = key_block<ROWS>(p, order, blockIdx.x);
+  if (is_done(p, block.sequence, block.head)) return;
   PlainResult<ROWS, VALUE_DIM> dv;
   for_queries_of(p, block, [&](const Head& head, int i) {
     const Gradients gradients = Gradients::of<true, false>(products, head, i, block.first);

@@ -5,8 +5,14 @@
 #pragma once
 #include "attention/blocks.cuh"
 #include "attention/softmax.cuh"
+#include "attention/weights.cuh"
 
 constexpr int PLAIN_THREADS = 256, PLAIN_COLUMNS = 64;
+
+// Behind the float32 kernels on tensor cores, the plain ones do only the heads whose operands could not be split.
+INLINE bool is_done(const Params& p, const Sequence& sequence, int kv_head) {
+  return SAME<Element, float> && p.unsplittable && !p.unsplittable[i64(sequence.index) * p.kv_heads + kv_head];
+}
 
 template <int ROWS> struct PlainTile {
   static constexpr int OWN_ROWS = ROWS / 16;
@@ -106,6 +112,44 @@ template <int ROWS> struct alignas(16) PlainProducts {
   }
 };
 
+// Softmax over keys that arrive a tile at a time. Sixteen neighbouring lanes share a row.
+template <int ROWS> struct PlainSoftmax {
+  using Tile = PlainTile<ROWS>;
+  Wide top[Tile::OWN_ROWS], sum[Tile::OWN_ROWS] = {};
+
+  INLINE PlainSoftmax() { UNROLL for (Wide& x : top) x = -INF; }
+
+  // The products of the tile at query i and key j become the weights that dropout keeps. `rescale(r, factor)` is for
+  // what row r has accumulated with earlier weights.
+  template <class Rescale> INLINE void update(const Head& head, Tile& scores, int i, int j, Rescale rescale) {
+    UNROLL for (int r = 0; r < Tile::OWN_ROWS; ++r) {
+      const int query = i + Tile::row(r);
+      Wide highest = top[r], unused, tile_sum = 0;
+      UNROLL for (int c = 0; c < 4; ++c) {
+        const int key = j + Tile::score_column(c);
+        Wide& x = scores.at[r][c];
+        x = head.visible(query, key) ? head.logit(x, head.bias(query, key), query, key, unused) : -Wide(INF);
+        highest = max(highest, x);
+      }
+      highest = reduce_lanes<16>(highest, Max());
+      const Wide base = highest == -INF ? 0 : highest;  // -inf - -inf would be NaN
+      UNROLL for (int c = 0; c < 4; ++c) {
+        const Wide weight = fast_exp((scores.at[r][c] - base) * logit_unit(head.p));
+        tile_sum += weight;
+        scores.at[r][c] = head.kept(query, j + Tile::score_column(c)) ? weight : 0;
+      }
+      const Wide shrink = fast_exp((top[r] - base) * logit_unit(head.p));
+      top[r] = highest;
+      sum[r] = sum[r] * shrink + tile_sum;
+      rescale(r, shrink);
+    }
+  }
+
+  INLINE RowEnd finish(const Head& head, int r) const {
+    return finish_row(head, rounded_product(top[r], logit_unit(head.p)), reduce_lanes<16>(sum[r], Sum()));
+  }
+};
+
 // What the backward pass knows of a tile of scores. All three are 0 for a key that is hidden.
 template <int ROWS> struct PlainGradients {
   using Tile = PlainTile<ROWS>;
@@ -134,7 +178,7 @@ template <int ROWS> struct PlainGradients {
       const i64 row = sequence.row_index(p, head.index, query);
       Wide cap_slope = 1;
       const Wide logit = head.logit(qk.at[r][c], head.bias(query, key), query, key, cap_slope);
-      const Wide weight = weight_of(p, logit, weight_shift(p.lse[row]));
+      const Wide weight = weight_of(p, Rebase::of(p, row)(p, logit), weight_shift(p.lse[row]));
       const bool kept = head.kept(query, key);
       result.weights.at[r][c] = kept ? weight : 0;
       result.dlogits.at[r][c] = weight * (head.through_dropout(dweights.at[r][c], kept) - p.delta[row]);

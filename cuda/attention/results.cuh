@@ -24,8 +24,8 @@ template <int N> INLINE void write_slab(Rows<Element> to, int dim, int row, int 
 }
 
 // The output and lse of the 16 queries from query `first`.
-template <int N>
-INLINE void write_output(const Head& head, const OnlineSoftmax& softmax, int first, Slab<N>& out, int dim) {
+template <int N, class Softmax>
+INLINE void write_output(const Head& head, const Softmax& softmax, int first, Slab<N>& out, int dim) {
   const Params& p = head.p;
   const Sequence& sequence = head.sequence;
   UNROLL for (int half = 0; half < 2; ++half) {

@@ -8,8 +8,8 @@
 // Shared memory holds the keys, the values, dscores, and a ring of STAGES steps. A step has three barriers: its arrays
 // have landed (and the last dscores are used up); its rows' shift and delta are known; its dscores are there (and its
 // stage may be filled again).
-#include "attention/softmax.cuh"
 #include "attention/team.cuh"
+#include "attention/weights.cuh"
 #include "core/matrix.cuh"
 
 using Warps = Team<KEY_WARPS>;
@@ -47,18 +47,24 @@ struct Stage {
     }
   }
 
-  // delta = rowsum(dout * out) - dlse.
+  // delta = rowsum(dout * out) - dlse, by the very arithmetic of dout·v (see passes.cu). A warp takes 16 rows.
   INLINE void prepare_rows() {
-    constexpr int LANES = THREADS / QUERIES, VECTORS = VALUE_DIM / Vector<Element>::SIZE;
-    const int row = Warps::thread() / LANES, lane = Warps::thread() % LANES;
-    float sum = 0;
-    UNROLL for (int n = 0; n < VECTORS; n += LANES) {
-      if (n + LANES > VECTORS && n + lane >= VECTORS) break;
-      const auto a = dout.vector(row, n + lane), b = out.vector(row, n + lane);
-      UNROLL for (int e = 0; e < a.SIZE; ++e) sum = fmaf(widen(a.at[e]), widen(b.at[e]), sum);
+    static_assert(QUERIES <= 16 * KEY_WARPS);
+    const int first = 16 * Warps::warp();
+    if (first >= QUERIES) return;
+    const Slab<16> products = row_products<16>(out, first, dout, first);
+    if (!holds_diagonal()) return;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = first + slab_first_row() + 8 * half;
+      shift[row] = weight_shift(shift[row]), delta[row] = diagonal_of(products.at + 6 * half) - delta[row];
     }
-    sum = reduce_lanes<LANES>(sum, Sum());
-    if (lane == 0) shift[row] = weight_shift(shift[row]), delta[row] = sum - delta[row];
+  }
+
+  // For the whole warp.
+  INLINE bool has_rebased_rows() const {
+    bool found = false;
+    UNROLL for (int n = 0; n < QUERIES; n += 32) found |= is_rebased(shift[(n + lane_index()) % QUERIES]);
+    return MAY_REBASE && __any_sync(ALL_LANES, found);
   }
 };
 
@@ -132,9 +138,10 @@ small_backward(const __grid_constant__ Params p, const Splits splits) {
     if (step.first < seeing.end && step.first + QUERIES > seeing.begin) {
       const Head head = Head::of(p, sequence, step.head);
       const auto place = KeysByQueries::of(j, step.first);
-      Slab<QUERIES> weights = row_products<QUERIES>(shared.k, warp_key, stage.q, 0), cap_slopes;
+      Slab<QUERIES> weights = row_products<QUERIES, true>(shared.k, warp_key, stage.q, 0), cap_slopes;
       dscores = row_products<QUERIES>(shared.v, warp_key, stage.dout, 0);
       head.to_logits(weights, place, cap_slopes);
+      if (stage.has_rebased_rows()) rebase(head, weights, place);
       UNROLL for (int e = 0; e < weights.SIZE; ++e)
         weights.at[e] = weight_of(p, weights.at[e], stage.shift[place.query(e) - step.first]);
       head.hide(weights, place, 0);

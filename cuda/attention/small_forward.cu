@@ -18,10 +18,11 @@
 
 constexpr bool SPLIT = SPLIT_KEYS > 0;  // another split is begun for every so many keys, up to `Splits::most`
 using Warps = Team<ROW_WARPS * KEY_WARPS>;
+using Softmax = OnlineSoftmax<0>;
 constexpr int ROWS = 16 * ROW_WARPS, KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int SHARES = even_shares(VALUE_DIM, KEY_WARPS), SHARE = VALUE_DIM / SHARES;
 
-// The weights of some keys in one row add up to `sum`, if the logit `top` weighs 1.
+// The weights of some keys in one row add up to `sum`, if the logit `top` weighs `Softmax::TOP_WEIGHT`.
 struct alignas(8) Total {
   float top = -INF, sum = 0;
 
@@ -43,7 +44,7 @@ struct alignas(8) Total {
 
   INLINE RowEnd finish(const Head& head, int i) const {
     const float logit = rounded_product(top, logit_unit(head.p));
-    return finish_row(head, logit, i < head.sequence.q_len ? sum : 0);
+    return finish_row(head, logit, i < head.sequence.q_len ? sum : 0, Softmax::TOP_WEIGHT);
   }
 };
 
@@ -186,7 +187,7 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
       rows.query(warp_row) < sequence.q_len ? min(keys.end, sequence.keys_of(rows.query(warp_row + 15)).end) : 0;
 
   // The warp's keys of one tile.
-  auto attend = [&](const Stage& stage, int first_key, OnlineSoftmax& softmax, Slab<VALUE_DIM>& out) {
+  auto attend = [&](const Stage& stage, int first_key, Softmax& softmax, Slab<VALUE_DIM>& out) {
     auto scores = row_products<WARP_KEYS>(shared.q, warp_row, stage.tile.k, key_warp * WARP_KEYS);
     auto for_each_score = [&](auto visit) {
       UNROLL for (int e = 0; e < scores.SIZE; ++e)
@@ -202,7 +203,7 @@ small_forward(const __grid_constant__ Params p, const Splits splits, const Divis
     add_weighted_rows(out, scores, stage.tile.v, key_warp * WARP_KEYS);
   };
 
-  OnlineSoftmax softmax;
+  Softmax softmax;
   Slab<VALUE_DIM> out = {};
   auto own_sums = [&] {
     auto total = [&](int half) { return Total{softmax.top[half], reduce_lanes<4>(softmax.sum[half], Sum())}; };

@@ -2,6 +2,9 @@
 //
 // A block takes SPLIT_TOKENS tokens of one head of one array, and holds them in registers while it finds their unit.
 // What lies past the lengths is neither read nor written.
+//
+// If one unit cannot serve a tile, its head is flagged in `p.unsplittable`, and the plain kernels do that head again.
+// Both passes judge q, k and v alike, so that they round the logits alike.
 #include "attention/operands.cuh"
 
 // The rows of a block of keys from the first to the last that any query may see. All threads call it together.
@@ -21,9 +24,35 @@ INLINE Range rows_in_sight(const Params& p, const Block& block) {
   return {seen.begin - block.first, seen.end - block.first};
 }
 
-// Rows outside `used` become zeros, so that rubbish in them, as in the unused end of a cache, cannot set the unit.
+// An element far below its tile's largest loses bits. That is harmless in a few of a token's elements, but not in a
+// whole token beside an outlier, or in most channels beside one that the other factor cancels.
+struct Census {
+  static constexpr float FAINT = 0x1p-18f;  // of the largest. Such an element keeps 21 bits
+  int faint, clear;                         // zeros are neither
+
+  static INLINE Census of(const Vector<float>& vector, float largest) {
+    Census census{};
+    UNROLL for (float x : vector.at) census.faint += x != 0 && abs(x) < FAINT * largest, census.clear += x != 0;
+    census.clear -= census.faint;
+    return census;
+  }
+
+  INLINE bool is_zero() const { return faint + clear == 0; }
+  INLINE bool has_many_faint() const { return 3 * faint > clear; }
+};
+
+// Products of smaller units would underflow.
+constexpr float SMALLEST_TILE = 0x1p-60f;
+
+// What becomes of a tile. Rows of dout differ by any amount in ordinary training, and one that is faint has only faint
+// effects, so dout is judged by the whole tile and the others token by token.
+enum class Role { OPERAND, GRADIENT, JUDGED_ONLY };
+
+// Whether the tile can be split. Rows outside `used` become zeros, so that rubbish in them, as in the unused end of a
+// cache, cannot set the unit.
 template <int DIM>
-INLINE void split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Range used = {0, SPLIT_TOKENS}) {
+INLINE bool split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Role role,
+                       Range used = {0, SPLIT_TOKENS}) {
   constexpr int VECTORS = part_columns(DIM) / 4, TURNS = ceil_div(SPLIT_TOKENS * VECTORS, THREADS);
   const int rows = min(from.count, SPLIT_TOKENS);
   auto each = [&](auto visit) {
@@ -37,19 +66,43 @@ INLINE void split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Ra
     if (d < DIM && row >= used.begin && row < used.end) values[turn] = Vector<float>::load(from[row] + d);
   });
 
+  __shared__ Census tokens[SPLIT_TOKENS];
+  if (threadIdx.x < SPLIT_TOKENS) tokens[threadIdx.x] = {};
   float largest = 0;
   UNROLL for (const Vector<float>& vector : values)
     UNROLL for (float x : vector.at) largest = larger_finite(largest, x);
-  const float unit = unit_for(reduce_block<THREADS>(largest, Max())), factor = inverse_of(unit);
+  largest = reduce_block<THREADS>(largest, Max());
+  const float unit = unit_for(largest), factor = inverse_of(unit);
 
-  if (int(threadIdx.x) < rows) *units[threadIdx.x] = unit;
+  bool suspect = false;  // a token that is zero or has many faint elements has a vector that is, or has
   each([&](int turn, int row, int d) {
     const float* x = values[turn].at;
+    if (d < DIM && min(min(abs(x[0]), abs(x[1])), min(abs(x[2]), abs(x[3]))) <= Census::FAINT * largest) {
+      const Census census = Census::of(values[turn], largest);
+      suspect |= census.is_zero() || census.has_many_faint();
+    }
+    if (role == Role::JUDGED_ONLY) return;
     const auto left = PairOfParts::of(x[0] * factor, x[1] * factor);
     const auto right = PairOfParts::of(x[2] * factor, x[3] * factor);
     UNROLL for (int n = 0; n < PARTS; ++n)
       *reinterpret_cast<uint2*>(parts[row] + n * part_columns(DIM) + d) = {left.part[n], right.part[n]};
   });
+
+  bool is_zero = false, loses_bits = false;
+  if (__syncthreads_or(suspect)) {
+    each([&](int turn, int row, int) {
+      const Census census = Census::of(values[turn], largest);
+      if (census.faint) atomicAdd(&tokens[row].faint, census.faint);
+      if (census.clear) atomicAdd(&tokens[row].clear, census.clear);
+    });
+    __syncthreads();
+    const Census own = threadIdx.x < SPLIT_TOKENS ? tokens[threadIdx.x] : Census{};
+    is_zero = own.is_zero();
+    loses_bits = role == Role::GRADIENT ? reduce_block<THREADS>(own.faint - 7 * own.clear, Sum()) > 0
+                                        : own.has_many_faint();
+  }
+  if (role != Role::JUDGED_ONLY && int(threadIdx.x) < rows) *units[threadIdx.x] = is_zero ? -unit : unit;
+  return !loses_bits && (largest == 0 || largest >= SMALLEST_TILE);
 }
 
 // The blocks for k come first, then those for v, q and dout. The grid ends after the last array that is wanted.
@@ -57,16 +110,24 @@ KERNEL __launch_bounds__(THREADS) split(const __grid_constant__ Params p, BlockO
                                         const __grid_constant__ Inputs in) {
   let_next_grid_start();
   const int key_blocks = key_order.tiles * key_order.heads, query_blocks = query_order.tiles * query_order.heads;
+  auto give_up = [&](const Block& block, int kv_head) {
+    atomicOr(p.unsplittable + i64(block.sequence.index) * p.kv_heads + kv_head, 1);
+  };
   if (const int number = blockIdx.x - 2 * key_blocks; number < 0) {
     const Block block = key_block<SPLIT_TOKENS>(p, key_order, blockIdx.x % key_blocks);
     auto rows = [&](const auto& x) { return key_rows(block.sequence, x, block.head, block.first); };
     const Range used = rows_in_sight(p, block);
-    if (blockIdx.x < key_blocks) split_tile<HEAD_DIM>(rows(p.k), rows(in.k.parts), rows(in.k.units), used);
-    else split_tile<VALUE_DIM>(rows(p.v), rows(in.v.parts), rows(in.v.units), used);
+    const bool fits = blockIdx.x < key_blocks
+                          ? split_tile<HEAD_DIM>(rows(p.k), rows(in.k.parts), rows(in.k.units), Role::OPERAND, used)
+                          : split_tile<VALUE_DIM>(rows(p.v), rows(in.v.parts), rows(in.v.units), Role::OPERAND, used);
+    if (!fits) give_up(block, block.head);
   } else {
     const Block block = query_block<SPLIT_TOKENS>(p, query_order, number % query_blocks);
     auto rows = [&](const auto& x) { return query_rows(block.sequence, x, block.head, block.first); };
-    if (number < query_blocks) split_tile<HEAD_DIM>(rows(p.q), rows(in.q.parts), rows(in.q.units));
-    else split_tile<VALUE_DIM>(rows(p.dout), rows(in.dout.parts), rows(in.dout.units));
+    const Role q_role = in.q.parts.data ? Role::OPERAND : Role::JUDGED_ONLY;
+    const bool fits = number < query_blocks
+                          ? split_tile<HEAD_DIM>(rows(p.q), rows(in.q.parts), rows(in.q.units), q_role)
+                          : split_tile<VALUE_DIM>(rows(p.dout), rows(in.dout.parts), rows(in.dout.units), Role::GRADIENT);
+    if (!fits) give_up(block, block.head / p.group);
   }
 }

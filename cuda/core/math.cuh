@@ -3,6 +3,8 @@
 
 constexpr double LOG2_E = 1.4426950408889634, LN_2 = 0.6931471805599453;
 
+constexpr float power_of_two(int n) { return n < 0 ? 1.f / (1 << -n) : 1 << n; }
+
 // Within 2 ulp; results too small to be normal are 0.
 INLINE float fast_exp2(float x) {
   float y;

@@ -38,14 +38,16 @@ struct Tf32Parts {
   }
 };
 
-// `multiply_add` for any element type.
-template <class T, int N> INLINE void add_product(Slab<N>& sum, int column, const Piece& left, const Piece& right) {
+// `multiply_add` for any element type. With the factors SWAPPED, the result is the transpose, bit for bit.
+template <class T, bool SWAPPED = false, int N>
+INLINE void add_product(Slab<N>& sum, int column, const Piece& left, const Piece& right) {
   if constexpr (SAME<T, float>) {
     const auto a = Tf32Parts::of(left), b = Tf32Parts::of(right);
     UNROLL for (int n = 0; n < 2; ++n) {
       float terms[4] = {};  // the tensor cores round towards zero, so the running sum stays out of them
-      mma_tf32(terms, a.low.at, b.high.at[n], b.high.at[n + 2]);
+      if constexpr (!SWAPPED) mma_tf32(terms, a.low.at, b.high.at[n], b.high.at[n + 2]);
       mma_tf32(terms, a.high.at, b.low.at[n], b.low.at[n + 2]);
+      if constexpr (SWAPPED) mma_tf32(terms, a.low.at, b.high.at[n], b.high.at[n + 2]);
       mma_tf32(terms, a.high.at, b.high.at[n], b.high.at[n + 2]);
       UNROLL for (int e = 0; e < 4; ++e) sum.at[column / 2 + 4 * n + e] += terms[e];
     }
@@ -122,14 +124,15 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
 };
 
 // 16 rows of `left` times the transpose of N rows of `right`.
-template <int N, class T, int LEFT_ROWS, int RIGHT_ROWS, int COLUMNS>
+template <int N, bool SWAPPED = false, class T, int LEFT_ROWS, int RIGHT_ROWS, int COLUMNS>
 INLINE Slab<N> row_products(const SharedMatrix<T, LEFT_ROWS, COLUMNS>& left, int left_row,
                             const SharedMatrix<T, RIGHT_ROWS, COLUMNS>& right, int right_row) {
   Slab<N> sum;
   sum.fill(0);
   _Pragma("unroll STEPS_AT_ONCE<T>") for (int k = 0; k < COLUMNS; k += DEPTH<T>) {
     const Piece piece = left.piece(left_row, k);
-    UNROLL for (int n = 0; n < N; n += 16) add_product<T>(sum, n, piece, right.template piece<true>(right_row + n, k));
+    UNROLL for (int n = 0; n < N; n += 16)
+      add_product<T, SWAPPED>(sum, n, piece, right.template piece<true>(right_row + n, k));
   }
   return sum;
 }

@@ -3,9 +3,18 @@
 import numpy as np
 import pytest
 
-from .checks import FORWARD, GRADIENT, assert_close, assert_same_bits, norm, relative_error, run_attention
+from .checks import (
+    FORWARD,
+    GRADIENT,
+    assert_close,
+    assert_same_bits,
+    check_attention,
+    norm,
+    relative_error,
+    run_attention,
+)
 from .hard_inputs import KINDS, hard_input
-from .inputs import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, Shape
+from .inputs import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, Shape, int32, normal
 from .peers import RESULTS, fused_backends, plain_formula
 
 pytestmark = pytest.mark.every_path
@@ -13,8 +22,6 @@ pytestmark = pytest.mark.every_path
 # The plain formula below has no grouped heads.
 LONG, DECODING, SHORT = Shape(2, 2, 2, 70, 150), Shape(2, 2, 2, 2, 300), Shape(4, 2, 2, 32, 32, 16)
 every_float32_kernel = pytest.mark.parametrize("shape", [LONG, DECODING, SHORT], ids=["long", "decoding", "short"])
-# Few queries may get kernels that round q·k differently in the two passes.
-by_the_same_kernels = pytest.mark.parametrize("shape", [LONG, SHORT], ids=["long", "short"])
 
 # Between them these reach every kernel family on every path. The second of each is whether it is causal.
 FAMILIES = [
@@ -117,7 +124,7 @@ def test_logits_beyond_the_range_of_float16(target, dtype):
     assert_close(out, v.astype(dtype)[:, :, :140:2], FORWARD[dtype])
 
 
-@by_the_same_kernels
+@every_float32_kernel
 @pytest.mark.parametrize("logit", [1e2, 1e4])
 def test_float32_logits_that_are_all_large_and_close_together(target, shape, logit):
     q, k, v, dout = shape.arrays(FLOAT64)
@@ -125,18 +132,94 @@ def test_float32_logits_that_are_all_large_and_close_together(target, shape, log
     check_against_the_plain_formula(target, [q, k, v, dout], FLOAT32)
 
 
-@by_the_same_kernels
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
-@pytest.mark.parametrize("logit", [2e3, 1e7])
+@every_float32_kernel
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("logit", [2e3, 1e5, 1e7])
 def test_gradients_where_one_key_takes_all_the_weight(target, shape, dtype, logit):
     """The weight must come back from lse as 1. Then dv is dout, and dq and dk are the rounding of terms that cancel."""
     _, k, v, dout = shape._replace(batch=1).arrays(dtype)
     scale = 0.3  # its products round, unlike those of a power of two
-    k *= (logit / scale) ** 0.5 / np.linalg.norm(k, axis=-1, keepdims=True)
+    k = (k * (logit / scale) ** 0.5 / np.linalg.norm(k.astype(FLOAT64), axis=-1, keepdims=True)).astype(dtype)
     actual = run_attention(target, k[:, :, : shape.queries], k, v, dout, scale=scale)
     assert_close(actual.dv[:, :, : shape.queries], dout, GRADIENT[dtype], "dv")
     terms = norm(dout) * (logit * scale) ** 0.5
     assert max(norm(actual.dq), norm(actual.dk)) < GRADIENT[dtype] * terms
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_largest_weight_is_exact_wherever_its_key_lies(target, dtype, dim):
+    """Each query has a logit of 20 with its own key. Were that weight rounded, out would be 100 times further off."""
+    _, k, v, dout = Shape(1, 2, 2, 2048, 2048, dim).arrays(FLOAT64)
+    k *= (20 * dim**0.5) ** 0.5 / np.linalg.norm(k, axis=-1, keepdims=True)
+    arrays = [x.astype(dtype) for x in (k, k, v, dout)]
+    actual, expected = (run_attention(side, *arrays, causal=True) for side in (target, None))
+    assert_close(actual.out, expected.out, 1.5 * relative_error(expected.out.astype(dtype), expected.out), "out")
+    assert_close(actual.dq, expected.dq, 1.5, "dq")  # the rounded output no longer knows of the other keys
+
+
+@every_float32_kernel
+@pytest.mark.parametrize("gap", [12, 20, 30, 60])
+@pytest.mark.parametrize("key", [0, -1], ids=["first", "last"])
+def test_float32_beside_a_sink_without_a_value(target, shape, gap, key):
+    """Logits are exact here, so that only the lightness of the other weights is at stake."""
+    q, k, v, dout = shape.arrays(FLOAT32)
+    q[..., 0], k[..., 0], k[..., key, :], v[..., key, :] = 1, 0, 0, 0
+    k[..., key, 0] = gap * shape.head_dim**0.5
+    actual, expected = (run_attention(side, q, k, v, dout) for side in (target, None))
+    rounding = max(gap / 30, 1)  # of a logit's distance from the largest
+    assert_close(actual.out, expected.out, rounding * FORWARD[FLOAT32], "out")
+    for name in RESULTS[1:]:
+        assert_close(getattr(actual, name), getattr(expected, name), GRADIENT[FLOAT32], name)
+
+
+@every_float32_kernel
+def test_float32_under_a_learned_sink_that_takes_all_the_weight(target, shape):
+    check_attention(target, *shape.arrays(FLOAT32), sinks=np.full(shape.heads, 30, FLOAT32))
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("gain", [1e4, 1e6, 1e9, 1e12])
+@pytest.mark.parametrize("which", [[0], [1], [2], [3], [0, 1, 2]], ids=["q", "k", "v", "dout", "qkv"])
+@pytest.mark.parametrize("shape", [Shape(1, 2, 1, 200, 200), SHORT], ids=["long", "short"])
+def test_a_huge_token_leaves_the_rows_before_it_alone(target, shape, which, gain, dtype):
+    arrays, token = shape.arrays(dtype), shape.keys // 2
+    expected = run_attention(None, *arrays, causal=True)
+    for index in which:
+        arrays[index][:, :, token] *= gain
+    actual = run_attention(target, *arrays, causal=True)
+    assert_close(actual.out[:, :, :token], expected.out[:, :, :token], FORWARD[dtype], "out")
+    assert_close(actual.dq[:, :, :token], expected.dq[:, :, :token], GRADIENT[dtype], "dq")
+
+
+def test_a_huge_token_in_one_packed_float32_sequence(target):
+    q, k, v, dout = normal(FLOAT32, (400, 4, 64), (400, 2, 64), (400, 2, 64), (400, 4, 64))
+    sums = int32([0, 150, 150, 390])
+    v[389, 1] *= 1e12
+    actual, expected = (run_attention(side, q, k, v, dout, sums, sums, causal=True) for side in (target, None))
+    assert_close(actual.out[:389], expected.out[:389], FORWARD[FLOAT32], "out")
+    assert_close(actual.dq[:389], expected.dq[:389], GRADIENT[FLOAT32], "dq")
+    assert_close(actual.dv, expected.dv, GRADIENT[FLOAT32], "dv")
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("shape", [Shape(1, 2, 2, 200, 640), DECODING], ids=["long", "decoding"])
+@pytest.mark.parametrize("gain", [1e30, 1e36])
+def test_huge_values_under_logits_that_leap(target, shape, dtype, gain):
+    q, k, v, _ = (np.round(8 * x) / 8 for x in shape.arrays(FLOAT64))  # so that the logits are exact
+    q[..., 0], k[..., 0] = 8, 0
+    k[..., 200:, 0] = np.array([5, 20])[:, None]
+    check_attention(target, *(x.astype(dtype) for x in (q, k, v * gain)))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("softcap", [30.0, 50.0])
+def test_logits_near_the_soft_cap(target, dtype, softcap):
+    """The cap multiplies any error of its tanh."""
+    q, k, v, dout = LONG.arrays(FLOAT64)
+    arrays = [x.astype(dtype) for x in (q * softcap / 2, k, v, dout)]
+    check_attention(target, *arrays, softcap=softcap)
 
 
 @pytest.mark.parametrize("shape", [LONG, DECODING, DECODING._replace(head_dim=128)], ids=str)

@@ -10,7 +10,7 @@
 // time. A step's notes travel with its score tile, under the same barriers.
 #include "attention/hopper/bias.cuh"
 #include "attention/hopper/store.cuh"
-#include "attention/softmax.cuh"
+#include "attention/weights.cuh"
 #include "core/wgmma.cuh"
 
 using OwnScoreTile = Panels<64, HEAD_DIM>;
@@ -57,7 +57,8 @@ struct alignas(8) StepNotes {
   float shift[OWNS_KEYS ? STEP : 2], delta[OWNS_KEYS ? STEP : 2];
   u32 column_bits[DROPOUT ? STEP : 2];
   DropoutBits bits;
-  Range solid;  // OWNS_KEYS: the keys that all of the step's queries see
+  Range solid;  // OWNS_KEYS: the keys that all of the step's queries see; none if it is `rebased`
+  bool rebased;
 };
 
 // The value for the column of a slab's element e.
@@ -107,10 +108,13 @@ INLINE void fetch_scores_with_notes(const Params& p, const TensorMap& map, Share
       const Head head = Head::of(p, work.sequence, step.head);
       RowState rows[PER_LANE];
       KeySpan keys;
+      bool rebased = false;
       if constexpr (OWNS_KEYS) {
         UNROLL for (int n = 0; n < PER_LANE; ++n)
           rows[n] = RowState::of(p, work.sequence, step.head, step.row + 32 * n + lane_index());
-        keys = step.row + STEP <= work.sequence.q_len ? head.keys_for(step.row, STEP) : KeySpan{};
+        UNROLL for (const RowState& row : rows) rebased |= is_rebased(row.shift);
+        rebased = __any_sync(ALL_LANES, rebased);
+        keys = step.row + STEP <= work.sequence.q_len && !rebased ? head.keys_for(step.row, STEP) : KeySpan{};
       }
       StepNotes& notes = shared.notes[writer.next.stage()];
       writer.fill([&](ScoreTile& tile, Barrier& full) {
@@ -123,7 +127,7 @@ INLINE void fetch_scores_with_notes(const Params& p, const TensorMap& map, Share
             notes.column_bits[column] = OWNS_KEYS ? head.bits.of_query(row) : head.bits.of_key(row);
         }
         if (DROPOUT && lane_index() == 0) notes.bits = head.bits;
-        if (OWNS_KEYS && lane_index() == 0) notes.solid = {keys.solid_begin, keys.solid_end};
+        if (OWNS_KEYS && lane_index() == 0) notes.solid = {keys.solid_begin, keys.solid_end}, notes.rebased = rebased;
         full.arrive();
       });
     });
@@ -150,6 +154,11 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
       if constexpr (!OWNS_KEYS)
         UNROLL for (int half = 0; half < 2; ++half)
           own_states[half] = RowState::of(p, sequence, work.head, lane_row + 8 * half);
+      auto own_rows_rebased = [&] {
+        return __any_sync(ALL_LANES, is_rebased(own_states[0].shift) | is_rebased(own_states[1].shift));
+      };
+      KeySpan span = work.span;
+      if (!OWNS_KEYS && own_rows_rebased()) span.solid_end = 0;  // so that a solid step has one test to pass
       const OwnTiles& own_pair = own_tiles.take();
       HalfSlab<STEP> weights, dscores;  // of the previous step, not yet in the sums
 
@@ -178,7 +187,7 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
         const Head head = Head::of(p, sequence, steps.head);
         const auto place = SlabPlace<OWNS_KEYS>::of(own_row + warp_row, steps.row);
         const bool solid = OWNS_KEYS ? from_first_lane(own_row >= notes.solid.begin & own_row + 64 <= notes.solid.end)
-                                     : work.span.is_solid(steps.row, STEP);
+                                     : span.is_solid(steps.row, STEP);
         u32 row_bits[2];
         if constexpr (DROPOUT)
           UNROLL for (int half = 0; half < 2; ++half)
@@ -187,7 +196,10 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
 
         wgmma::finish<WITH_DS>(scores);
         bias.to_logits(shared.bias, shared.bias_rings, head, scores, place, cap_slopes);
-        if (!solid) head.hide(scores, place);
+        if (!solid) {
+          head.hide(scores, place);
+          if (MAY_REBASE && (OWNS_KEYS ? notes.rebased : own_rows_rebased())) rebase(head, scores, place);
+        }
         UNROLL for (int e = 0; e < scores.SIZE; ++e)
           scores.at[e] =
               weight_of(p, scores.at[e], OWNS_KEYS ? of_column(notes.shift, e) : own_states[scores.half_of(e)].shift);

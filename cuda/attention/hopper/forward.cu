@@ -15,13 +15,10 @@
 // ALiBi's logits grow with every step. Dropout's arithmetic would move behind the test, where no exponentials hide it.
 constexpr bool HOPES = !ALIBI && !DROPOUT;
 
-// Weights may reach 2 to this power before the output is rescaled. 8 takes the rescaling out of nearly every step, and
-// is worth 6%. Hope needs more: float16 holds no more than 15, and bfloat16 leaves the rest to the values.
-constexpr int WEIGHT_HEADROOM = !HOPES ? 8 : SAME<Element, f16> ? 15 : 32;
-
-// Of a lane's weights in one row of a hopeful step. It is just short of the headroom, so a row's top moves at the same
-// keys with hope as without, and its bits do not depend on the warp's other rows, which may be padding.
-constexpr float HEAVIEST = 0.99f * (1ull << WEIGHT_HEADROOM);
+// The headroom takes the rescaling out of nearly every step, which is worth 6%, and lets a lane's 32 weights of a
+// hopeful step be judged by their sum. A row's top moves at the same keys with hope as without, so its bits do not
+// depend on the warp's other rows, which may be padding.
+using Softmax = OnlineSoftmax<8>;
 
 constexpr bool ONE_TILE = PAIRED || IN_PARTS;  // keys are split only where SMs are to spare
 
@@ -66,20 +63,20 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
   const Turns<CONSUMERS> turns(consumer);
   const int warp_row = threadIdx.x / 32 % 4 * 16;
 
-  Slab<VALUE_DIM> out;
-  HalfSlab<STEP> weights;  // of the previous step, not yet in `out`
+  Slab<VALUE_DIM> out = {};  // were either undefined at first, NVRTC 12 would serialise the products
+  HalfSlab<STEP> weights = {};  // of the previous step, not yet in `out`
   OutputRows previous_rows;
   bool started = false;
   auto store = [&](OutputRows rows, Slab<VALUE_DIM> sums) {
     if (!shared.handovers[consumer].join(rows, sums)) return;
     if constexpr (PAIRED) rows.store_lse();
-    rows.store(sums, IN_PARTS ? p.value_dim : p.out.strides[2], p.value_dim);
+    rows.store_sums(p, sums);
   };
 
   shared.queue.for_each(p, [&](const Work& work) {
     const Head head = Head::of(p, work.sequence, work.head);
     const int slab_row = work.first + 64 * consumer + warp_row;
-    OnlineSoftmax softmax;
+    Softmax softmax;
     auto finish = [&] {
       const auto rows = OutputRows::of(head, softmax, slab_row + slab_first_row(), parts, work.split);
       if constexpr (!PAIRED) rows.store_lse();
@@ -116,7 +113,7 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
     auto first_step = [&](auto has_previous) {
       Slab<STEP> logits = next_logits(has_previous);
       float unused[2];
-      softmax.follow<WEIGHT_HEADROOM>(p, logits, unused);
+      softmax.follow(p, logits, unused);
       if constexpr (has_previous.value) finish_previous(), store(previous_rows, out);
       out.fill(0);
       weigh(logits, softmax.sum);
@@ -129,15 +126,16 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
     NO_UNROLL while ((key += STEP) < work.span.end) {
       Slab<STEP> logits = next_logits(Constant<true>());
       float shrink[2], sums[2] = {-0.f, -0.f};  // the zero that adds nothing
-      const bool grew = !hopeful && softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
+      const bool grew = !hopeful && softmax.follow(p, logits, shrink);
       finish_previous();
       weigh(logits, sums);
-      const bool too_heavy = HOPES && __any_sync(ALL_LANES, max(sums[0], sums[1]) > HEAVIEST) && hopeful;
+      const bool over_limit = sums[0] > softmax.weight_limit(0) | sums[1] > softmax.weight_limit(1);
+      const bool too_heavy = HOPES && __any_sync(ALL_LANES, over_limit) && hopeful;
       if (!too_heavy) softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
       if (!(too_heavy | grew)) continue;
       if (too_heavy) {
         hopeful = false;
-        softmax.follow<WEIGHT_HEADROOM>(p, logits, shrink);
+        softmax.follow(p, logits, shrink);
         sums[0] = sums[1] = -0.f;
         weigh(logits, sums);
         softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];

@@ -9,6 +9,7 @@
 
 static_assert(STEP == SPLIT_TOKENS);
 constexpr int HEAD_COLUMNS = part_columns(HEAD_DIM), VALUE_COLUMNS = part_columns(VALUE_DIM);
+constexpr int WEIGHT_HEADROOM = 4;
 using QueryTile = Panels<64, 2 * HEAD_COLUMNS>;
 using KeyTile = Panels<STEP, 2 * HEAD_COLUMNS>;
 using ValueTile = Panels<STEP, 2 * VALUE_COLUMNS>;
@@ -74,7 +75,7 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
     const Head head = Head::of(p, work.sequence, work.head);
     const int slab_row = work.first + 64 * consumer + warp_row;
     Slab<VALUE_COLUMNS> out{};
-    OnlineSoftmax softmax;
+    OnlineSoftmax<WEIGHT_HEADROOM> softmax;
 
     if (!work.idle()) {
       QueryTile& q = queries.take();
@@ -84,7 +85,7 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
 
       NO_UNROLL for (int j = work.span.begin; j < work.span.end; j += STEP) {
         const float k_unit = in.k.key_unit(work.sequence, head.kv_index(), j);
-        const float v_unit = in.v.key_unit(work.sequence, head.kv_index(), j);
+        const auto splitter = WeightSplitter<STEP>::of(in.v, work.sequence, head.kv_index(), j);
         auto columns_of = [](const auto& tile) {
           return [&tile](int part, int k) { return wgmma::columns(tile, part * HEAD_COLUMNS / 16 + k); };
         };
@@ -103,9 +104,10 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
         }
         if (!work.span.is_solid(j, STEP)) head.hide(scores, place);
         float shrink[2];
-        if (softmax.update<WEIGHT_HEADROOM>(p, scores, shrink)) out.scale_rows(shrink);
+        if (softmax.update(p, scores, shrink)) out.scale_rows(shrink);
         head.drop(scores, place);
-        auto weights = Operand<STEP>::of(scores, FORWARD_WEIGHT_UNIT);
+        float units[2];
+        auto weights = splitter.split(scores, units);
         wgmma::pin(weights.part[0]), wgmma::pin(weights.part[1]);
 
         Slab<VALUE_COLUMNS> fresh;
@@ -115,7 +117,7 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
             [&](int part, int k) { return wgmma::describe(v, part * ValueTile::BYTES / 2 + k * 16 * 128); });
         wgmma::pin(weights.part[0]), wgmma::pin(weights.part[1]);
         values.release();
-        UNROLL for (int e = 0; e < out.SIZE; ++e) out.at[e] += fresh.at[e] * (FORWARD_WEIGHT_UNIT * v_unit);
+        UNROLL for (int e = 0; e < out.SIZE; ++e) out.at[e] += fresh.at[e] * units[out.half_of(e)];
       }
     }
     write_output(head, softmax, slab_row, out, VALUE_DIM);

@@ -32,5 +32,5 @@ def prepare(problem: MergeProblem, library: Library, gpu: "Gpu") -> Launch:
     program.bind(outs=(params.outs, "data"), lses=(params, "lses"), dout=(params.dout, "data"), dlse=(params, "dlse"))
     program.allocate(0, shape, problem.dtype, (params.result, "data"), token_major)
     program.allocate(1, shape[:-1], wide, (params, "result_lse"))
-    program.step(merge_kernel(gpu, name, params, problem.dtype, width))
+    program.step(merge_kernel(gpu, name, params, problem.dtype, problem.dtype, width))
     return program.finish(name, wide)

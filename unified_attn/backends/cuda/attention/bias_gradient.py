@@ -3,7 +3,7 @@
 import ctypes
 import math
 
-from ....dtypes import accumulator, itemsize
+from ....dtypes import HALVES, accumulator
 from ....integers import ceil_div
 from .pipeline import Pipeline
 
@@ -25,7 +25,7 @@ def add_bias_gradient(pipeline: Pipeline) -> None:
     if not problem.wants_dbias:
         return
     bias = problem.operands.bias
-    tensor_cores = device.arch >= 80 and itemsize(problem.dtype) == 2
+    tensor_cores = problem.dtype in HALVES and device.arch >= 80
     rows = 16 if problem.dtype == "float64" else 64  # to stay within 48 KB of shared memory
     threads = 128 if tensor_cores else 256
 

@@ -4,6 +4,8 @@ For up to `_DECODED_QUERIES` queries, no choice that touches a result's bits dep
 capacity. With more, as in cross-attention, splits are only as many as the GPU has room for.
 """
 
+from dataclasses import replace
+
 from ....dtypes import itemsize
 from ....integers import ceil_div, power_of_two_from
 from ....problems import AttentionProblem
@@ -22,6 +24,7 @@ _FULL = 0.9  # of the room for blocks
 _DECODED_SPLIT_KEYS = 512  # with 256, 8192 keys take 7% longer: twice the sums to write and add up
 _FEW_SPLIT_KEYS = 128  # 1500 keys of 8 heads then make a block for most SMs
 _MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
+_MOST_BLOCKS_IN_Y = 65535
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
@@ -56,15 +59,30 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     return tiling._replace(split_keys=split_keys, most_splits=most_splits, per_team=per_team)
 
 
-def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
-    """128 keys to a block. Blocks are few, so each may have all registers, and take its queries in one step."""
+def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
+    """128 keys to a block, if they fit. Blocks are few, so each has all registers, and takes its queries at once."""
     width = small.key_bytes(problem)
-    longest = 64 if problem.dtype != "float32" and width <= 256 and not small.has_score_options(problem) else 32
-    queries = min(power_of_two_from(max(problem.q_len, 16)), longest)
-    return BackwardTiling(8, queries, min(problem.group * ceil_div(problem.q_len, queries), 2), registers=256)
+    lean = problem.dtype != "float32" and width <= 256 and not small.has_score_options(problem)
+    queries = min(power_of_two_from(max(problem.q_len, 16)), 64 if lean else 32 if width <= 512 else 16)
+    stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
+    tilings = (BackwardTiling(key_warps, queries, stages, registers=256) for key_warps in (8, 4, 2))
+    return next(tiling for tiling in tilings if tiling.shared_bytes(problem) <= device.shared_bytes)
+
+
+def _keeps_the_forward_arithmetic(problem: AttentionProblem, device: Device) -> bool:
+    """Other families round float32 products differently, and the gradients magnify that where logits are large."""
+    forward = replace(problem, backward=False)
+    return (
+        (serves(forward, device) or short.serves(forward, device))
+        and not short.serves(problem, device)
+        and small.may_split(problem)
+        and backward_tiling(problem, device).splits(problem) <= _MOST_BLOCKS_IN_Y
+    )
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
+    if problem.backward and problem.dtype == "float32":
+        return _keeps_the_forward_arithmetic(problem, device)
     widest = (256 if problem.backward else 512) // itemsize(problem.dtype)
     if not small.fits(problem, device, widest) or not small.may_split(problem) or problem.q_len > _FEW_QUERIES:
         return False
@@ -75,15 +93,14 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
     idle = problem.batch * problem.kv_heads < device.sms
     if not problem.backward:
         return idle or problem.q_len <= _FEW_QUERIES // 2  # a general kernel's tile would be mostly empty
-    tiling = backward_tiling(problem)
-    fits = tiling.shared_bytes(problem) <= device.shared_bytes and tiling.splits(problem) <= _MOST_BACKWARD_SPLITS
-    return idle and fits
+    tiling = backward_tiling(problem, device)
+    return idle and tiling.key_warps == 8 and tiling.splits(problem) <= _MOST_BACKWARD_SPLITS
 
 
 def build(pipeline: Pipeline) -> Launch:
     problem = pipeline.problem
     if problem.backward:
-        small.add_backward(pipeline, backward_tiling(problem))
+        small.add_backward(pipeline, backward_tiling(problem, pipeline.gpu.device))
         return pipeline.launch("decode")
     tiling = forward_tiling(problem, pipeline.gpu.device)
     small.add_forward(pipeline, tiling)

@@ -15,6 +15,7 @@ from .hopper_tiles import FORWARD, Role, Tiling, can_build, roles, shared_bytes,
 from .parts import Parts, add_merge, reserve_parts
 from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
+from .residuals import add_lse_residuals
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
@@ -31,6 +32,7 @@ def build(pipeline: Pipeline) -> Launch:
     parts = reserve_parts(pipeline, first.parts)
     add_mask_spans(pipeline)
     if problem.backward:
+        add_lse_residuals(pipeline)
         add_delta(pipeline)
     for (role, tiling), schedule in zip(kernels, schedules, strict=True):
         _add_kernel(pipeline, role, tiling, schedule, parts)

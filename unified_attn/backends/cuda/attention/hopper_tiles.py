@@ -78,7 +78,7 @@ def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
     if stages_bias(problem):
         tiles += tiling.consumers * (_panel_bytes(tiling.step, 64) if role.owns_keys else _panel_bytes(64, tiling.step))
     if tiling.paired:
-        tiles += tiling.consumers * 32 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 8)
+        tiles += tiling.consumers * 32 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 16)
     notes = tiling.stages * 4 * tiling.step * (2 * role.owns_keys + bool(problem.backward and problem.dropout))
     return tiles + ceil_div(notes + 512, 1024) * 1024  # barriers and the like take less than 512
 

@@ -7,17 +7,17 @@ from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
-from . import mma_tiles
+from . import mma_tiles, plain
 from .bias_gradient import add_bias_gradient
 from .blocks import key_order, query_order
 from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
+from .residuals import add_lse_residuals
 from .split import Inputs, add_split
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    widest = max(problem.head_dim, problem.value_dim)
-    return device.arch >= 80 and problem.dtype != "float64" and widest <= mma_tiles.MAX_HEAD_DIM
+    return mma_tiles.on_tensor_cores(problem, device)
 
 
 def build(pipeline: Pipeline) -> Launch:
@@ -33,9 +33,11 @@ def build(pipeline: Pipeline) -> Launch:
         return build_backward(pipeline, name, "mma_backward.cu", tiles, 1, columns, shared_bytes)
 
     add_mask_spans(pipeline)
-    arguments = [order := query_order(pipeline, tiles.block_q), add_split(pipeline, "q") if is_split else Inputs()]
+    arguments = [order := query_order(pipeline, tiles.block_q), add_split(pipeline) if is_split else Inputs()]
     module = pipeline.module("mma_forward.cu", **_constants(problem, tiles, shared_bytes))
     pipeline.kernel(module, "mma_forward", order.blocks, 32 * tiles.warps, arguments, shared_bytes)
+    if is_split:
+        plain.add_kernels(pipeline)
     return pipeline.launch(name)
 
 
@@ -60,7 +62,8 @@ def build_backward(
     """For a `source` that includes mma_dq.cuh, and whose tiles of q have so many `stages` and `columns`."""
     problem = pipeline.problem
     add_mask_spans(pipeline)
-    inputs = add_split(pipeline, "dout") if problem.dtype == "float32" else Inputs()
+    inputs = add_split(pipeline) if problem.dtype == "float32" else Inputs()
+    add_lse_residuals(pipeline)
     add_delta(pipeline)
     add_bias_gradient(pipeline)
 
@@ -75,4 +78,6 @@ def build_backward(
     arguments = [by_key, inputs, dq_sums, turns]
     pipeline.kernel(module, "mma_backward", by_key.blocks, 32 * tiles.warps, arguments, shared_bytes)
     pipeline.kernel(module, "finish_dq", by_query.blocks, 4 * tiles.block_q, [by_query, dq_sums])
+    if problem.dtype == "float32":
+        plain.add_kernels(pipeline)
     return pipeline.launch(name, ordered)

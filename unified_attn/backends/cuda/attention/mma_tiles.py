@@ -48,6 +48,11 @@ _BACKWARD = {
 }
 
 
+def on_tensor_cores(problem: AttentionProblem, device: Device) -> bool:
+    widest = max(problem.head_dim, problem.value_dim)
+    return device.arch >= 80 and problem.dtype != "float64" and widest <= MAX_HEAD_DIM
+
+
 def tile_columns(dim: int) -> int:
     """As in mma_tiles.cuh."""
     return 16 if dim <= 16 else ceil_div(dim, 32) * 32

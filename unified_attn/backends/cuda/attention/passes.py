@@ -7,6 +7,7 @@ from ....dtypes import accumulator
 from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ..compiler import Module
+from .mma_tiles import on_tensor_cores
 from .params import spanned
 from .pipeline import Pipeline
 
@@ -25,8 +26,16 @@ def heads_and_tiles(problem: AttentionProblem, owns_keys: bool, tile: int) -> tu
     return heads * problem.batch, ceil_div(tokens, tile)
 
 
+def _delta_lanes(pipeline: Pipeline) -> int:
+    """They choose the arithmetic, which must be that of the main kernel."""
+    problem = pipeline.problem
+    if not on_tensor_cores(problem, pipeline.gpu.device):
+        return 1
+    return 8 if problem.dtype == "float32" else 4
+
+
 def _module(pipeline: Pipeline) -> Module:
-    return pipeline.module("passes.cu", THREADS=_THREADS)
+    return pipeline.module("passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(pipeline))
 
 
 def add_mask_spans(pipeline: Pipeline) -> None:
@@ -46,7 +55,9 @@ def add_delta(pipeline: Pipeline) -> None:
     problem, module = pipeline.problem, _module(pipeline)
     rows, wide = problem.operands.q.shape[:3], accumulator(problem.dtype)
     pipeline.scratch(rows, wide, pipeline.params, "delta")
-    pipeline.kernel(module, "find_delta", ceil_div(math.prod(rows), _THREADS // 8), _THREADS, early=True)
+    pipeline.kernel(
+        module, "find_delta", ceil_div(math.prod(rows), _THREADS // _delta_lanes(pipeline)), _THREADS, early=True
+    )
     if problem.operands.sinks:
         dsinks = ctypes.c_uint64()
         pipeline.result("dsinks", (problem.heads,), wide, dsinks, "value")

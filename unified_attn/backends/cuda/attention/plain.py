@@ -8,6 +8,7 @@ from .bias_gradient import add_bias_gradient
 from .blocks import key_order, query_order
 from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
+from .residuals import add_lse_residuals
 
 _THREADS = 256  # as in plain_tiles.cuh
 
@@ -27,17 +28,21 @@ def build(pipeline: Pipeline) -> Launch:
     if problem.tiles and not problem.backward:
         dims = f"{problem.dtype} with head dims {problem.head_dim} and {problem.value_dim}"
         raise UnsupportedError(f"on {pipeline.gpu.device.name}, the kernel for {dims} has fixed tiles: leave tiles out")
-    rows = _rows(problem)
+    add_mask_spans(pipeline)
+    if problem.backward:
+        add_lse_residuals(pipeline)
+        add_delta(pipeline)
+        add_bias_gradient(pipeline)
+    add_kernels(pipeline)
+    return pipeline.launch("plain")
+
+
+def add_kernels(pipeline: Pipeline) -> None:
+    """After `add_split` they do only the heads that it has flagged."""
+    problem, rows = pipeline.problem, _rows(pipeline.problem)
     source = "plain_backward.cu" if problem.backward else "plain_forward.cu"
     module = pipeline.module(source, HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, ROWS=rows)
     by_query, by_key = query_order(pipeline, rows), key_order(pipeline, rows)
-    add_mask_spans(pipeline)
-    if problem.backward:
-        add_delta(pipeline)
-        add_bias_gradient(pipeline)
-        kernels = {"plain_dq": by_query, "plain_dk": by_key, "plain_dv": by_key}
-    else:
-        kernels = {"plain_forward": by_query}
-    for name, order in kernels.items():
+    backward = {"plain_dq": by_query, "plain_dk": by_key, "plain_dv": by_key}
+    for name, order in (backward if problem.backward else {"plain_forward": by_query}).items():
         pipeline.kernel(module, name, order.blocks, _THREADS, [order])
-    return pipeline.launch("plain")

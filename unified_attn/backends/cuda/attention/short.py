@@ -18,7 +18,7 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
     if problem.backward:
         if is_half and width <= 64 and not small.has_score_options(problem):  # 16 warps get 128 registers each
             return 256
-        return 128 if width <= (256 if is_half else 128) else 64
+        return 128 if width <= 256 else 64
     if is_half and width <= 64:
         return 512
     return 128 if width <= (128 if is_half and device.arch == 90 else 256) else 64

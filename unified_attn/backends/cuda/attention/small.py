@@ -13,6 +13,7 @@ from ..divisor import Divisor
 from .bias_gradient import add_bias_gradient
 from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
+from .residuals import add_lse_residuals
 
 RUN = 4  # splits that are added up among themselves first
 _COMBINE_THREADS = 128
@@ -164,6 +165,9 @@ def add_backward(pipeline: Pipeline, tiling: BackwardTiling) -> None:
         STAGES=tiling.stages,
         SPLIT=splits.count > 1,
     )
+    if problem.operands.bias:
+        add_mask_spans(pipeline)
+        add_lse_residuals(pipeline)
     grid = ceil_div(problem.batch * problem.kv_heads, teams), splits.count
     pipeline.kernel(module, "small_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
     if splits.count > 1:
@@ -173,6 +177,4 @@ def add_backward(pipeline: Pipeline, tiling: BackwardTiling) -> None:
         pipeline.kernel(module, "sum_splits", blocks, _COMBINE_THREADS, [splits], early=True)
     if problem.operands.sinks or problem.wants_dbias:
         add_delta(pipeline)
-    if problem.wants_dbias:
-        add_mask_spans(pipeline)
-        add_bias_gradient(pipeline)
+    add_bias_gradient(pipeline)

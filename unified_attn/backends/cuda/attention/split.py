@@ -26,19 +26,19 @@ def part_columns(dim: int) -> int:
     return ceil_div(dim, multiple) * multiple
 
 
-def add_split(pipeline: Pipeline, last: str) -> Inputs:
-    """Split k, v, q and dout, as far as the one named `last`. Returns the kernel argument that locates the parts."""
-    problem, inputs, blocks = pipeline.problem, Inputs(), 0
+def add_split(pipeline: Pipeline, splits_q: bool = True) -> Inputs:
+    """Returns the kernel argument that locates the parts. The plain kernels must follow, for flagged heads."""
+    problem, inputs = pipeline.problem, Inputs()
     by_key, by_query = key_order(pipeline, SPLIT_TOKENS), query_order(pipeline, SPLIT_TOKENS)
-    for name, order in {"k": by_key, "v": by_key, "q": by_query, "dout": by_query}.items():
+    for name in ("k", "v", *["q"] * splits_q, *["dout"] * problem.backward):
         *rows, dim = getattr(problem.operands, name).shape
         split = getattr(inputs, name)
         for array, columns, dtype in ((split.parts, 2 * part_columns(dim), "float16"), (split.units, 1, "float32")):
             array.strides[:] = dense_strides((*rows, columns))
             pipeline.scratch((*rows, columns), dtype, array, "data")
-        blocks += order.blocks
-        if name == last:
-            break
+    flags = problem.batch + problem.packed, problem.kv_heads
+    pipeline.scratch(flags, "int32", pipeline.params, "unsplittable", cleared=True)
+    blocks = 2 * by_key.blocks + (1 + problem.backward) * by_query.blocks
     module = pipeline.module("split.cu", HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, THREADS=_THREADS)
     pipeline.kernel(module, "split", blocks, _THREADS, [by_key, by_query, inputs])
     return inputs

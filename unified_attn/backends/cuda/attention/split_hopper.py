@@ -3,6 +3,7 @@
 from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
+from . import plain
 from .hopper_schedule import rows_map, schedules_for
 from .mma import build_backward
 from .mma_tiles import SPLIT_TOKENS, Tiles
@@ -41,7 +42,7 @@ def _forward(pipeline: Pipeline) -> Launch:
 
     (schedule,) = schedules_for(pipeline, [(False, 64 * consumers)])
     add_mask_spans(pipeline)
-    inputs = add_split(pipeline, last="v")
+    inputs = add_split(pipeline, splits_q=False)
     keys = problem.operands.k.shape[:3]
     maps = (
         rows_map(pipeline, pipeline.params.q, problem.operands.q.shape, 4, 64),
@@ -60,4 +61,5 @@ def _forward(pipeline: Pipeline) -> Launch:
     )
     blocks, threads = min(schedule.tickets, device.sms), 128 * (consumers + 1)
     pipeline.kernel(module, "split_forward", blocks, threads, (schedule, inputs, *maps), shared_bytes, early=True)
+    plain.add_kernels(pipeline)
     return pipeline.launch(f"hopper-split {64 * consumers}x{SPLIT_TOKENS}")

@@ -1,0 +1,26 @@
+"""The pass that finds what rounding took off a large lse (`cuda/attention/residuals.cu`)."""
+
+from ....dtypes import HALVES, accumulator
+from .blocks import query_order
+from .mma_tiles import on_tensor_cores
+from .pipeline import Pipeline
+
+
+def add_lse_residuals(pipeline: Pipeline) -> None:
+    """With a bias, fill `params.lse_residuals`. This comes after `add_mask_spans`, and before any weights."""
+    problem = pipeline.problem
+    if not problem.operands.bias:
+        return
+    tensor_cores = problem.dtype in HALVES and on_tensor_cores(problem, pipeline.gpu.device)
+    rows = 16 if problem.dtype == "float64" else 64  # to stay within 48 KB of shared memory
+    threads, order = 128 if tensor_cores else 256, query_order(pipeline, rows)
+    module = pipeline.module(
+        "residuals.cu",
+        HEAD_DIM=problem.head_dim,
+        VALUE_DIM=problem.value_dim,
+        TENSOR_CORES=tensor_cores,
+        ROWS=rows,
+        THREADS=threads,
+    )
+    pipeline.scratch(problem.operands.q.shape[:3], accumulator(problem.dtype), pipeline.params, "lse_residuals")
+    pipeline.kernel(module, "find_lse_residuals", order.blocks, threads, [order])
