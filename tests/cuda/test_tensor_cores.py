@@ -37,7 +37,7 @@ def products(cores, arch, shape, backward):
     if launch.kernel.startswith(("decode", "short")):
         return float32_model.Tf32Triples(cores)
     assert launch.kernel.startswith("mma-split")
-    constants = dict(kernels[-1].module.constants)
+    constants = next(dict(kernel.module.constants) for kernel in kernels if kernel.name.startswith("mma_"))
     return float32_model.Float16Pairs(cores, constants["BLOCK_Q"], constants["BLOCK_KV"])
 
 
