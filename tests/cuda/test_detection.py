@@ -32,10 +32,20 @@ def forget():
 
 
 @pytest.fixture
-def machine(monkeypatch):
-    """`nvrtc` is a version, the error that loading the library raises, or None where there are no bindings."""
+def machine(monkeypatch, tmp_path):
+    """`nvrtc` is a version, the error that loading the library raises, or None where there are no bindings.
 
-    def set_up(driver, cupy=True, nvrtc=(13, 0)):
+    `torch` is the line about CUDA in PyTorch's `version.py`, or None where there is no PyTorch.
+    """
+
+    def set_up(driver, cupy=True, nvrtc=(13, 0), torch=None):
+        monkeypatch.setitem(sys.modules, "torch", None)
+        if torch:
+            (tmp_path / "torch").mkdir()
+            (tmp_path / "torch/__init__.py").write_text("raise AssertionError('PyTorch was imported')")
+            (tmp_path / "torch/version.py").write_text(f"__version__ = '2.10.0'\n{torch}\nhip = None\n")
+            monkeypatch.syspath_prepend(tmp_path)
+            del sys.modules["torch"]
         load = mock.Mock(side_effect=[driver] * 99)
         monkeypatch.setattr(detection, "ctypes", SimpleNamespace(**{**vars(ctypes), "CDLL": load}))
         version = mock.Mock(side_effect=nvrtc if isinstance(nvrtc, Exception) else lambda: (0, *nvrtc))
@@ -54,6 +64,7 @@ def machine(monkeypatch):
         (Driver(13020), (13, 0), "cuda13"),
         (Driver(13000), (12, 8), "cuda13"),
         (Driver(12000, archs=(75,)), (12, 9), "cuda12"),
+        (Driver(12040), (12, 4), "cuda12"),
         (Driver(12080, archs=(61, 120)), (12, 8), "cuda12"),
     ],
 )
@@ -84,7 +95,14 @@ def test_without_a_usable_gpu_nothing_warns_and_asking_for_it_raises(machine, dr
         (12040, {"cupy": False}, "cupy", "cuda12"),
         (13000, {"nvrtc": None}, "cuda.bindings", "cuda13"),
         (13000, {"nvrtc": RuntimeError("Failure finding\nlibnvrtc.so")}, "libnvrtc.so", "cuda13"),
-        (12040, {"nvrtc": (12, 4)}, "NVRTC 12.4 is too old", "cuda12"),
+        (12040, {"nvrtc": (12, 1)}, "NVRTC 12.1 is too old (the kernels need 12.4", "cuda12"),
+        (13000, {"cupy": False, "torch": "cuda = '12.8'"}, "cupy", "cuda12"),
+        (
+            12080,
+            {"cupy": False, "torch": "cuda = '13.0'"},
+            "PyTorch is built for CUDA 13, so update the driver",
+            "cuda12",
+        ),
         (12040, {"nvrtc": (13, 0)}, "NVRTC 13.0 is too new", "cuda12"),
     ],
 )
@@ -101,6 +119,32 @@ def test_a_gpu_without_its_packages_gets_one_warning_with_the_pip_line(machine, 
     for message in (str(warning.message), str(refusal.value)):
         assert cause in message
         assert message.endswith(f': pip install "unified_attn[{extra}]"')
+
+
+@pytest.mark.parametrize(
+    ("torch", "extra"),
+    [
+        ("cuda: Optional[str] = '12.8'", "cuda12"),
+        ("cuda: str | None = '13.0'", "cuda13"),
+        ('cuda = "12.4"', "cuda12"),
+        ("cuda: Optional[str] = None", None),
+        ("cuda = '11.8'", None),
+        (None, None),
+    ],
+)
+@pytest.mark.parametrize("has_gpu", [True, False])
+def test_advice_follows_the_cuda_that_pytorch_was_built_with(machine, torch, extra, has_gpu):
+    machine(Driver(13000) if has_gpu else OSError(), nvrtc=None, torch=torch)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert f'pip install "unified_attn[{extra or "cuda13"}]"' in detection.absence()
+    assert detection.compiler_absence().endswith(f'[{extra or ("cuda13" if has_gpu else "nvrtc")}]"')
+
+
+@pytest.mark.filterwarnings("error")
+def test_nvrtc_13_works_beside_a_pytorch_for_cuda_12_if_the_driver_has_13(machine):
+    machine(Driver(13000), nvrtc=(13, 0), torch="cuda = '12.8'")
+    assert detection.absence() is None
 
 
 def test_a_forked_process_looks_for_the_gpu_again(machine, monkeypatch):

@@ -3,9 +3,7 @@
 import gc
 import itertools
 import os
-import subprocess
 import sys
-import textwrap
 from pathlib import Path
 from unittest import mock
 
@@ -17,9 +15,9 @@ from tests.conformance import targets
 from tests.conformance.checks import FORWARD, assert_close, check_attention
 from tests.conformance.inputs import FLOAT16, FLOAT32, Shape, normal
 from tests.cuda.attention_calls import plan
+from tests.cuda.processes import start, words_of
 from unified_attn import dispatch, oracle
 
-ROOT = Path(__file__).parents[2]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 
 
@@ -29,18 +27,6 @@ def gpu():
         dispatch.clear_plans()
         yield target
         dispatch.clear_plans()
-
-
-def start(script, **variables):
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=ROOT, env={**os.environ, **variables}, text=True, **pipes)
-
-
-def words_of(process):
-    words = process.communicate(timeout=300)[0].split()
-    assert process.returncode == 0
-    return words
 
 
 FIRST_CALLS = """
@@ -73,7 +59,8 @@ def test_8_processes_of_8_threads_make_their_first_call_together(name, tmp_path)
         process.stdin = None
     assert [words_of(process) for process in processes] == [["True"] * 8] * 8
     assert ready == ["ready\n"] * 8
-    assert len(list(tmp_path.glob("cache/*"))) == (target.backend == "cuda")
+    # From Hopper on, there is also the empty kernel that the driver is asked about.
+    assert len(list(tmp_path.glob("cache/*"))) in ((1, 2) if target.backend == "cuda" else (0,))
 
 
 FORKS = """

@@ -10,6 +10,7 @@ import unified_attn as ua
 
 from ..backends import NAMES
 from ..dtypes import FLOATS, accumulator, numpy_dtype
+from . import check_compile
 from .accuracy import relative_error, tolerance
 from .output import table, with_progress
 
@@ -79,11 +80,17 @@ def _outcome(check: Check) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=NAMES, help="default: all that are available")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--backend", choices=NAMES, help="default: all that are available")
+    where.add_argument(
+        "--compile", metavar="ARCHS", help="only compile the CUDA kernels, for GPUs such as sm_86,sm_90; needs no GPU"
+    )
     parser.add_argument("--dtype", choices=FLOATS, help="default: all that the backend has")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.compile is not None:
+        return check_compile.run(arguments.compile, arguments.dtype)
     checks = [
         Check(backend, op, dtype)
         for backend in ([arguments.backend] if arguments.backend else ua.available_backends())

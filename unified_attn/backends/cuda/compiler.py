@@ -33,14 +33,32 @@ class Module(NamedTuple):
 
 
 class Binary(NamedTuple):
-    cubin: bytes
+    cubin: bytes  # or PTX, which the driver loads in the same way
     log: str  # ptxas's report of registers and spills
 
 
+class CompileError(RuntimeError):
+    def __init__(self, target: int, text: str, log: str) -> None:
+        super().__init__(f"NVRTC could not compile for sm_{target}:\n{text}\n{log}")
+        self.log = log
+
+
+def architecture_for(target: int) -> str:
+    """What the installed NVRTC compiles for, so that a GPU of capability `target` can run the result."""
+    from cuda.bindings import nvrtc
+
+    known = _checked(nvrtc.nvrtcGetSupportedArchs())
+    if target in known:
+        return "sm_90a" if target == 90 else f"sm_{target}"  # wgmma and setmaxnreg exist on Hopper alone
+    # A cubin runs on later GPUs of its generation, and PTX on all later ones. Only a generation's first capability
+    # is safe to build on: some of the others, such as sm_101, are embedded chips that stand apart.
+    first = max(arch for arch in known if arch % 10 == 0 and arch < target)
+    return f"sm_{first}" if first // 10 == target // 10 else f"compute_{first}"
+
+
 def _options(target: int) -> list[str]:
-    suffix = "a" if target == 90 else ""  # wgmma and setmaxnreg exist on Hopper alone
     return [
-        f"--gpu-architecture=sm_{target}{suffix}",
+        f"--gpu-architecture={architecture_for(target)}",
         "--std=c++20",
         "-default-device",
         "--diag-suppress=177",
@@ -69,7 +87,9 @@ def compile_text(text: str, target: int) -> Binary:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if status:
-            raise RuntimeError(f"NVRTC could not compile for sm_{target}:\n{text}\n{log}")
+            raise CompileError(target, text, log)
+        if architecture_for(target).startswith("compute_"):
+            return Binary(_read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
         return Binary(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

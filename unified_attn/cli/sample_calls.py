@@ -1,0 +1,97 @@
+"""Calls that between them reach every family of CUDA kernels, on any architecture. Their arrays take no memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import unified_attn as ua
+
+from ..dispatch import Inspect
+from ..dtypes import accumulator, numpy_dtype
+from ..problems import SCALAR, Problem, Shape, Spec, dense_strides
+
+
+class Sample(NamedTuple):
+    op: str
+    dtype: str
+    case: str
+    problem: Problem
+
+
+def _array(dtype: str, *shape: int) -> Any:
+    return np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape)
+
+
+def _sample(dtype: str, case: str, op: Callable[..., Any], *args: Any, **options: Any) -> Sample:
+    """With the problem that dense arrays on a GPU would make."""
+    inspect = Inspect("cpu")
+    try:
+        op(*args, **options, backend=inspect)
+    except Inspect:
+        problem: Any = inspect.prepared.problem
+    specs = [x if x in (None, SCALAR) else Spec(x.shape, x.dtype, dense_strides(x.shape)) for x in problem.operands]
+    return Sample(op.__name__, dtype, case, replace(problem, operands=type(problem.operands)(*specs)))
+
+
+def _score_options(heads: int) -> dict[str, Any]:
+    per_head = [1.0] * heads
+    return {"window": (999, 5), "softcap": 3.0, "alibi_slopes": per_head, "sinks": per_head, "dropout": 0.1, "seed": 1}
+
+
+def _attention(dtype: str, sizes: Shape, options: bool = False) -> list[Sample]:
+    """Forward and backward."""
+    batch, heads, queries, keys, dim = sizes
+    q, k = _array(dtype, batch, heads, queries, dim), _array(dtype, batch, (heads + 1) // 2, keys, dim)
+    lse = _array(accumulator(dtype), batch, heads, queries)
+    case, given = f"{queries} x {keys} x {dim}", {}
+    if options:
+        case += ", all options"
+        given = _score_options(heads) | {"q_offset": [3] * batch, "kv_lengths": [5] * batch}
+        given |= {"mask": _array("bool", batch, 1, queries, keys), "bias": _array(dtype, heads, queries, keys)}
+    return [
+        _sample(dtype, case, ua.attention, q, k, k, **given),
+        _sample(dtype, case, ua.attention_backward, q, q, k, k, q, lse, **given, bias_grad=options),
+    ]
+
+
+def _attention_samples() -> Iterator[Sample]:
+    for dtype, sizes in (
+        ("bfloat16", (4, 16, 2048, 2048, 128)),
+        ("float16", (4, 16, 2048, 2048, 256)),
+        ("float32", (4, 16, 2048, 2048, 64)),
+        ("float64", (4, 16, 2048, 2048, 32)),
+        ("bfloat16", (1, 8, 4, 4096, 64)),
+        ("float32", (256, 4, 32, 32, 16)),
+    ):
+        for options in (False, True):
+            yield from _attention(dtype, sizes, options)
+    for options in (False, True):
+        yield _attention("float32", (4, 16, 2048, 2048, 30), options)[0]  # rows that must be copied first
+    yield _attention("float16", (1, 8, 1024, 1024, 64))[0]  # too few queries to fill a GPU
+    yield _attention("float16", (1, 2, 256, 16384, 64))[0]  # and far too few
+
+    x, lse, ends = _array("bfloat16", 8192, 8, 64), _array("float32", 8, 8192), [0, 1000, 8192]
+    case, given = "packed, causal", {"causal": True, "deterministic": False}
+    yield _sample("bfloat16", case, ua.varlen_attention, x, x, x, ends, ends, **given)
+    yield _sample("bfloat16", case, ua.varlen_attention_backward, x, x, x, x, x, lse, ends, ends, **given)
+
+
+def _other_samples() -> Iterator[Sample]:
+    outs, lses = _array("float16", 3, 2, 4, 64, 64), _array("float32", 3, 2, 4, 64)
+    yield _sample("float16", "3 parts", ua.merge_attention, outs, lses)
+    for dtype, length in (("float64", 32), ("float16", 4096), ("bfloat16", 50257), ("float32", 2**22)):
+        x, case = _array(dtype, 8, length), f"rows of {length}"
+        yield _sample(dtype, case, ua.softmax, x)
+        yield _sample(dtype, case, ua.softmax_backward, x, x)
+    x, table = _array("bfloat16", 2, 4, 64, 64), _array("float32", 64, 32)
+    yield _sample("bfloat16", "from a base", ua.rope, x)
+    yield _sample("bfloat16", "tables, interleaved", ua.rope_backward, x, cos=table, sin=table, interleaved=True)
+    x = _array("float32", 2**20)
+    yield _sample("float32", "mean", ua.mse_loss, x, x)
+    yield _sample("float32", "not reduced", ua.mse_loss_backward, x, x, x, reduction="none")
+
+
+def samples() -> list[Sample]:
+    return [*_attention_samples(), *_other_samples()]
