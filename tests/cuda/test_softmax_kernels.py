@@ -1,5 +1,7 @@
 """How softmax spreads a row over threads, and that each way compiles. The conformance suite checks the results."""
 
+from dataclasses import replace
+
 import pytest
 
 pytest.importorskip("cuda.bindings")
@@ -38,6 +40,14 @@ def test_any_length_fits_the_device_and_is_covered(arch, backward, inner, dtype)
         assert kernel.shared_bytes < DEVICES[arch].shared_bytes
         assert constants["CLUSTER"] <= (8 if arch >= 90 else 1)
         assert kernel.grid[0] * kernel.threads * constants["ITEMS"] >= 5 * inner * (length // constants["WIDTH"])
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 3, 4, 7, 8])
+@pytest.mark.parametrize("backward", [False, True])
+def test_clusters_are_as_large_as_the_device_grants_and_no_larger(monkeypatch, blocks, backward):
+    monkeypatch.setitem(DEVICES, 90, replace(DEVICES[90], cluster_blocks=blocks))
+    modules = [plan_of(90, (5, length), backward=backward)[1][0].module for length in LENGTHS]
+    assert blocks // 2 < max(dict(module.constants)["CLUSTER"] for module in modules) <= blocks
 
 
 def test_odd_rows_keep_16_byte_accesses():

@@ -1,15 +1,17 @@
 """NVIDIA GPUs from Turing on. Each op's module has `prepare(problem, library, gpu)`."""
 
+import functools
 import importlib
+import threading
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...arrays import Library
 from ...errors import UnsupportedError
 from ...problems import Problem
-from ..base import Launch
+from ..base import Allocators, Launch, Run
 from . import detection
-from .device import as_forced
+from .device import Device, as_forced
 
 if TYPE_CHECKING:
     from .driver import Gpu
@@ -30,18 +32,25 @@ def home() -> Library:
 
 
 def prepare(problem: Problem, library: Library) -> Launch:
-    from . import driver
+    """The launch plans again when it is run on another share of the GPU, such as a green context."""
+    from . import contexts, driver
 
-    gpu = driver.Gpu(library.index, as_forced(driver.describe(library.index)))
-
-    def build(problem: Problem) -> Launch:
+    @functools.cache
+    def launch_on(device: Device) -> Any:
+        gpu = driver.Gpu(library.index, as_forced(device))
         launch = prepare_on(gpu, problem, library)
         gpu.load()
         return launch
 
-    launch = gpu.exclusive(build)(problem)
-    run, by_address = gpu.exclusive(launch.run), launch.by_address
-    return replace(launch, run=run, by_address=by_address and (lambda given: gpu.exclusive(by_address(given))))
+    guarded = functools.partial(contexts.guarded, library.index, library.stream, threading.Lock())
+    launch = guarded(lambda device: lambda _: launch_on(device))(None)
+
+    def by_address(allocators: Allocators) -> Run:
+        return guarded(lambda device: launch_on(device).by_address(allocators))
+
+    return replace(
+        launch, run=guarded(lambda device: launch_on(device).run), by_address=launch.by_address and by_address
+    )
 
 
 def prepare_on(gpu: "Gpu", problem: Problem, library: Library) -> Launch:

@@ -1,4 +1,4 @@
-"""What kernel choice may know about a GPU."""
+"""What kernel choice may know about a GPU, or about the share of it that a call runs on."""
 
 import os
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ class Device:
     sms: int
     shared_bytes: int  # the most that one block can have
     l2_bytes: int
+    cluster_blocks: int = 8  # the most that a cluster can have, from sm_90 on
 
 
 # Smaller GPUs that a newer one can pose as, so that their kernels can be tested and timed on it.

@@ -1,12 +1,9 @@
-"""The only code that talks to a GPU: loading kernels, launching them, and describing arrays to the copy engine."""
+"""Loading kernels, launching them, and describing arrays to the copy engine. A context of the GPU must be current."""
 
 import ctypes
 import functools
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -15,9 +12,10 @@ from cuda.bindings import driver as cu
 from . import cache, compiler
 from .compiler import Module
 from .device import Device
+from .threads import map_in_threads
 
 
-def _checked(reply: tuple[Any, ...]) -> Any:
+def checked(reply: tuple[Any, ...]) -> Any:
     if reply[0]:
         raise RuntimeError(f"the CUDA driver reported {reply[0].name}")
     return reply[-1]
@@ -31,7 +29,7 @@ class TensorMap:
 
     def __init__(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> None:
         self._address = 1 << 20  # any aligned address will do until `point_at`
-        self._map = _checked(
+        self._map = checked(
             cu.cuTensorMapEncodeTiled(
                 cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 len(sizes),
@@ -50,7 +48,7 @@ class TensorMap:
 
     def point_at(self, address: int) -> None:
         if address != self._address:
-            _checked(cu.cuTensorMapReplaceAddress(self._map, address))
+            checked(cu.cuTensorMapReplaceAddress(self._map, address))
             self._address = address
 
 
@@ -60,7 +58,6 @@ class Gpu:
     def __init__(self, index: int, device: Device) -> None:
         self.index = index
         self.device = device
-        self._lock = threading.Lock()
         self._wanted: list[tuple[Module, Callable[[], None]]] = []
 
     def kernel(
@@ -101,7 +98,7 @@ class Gpu:
             nonlocal current_stream
             if stream != current_stream:
                 config.hStream = current_stream = stream
-            _checked(cu.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+            checked(cu.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
         return launch
 
@@ -111,8 +108,8 @@ class Gpu:
         with _loading:
             missing = list({module for module, _ in self._wanted if (index, arch, module) not in _modules})
             if missing:
-                with ThreadPoolExecutor(len(missing)) as pool:
-                    cubins = list(pool.map(functools.partial(_cubin, arch, describe(index).arch), missing))
+                texts = [module.text(arch) for module in missing]
+                cubins = map_in_threads(functools.partial(_cubin, describe(index).arch), texts)
                 for module, cubin in zip(missing, cubins, strict=True):
                     _modules[index, arch, module] = _loaded(cubin)
         while self._wanted:
@@ -122,30 +119,12 @@ class Gpu:
         return TensorMap(sizes, strides, box)
 
     def clear(self, address: int, nbytes: int, stream: int) -> None:
-        _checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))
-
-    def exclusive(self, run: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """`run` with this GPU current, in one thread at a time: a launch fills in the arguments that its plan owns."""
-        index, context, lock = self.index, _context(self.index), self._lock
-        get_context, set_context = cupy.cuda.driver.ctxGetCurrent, cupy.cuda.driver.ctxSetCurrent
-
-        def guarded(operands: Any) -> Any:
-            with lock:
-                previous = get_context()
-                if previous == context:
-                    return run(operands)
-                set_context(context)
-                try:
-                    return run(operands)
-                finally:
-                    if previous or index:  # a thread without a context counts as being on GPU 0
-                        set_context(previous)
-
-        return guarded
+        checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))
 
 
 @functools.cache
 def describe(index: int) -> Device:
+    """The whole GPU. This needs no context."""
     properties = cupy.cuda.runtime.getDeviceProperties(index)
     return Device(
         name=properties["name"].decode(),
@@ -156,36 +135,45 @@ def describe(index: int) -> Device:
     )
 
 
-@functools.cache
-def _context(index: int) -> int:
-    """The primary context, which PyTorch and CuPy use too."""
-    _checked(cu.cuInit(0))
-    return int(_checked(cu.cuDevicePrimaryCtxRetain(_checked(cu.cuDeviceGet(index)))))
+def largest_cluster(index: int) -> int:
+    """The most blocks that a cluster can have in the current context, if each of them takes a whole SM."""
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = 128, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = 1024, 1, 1
+    config.sharedMemBytes = describe(index).shared_bytes
+    return max(checked(cu.cuOccupancyMaxPotentialClusterSize(_empty_kernel(index), config)), 1)
 
 
 _modules: dict[tuple[int, int, Module], Any] = {}  # by GPU, the architecture that it poses as, and source
 _loading = threading.Lock()  # threads that make the same first call compile once between them
 
 
-def _cubin(arch: int, target: int, module: Module) -> bytes:
-    text = module.text(arch)
+def _cubin(target: int, text: str) -> bytes:
     return cache.cached(compiler.fingerprint(text, target), lambda: compiler.compile_text(text, target).cubin)
 
 
 def _loaded(cubin: bytes) -> Any:
-    with tempfile.TemporaryDirectory() as scratch:  # RawModule takes a cubin only as a file
-        path = Path(scratch, "module.cubin")
-        path.write_bytes(cubin)
-        loaded = cupy.RawModule(path=str(path))
-        return loaded.module  # reading this loads it
+    """A library, unlike a `CUmodule`, belongs to no context: its kernels run in that of the stream that they get."""
+    return checked(cu.cuLibraryLoadData(cubin, [], [], 0, [], [], 0))
+
+
+def _kernel(index: int, library: Any, name: str, dynamic_shared: bool) -> Any:
+    kernel = checked(cu.cuLibraryGetKernel(library, name.encode()))
+    checked(cu.cuKernelGetFunction(kernel))  # puts the code on the GPU now, which may wait for it, and not in a launch
+    if dynamic_shared:
+        attributes, device = cu.CUfunction_attribute, checked(cu.cuDeviceGet(index))
+        static = checked(cu.cuKernelGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, device))
+        limit, most = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, describe(index).shared_bytes - static
+        checked(cu.cuKernelSetAttribute(limit, most, kernel, device))
+    return cu.CUfunction(int(kernel))  # the driver takes a kernel wherever it takes a function
 
 
 @functools.cache
 def _function(index: int, arch: int, module: Module, name: str, dynamic_shared: bool) -> Any:
-    function = cu.CUfunction(_modules[index, arch, module].get_function(name).ptr)
-    if dynamic_shared:
-        attributes = cu.CUfunction_attribute
-        static = _checked(cu.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-        most = describe(index).shared_bytes - static
-        _checked(cu.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
-    return function
+    return _kernel(index, _modules[index, arch, module], name, dynamic_shared)
+
+
+@functools.cache
+def _empty_kernel(index: int) -> Any:
+    cubin = _cubin(describe(index).arch, 'extern "C" __global__ void empty() {}')
+    return _kernel(index, _loaded(cubin), "empty", dynamic_shared=True)

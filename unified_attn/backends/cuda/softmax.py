@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _WARP = 32
 _MAX_THREADS = 1024
-_MAX_CLUSTER = 8  # the most that every GPU with clusters grants
 _SMALL_BLOCK = 128  # for teams within a warp; 256 is no faster
 _LINE_BYTES = 128  # of the cache
 
@@ -101,7 +100,7 @@ def choose(problem: SoftmaxProblem, device: Device) -> Layout:
     for items, threads in ((usual, 256), (usual, 512), (usual, _MAX_THREADS), (most_items, _MAX_THREADS)):
         layout = spread(items, power_of_two_from(ceil_div(packets * columns, items * threads)))
         fits = _stash_bytes(problem, layout) < device.shared_bytes
-        if fits and layout.pieces <= (_MAX_CLUSTER if device.arch >= 90 else 1):
+        if fits and layout.pieces <= (device.cluster_blocks if device.arch >= 90 else 1):
             return layout
     return spread(usual, ceil_div(packets * columns, usual * 256), split=True)
 
