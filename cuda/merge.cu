@@ -34,9 +34,11 @@ class Row {
     batch = index / params.tokens / params.heads;
     asm volatile("" : "+l"(token), "+l"(head), "+l"(batch));  // the divisions outlast the rest, and need not wait
     wait_for_earlier_grid();
-    for (int part = 0; part < params.parts; ++part) peak = max(peak, lse_of(part));
+    for (int part = lane; part < params.parts; part += LANES) peak = max(peak, lse_of(part));
+    peak = reduce_lanes<LANES>(peak, Max{});
     if (peak == -INF) peak = 0;
-    for (int part = 0; part < params.parts; ++part) total += weight_of(part);
+    for (int part = lane; part < params.parts; part += LANES) total += weight_of(part);
+    total = reduce_lanes<LANES>(total, Sum{});
   }
 
   INLINE Wide lse() const { return peak + log(total); }
@@ -68,7 +70,7 @@ KERNEL merge_forward(const Params params) {
   if (row.lane == 0 && params.result_lse) params.result_lse[row.index] = row.lse();
   for (int column = row.lane * WIDTH; column < params.dim; column += LANES * WIDTH) {
     Wide sum[WIDTH] = {};
-    for (int part = 0; part < params.parts; ++part) {
+    _Pragma("unroll 4") for (int part = 0; part < params.parts; ++part) {
       const PartItem out = row.load_part(part, column);
       const Wide share = row.share(part);
       UNROLL for (int e = 0; e < WIDTH; ++e) sum[e] += share * out[e];

@@ -105,6 +105,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
     RowTerms terms = load_terms();
     const float k_unit = in.k.key_unit(sequence, block.head, block.first);
     const float v_unit = in.v.key_unit(sequence, block.head, block.first);
+    const auto channel_order = ChannelOrder::of(p, sequence, block.head);
     int added = 0, seen = 0, stage = 0;
 
     for (bool more = true; more; stage = (stage + 1) % STAGES) {
@@ -131,7 +132,8 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
       if (publishes && added) turns.publish(shared.number, added);
       if constexpr (STAGES > 1) fetch_next();
       if (Scores::exists()) {
-        multiply<ceil_div(HEAD_DIM, 16) * 16>(weights.slabs, q.rows(row), shared.k.rows(column), q_unit * k_unit);
+        find_scores<ceil_div(HEAD_DIM, 16) * 16>(weights.slabs, q.rows(row), shared.k.rows(column), q_unit * k_unit,
+                                                 channel_order);
         to_gradients<true>(head, weights.slabs, dscores.slabs, terms, now.i + row, block.first + column, now.solid);
       }
       const auto [weights_unit, dscores_unit] = SPLIT ? units_of(weights, dscores, shared) : float2{1, 1};

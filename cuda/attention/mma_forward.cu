@@ -4,12 +4,13 @@
 // weights go from one product to the next in registers. Shared memory has the queries and one tile each of keys and
 // values: values arrive during the product with the keys, and the next keys during the product with the values. Each of
 // the two barriers says that one of these has arrived and that all warps have done with the other.
+#include "attention/forward_weights.cuh"
 #include "attention/mma_tiles.cuh"
 #include "attention/results.cuh"
 
 constexpr int THREADS = 32 * WARPS, SLABS = BLOCK_Q / WARPS / 16;
 constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
-constexpr int WEIGHT_HEADROOM = 4;
+constexpr int WEIGHT_HEADROOM = 8;
 
 struct Shared {
   OperandTile<BLOCK_Q, HEAD_COLUMNS> q;
@@ -41,11 +42,11 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
 
     for (; j < span.end; j += BLOCK_KV) {
       const float k_unit = in.k.key_unit(sequence, kv_head, j);
-      const auto splitter = WeightSplitter<BLOCK_KV>::of(in.v, sequence, kv_head, j);
+      const auto weigher = Weigher<BLOCK_KV>::of(in.v, sequence, kv_head, j);
       wait_for_all_copies();
       shared.v.fetch<THREADS>(key_rows(sequence, in.v.parts, kv_head, j), VALUE_DIM);
       Slab<BLOCK_KV> scores[SLABS];
-      multiply<ceil_div(HEAD_DIM, 16) * 16>(scores, shared.q.rows(own_rows), shared.k.rows(), q_unit * k_unit);
+      find_scores<ceil_div(HEAD_DIM, 16) * 16>(scores, shared.q.rows(own_rows), shared.k.rows(), q_unit * k_unit);
 
       wait_for_all_copies();
       if (j + BLOCK_KV < span.end)
@@ -58,9 +59,8 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
       float units[SLABS][2];
       UNROLL for (int s = 0; s < SLABS; ++s) {
         float shrink[2];
-        if (softmax[s].update(p, scores[s], shrink)) out[s].scale_rows(shrink);
-        head.drop(scores[s], place(s));
-        weights[s] = splitter.split(scores[s], units[s]);
+        if (softmax[s].follow(p, scores[s], shrink)) out[s].scale_rows(shrink);
+        weights[s] = weigher.weigh(head, softmax[s], scores[s], place(s), units[s]);
       }
       auto in_registers = [&](auto, int row, int key) { return weights[row / 16].piece(key); };
       add_product<BLOCK_KV>(out, in_registers, shared.v.columns(), units);

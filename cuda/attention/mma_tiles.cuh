@@ -59,11 +59,11 @@ constexpr ShareShape share_shape(int rows, int columns, int warps) {
 }
 
 // sum += left * transpose(right), over DEPTH columns. A factor is a function from (whether it is the right one, row,
-// column) to the piece there.
-template <int DEPTH, int SLABS, int N, class Left, class Right>
+// column) to the piece there. With STEPWISE, the large products are added outside the tensor cores, 16 at a time.
+template <int DEPTH, bool STEPWISE = false, int SLABS, int N, class Left, class Right>
 INLINE void multiply_add(Slab<N> (&sum)[SLABS], Left left, Right right) {
   // Tensor cores round each sum towards zero. Kept apart, the products with a low part do not add to that bias.
-  constexpr bool APART = SPLIT && DEPTH > 32;
+  constexpr bool APART = SPLIT && DEPTH > (STEPWISE ? 16 : 32);
   Slab<N> small[SLABS] = {};
   UNROLL for (int depth = 0; depth < DEPTH; depth += 16) {
     Operand<16> a[SLABS];
@@ -76,7 +76,14 @@ INLINE void multiply_add(Slab<N> (&sum)[SLABS], Left left, Right right) {
         UNROLL for (int s = 0; s < SLABS; ++s)
           multiply_add<Half>(APART ? small[s] : sum[s], column, a[s].part[0], b.part[PARTS - 1]);
       }
-      UNROLL for (int s = 0; s < SLABS; ++s) multiply_add<Half>(sum[s], column, a[s].part[0], b.part[0]);
+      UNROLL for (int s = 0; s < SLABS; ++s)
+        if (STEPWISE && depth > 0) {
+          Slab<16> step{};
+          multiply_add<Half>(step, 0, a[s].part[0], b.part[0]);
+          UNROLL for (int e = 0; e < step.SIZE; ++e) sum[s].at[column / 2 + e] += step.at[e];
+        } else {
+          multiply_add<Half>(sum[s], column, a[s].part[0], b.part[0]);
+        }
     }
   }
   if constexpr (APART)
@@ -112,9 +119,18 @@ INLINE void add_product(Slab<N> (&sum)[SLABS], Left left, Right right, float uni
 }
 
 // product = left * transpose(right)
-template <int DEPTH, int SLABS, int N, class Left, class Right>
+template <int DEPTH, bool STEPWISE = false, int SLABS, int N, class Left, class Right>
 INLINE void multiply(Slab<N> (&product)[SLABS], Left left, Right right, float unit) {
   UNROLL for (Slab<N>& slab : product) slab.fill(0);
-  multiply_add<DEPTH>(product, left, right);
+  multiply_add<DEPTH, STEPWISE>(product, left, right);
   if constexpr (SPLIT) UNROLL for (Slab<N>& slab : product) slab.scale_rows({unit, unit});
+}
+
+// q·k. The tensor cores cut each term that they add to the precision of the sum so far, which for float32 is too rough
+// where a few channels make most of a logit. Stepwise, the order of the channels does not matter.
+struct ChannelOrder { static INLINE ChannelOrder of(const Params&, const Sequence&, int) { return {}; } };
+
+template <int DEPTH, int SLABS, int N, class Left, class Right>
+INLINE void find_scores(Slab<N> (&product)[SLABS], Left left, Right right, float unit, ChannelOrder = {}) {
+  multiply<DEPTH, SPLIT>(product, left, right, unit);
 }

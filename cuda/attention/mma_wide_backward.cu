@@ -63,7 +63,7 @@ INLINE void add_dq(const Params& p, const Shared& shared, Step step, DqSums dq_s
   }
 }
 
-INLINE void find_scores(const Params& p, Shared& shared, Step step, DqSums dq_sums, DqTurns turns) {
+INLINE void score_keys(const Params& p, Shared& shared, Step step, DqSums dq_sums, DqTurns turns) {
   const Block& block = shared.block;
   const Sequence& sequence = block.sequence;
   const u32 own_keys = threadIdx.x / 32 * 16;
@@ -157,7 +157,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
   Step step = Step::before(shared.queries);
   const bool walks = shared.queries.begin < shared.queries.end && step.advance(p, shared.block, shared.queries.end);
   if (warp >= SCORE_WARPS) return sum_panel(p, shared, warp - SCORE_WARPS, step, walks, turns);
-  if (walks) find_scores(p, shared, step, dq_sums, turns);
+  if (walks) score_keys(p, shared, step, dq_sums, turns);
   meet();
   if (threadIdx.x == 0) turns.publish(shared.number, DqTurns::FINISHED);
 }

@@ -4,6 +4,7 @@
 // part, and three products of parts give one product with 22 bits. A 16-bit operand has one part and a unit of 1.
 #pragma once
 #include "attention/blocks.cuh"
+#include "attention/head_notes.cuh"
 #include "core/mma.cuh"
 
 constexpr bool SPLIT = SAME<Element, float>;
@@ -68,42 +69,6 @@ struct Input {
   }
   INLINE float key_unit(const Sequence& sequence, int head, int j) const {
     return SPLIT ? abs(*sequence.key_row(units, head, j)) : 1;
-  }
-};
-
-// Turns the forward pass's weights for N keys into the operand of their product with the values.
-//
-// Each row of each tile has a unit of its own. A key whose value is zero adds nothing, so its weight has no say in that
-// unit: beside such an attention sink the result is made of weights that are any number of times lighter.
-template <int N> struct WeightSplitter {
-  float value_units[ceil_div(N, 32)];  // a key to a lane
-
-  // For the keys from j on. It starts loads, so it is best made early.
-  static INLINE WeightSplitter of(const Input& v, const Sequence& sequence, int head, int j) {
-    WeightSplitter splitter{};
-    if constexpr (SPLIT)
-      UNROLL for (int n = 0; n < N; n += 32)
-        splitter.value_units[n / 32] =
-            *sequence.key_row(v.units, head, min(j + n + lane_index() % N, sequence.kv_len - 1));
-    return splitter;
-  }
-
-  // `units` become those of the product's rows.
-  INLINE Operand<N> split(Slab<N>& weights, float (&units)[2]) const {
-    if constexpr (!SPLIT) return Operand<N>::of(weights, 1);
-    float heaviest[2] = {};
-    UNROLL for (int n = 0; n < N; n += 32) {
-      const int end = min(n + 32, N) / 2;
-      if (const u32 zeros = __ballot_sync(ALL_LANES, value_units[n / 32] < 0))
-        UNROLL for (int e = n / 2; e < end; ++e)
-          if (zeros >> slab_first_column() >> (weights.column_of(e) - n) & 1) weights.at[e] = 0;
-    }
-    UNROLL for (int e = 0; e < weights.SIZE; ++e)
-      heaviest[weights.half_of(e)] = max(heaviest[weights.half_of(e)], weights.at[e]);
-    UNROLL for (int half = 0; half < 2; ++half) units[half] = unit_for(reduce_lanes<4>(heaviest[half], Max()));
-    const auto operand = Operand<N>::of(weights, units);
-    UNROLL for (float& unit : units) unit *= abs(value_units[0]);
-    return operand;
   }
 };
 

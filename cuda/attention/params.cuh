@@ -33,7 +33,7 @@ struct Params : Repeats<MASK_REPEATS + BIAS_REPEATS> {
   const int *q_lengths, *kv_lengths, *q_offsets, *cu_seqlens_q, *cu_seqlens_k;
   const u64* device_seed;  // if null, `seed` holds it
   u32* counters;           // COUNTERS zeros, one for each kernel that draws its tiles (hopper/schedule.cuh); or null
-  int* unsplittable;       // float32 on tensor cores: a flag for each sequence and KV head (split.cu)
+  struct HeadNotes* head_notes;  // null unless float32 is split for the tensor cores
   u64 seed;
   i64 span_batch_stride, span_head_stride;
   int batch, heads, kv_heads, group, q_len, kv_len, head_dim, value_dim;

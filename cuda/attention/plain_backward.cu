@@ -1,6 +1,6 @@
 // The gradients of attention without tensor cores: any dtype and head dim, on any GPU.
 //
-// dq, dk and dv have a kernel each, so that a block's registers hold one result and no two blocks add to the same one.
+// dq, dk and dv have tiles of their own, so that a block's registers hold one result and no two blocks add to the same one.
 // A block owns ROWS queries or keys and walks the other side, 64 at a time. Shared memory and its barriers are those of
 // `PlainProducts`.
 #include "attention/plain_tiles.cuh"
@@ -8,8 +8,7 @@
 using Gradients = PlainGradients<ROWS>;
 __shared__ PlainProducts<ROWS> products;
 
-KERNEL __launch_bounds__(PLAIN_THREADS) plain_dq(const __grid_constant__ Params p, BlockOrder order) {
-  const Block block = query_block<ROWS>(p, order, blockIdx.x);
+INLINE void find_dq(const Params& p, const Block& block) {
   const Head head = Head::of(p, block.sequence, block.head);
   if (is_done(p, block.sequence, head.kv_index())) return;
   const KeySpan span = head.keys_for(block.first, ROWS);
@@ -30,8 +29,7 @@ template <class Visit> INLINE void for_queries_of(const Params& p, const Block& 
   }
 }
 
-KERNEL __launch_bounds__(PLAIN_THREADS) plain_dk(const __grid_constant__ Params p, BlockOrder order) {
-  const Block block = key_block<ROWS>(p, order, blockIdx.x);
+INLINE void find_dk(const Params& p, const Block& block) {
   if (is_done(p, block.sequence, block.head)) return;
   PlainResult<ROWS, HEAD_DIM> dk;
   for_queries_of(p, block, [&](const Head& head, int i) {
@@ -41,8 +39,7 @@ KERNEL __launch_bounds__(PLAIN_THREADS) plain_dk(const __grid_constant__ Params 
   dk.write(key_results(block.sequence, p.dk, block.head, block.first), p.scale);
 }
 
-KERNEL __launch_bounds__(PLAIN_THREADS) plain_dv(const __grid_constant__ Params p, BlockOrder order) {
-  const Block block = key_block<ROWS>(p, order, blockIdx.x);
+INLINE void find_dv(const Params& p, const Block& block) {
   if (is_done(p, block.sequence, block.head)) return;
   PlainResult<ROWS, VALUE_DIM> dv;
   for_queries_of(p, block, [&](const Head& head, int i) {
@@ -50,4 +47,14 @@ KERNEL __launch_bounds__(PLAIN_THREADS) plain_dv(const __grid_constant__ Params 
     products.add_weighted(dv, gradients.weights, query_rows(block.sequence, p.dout, head.index, i));
   });
   dv.write(key_results(block.sequence, p.dv, block.head, block.first), p.keep_scale);
+}
+
+KERNEL __launch_bounds__(PLAIN_THREADS)
+plain_backward(const __grid_constant__ Params p, BlockOrder key_order, BlockOrder query_order) {
+  const int of_keys = key_order.tiles * key_order.heads;
+  for_each_tile(p, 2 * of_keys + query_order.tiles * query_order.heads, [&](int number) {
+    if (number < of_keys) find_dk(p, key_block<ROWS>(p, key_order, number));
+    else if (number < 2 * of_keys) find_dv(p, key_block<ROWS>(p, key_order, number - of_keys));
+    else find_dq(p, query_block<ROWS>(p, query_order, number - 2 * of_keys));
+  });
 }

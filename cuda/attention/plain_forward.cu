@@ -4,10 +4,10 @@
 // Shared memory and its barriers are those of `PlainProducts`.
 #include "attention/plain_tiles.cuh"
 
-KERNEL __launch_bounds__(PLAIN_THREADS) plain_forward(const __grid_constant__ Params p, BlockOrder order) {
-  using Tile = PlainTile<ROWS>;
-  __shared__ PlainProducts<ROWS> products;
-  const Block block = query_block<ROWS>(p, order, blockIdx.x);
+using Tile = PlainTile<ROWS>;
+__shared__ PlainProducts<ROWS> products;
+
+INLINE void attend(const Params& p, const Block& block) {
   const Sequence& sequence = block.sequence;
   const Head head = Head::of(p, sequence, block.head);
   if (is_done(p, sequence, head.kv_index())) return;
@@ -30,4 +30,8 @@ KERNEL __launch_bounds__(PLAIN_THREADS) plain_forward(const __grid_constant__ Pa
       p.lse[sequence.row_index(p, head.index, query)] = end.lse;
   }
   out.write(query_results(sequence, p.out, head.index, block.first));
+}
+
+KERNEL __launch_bounds__(PLAIN_THREADS) plain_forward(const __grid_constant__ Params p, BlockOrder order) {
+  for_each_tile(p, order.tiles * order.heads, [&](int number) { attend(p, query_block<ROWS>(p, order, number)); });
 }

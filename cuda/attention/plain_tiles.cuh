@@ -4,14 +4,21 @@
 // shared memory 64 columns at a time. A product has a barrier before it writes there and one before it reads.
 #pragma once
 #include "attention/blocks.cuh"
+#include "attention/head_notes.cuh"
 #include "attention/softmax.cuh"
 #include "attention/weights.cuh"
 
 constexpr int PLAIN_THREADS = 256, PLAIN_COLUMNS = 64;
 
-// Behind the float32 kernels on tensor cores, the plain ones do only the heads whose operands could not be split.
+// Behind the float32 kernels on tensor cores, the plain ones do only the heads that could not be split. As there is
+// seldom any, their grid is then small, and a block takes many of the `count` tiles.
+template <class Do> INLINE void for_each_tile(const Params& p, int count, Do body) {
+  wait_for_earlier_grid();
+  if (SAME<Element, float> && p.head_notes && !p.head_notes->unsplittable) return;
+  NO_UNROLL for (int number = blockIdx.x; number < count; number += gridDim.x) body(number);
+}
 INLINE bool is_done(const Params& p, const Sequence& sequence, int kv_head) {
-  return SAME<Element, float> && p.unsplittable && !p.unsplittable[i64(sequence.index) * p.kv_heads + kv_head];
+  return SAME<Element, float> && p.head_notes && !HeadNotes::of(p, sequence, kv_head).unsplittable;
 }
 
 template <int ROWS> struct PlainTile {
@@ -59,22 +66,32 @@ template <int ROWS> struct alignas(16) PlainProducts {
   Wide left[ROWS][PITCH], right[PLAIN_COLUMNS][PITCH];
 
   // rows * transpose(columns)
-  template <int DIM> INLINE Tile scores(Rows<Element> rows, Rows<Element> columns) {
+  template <int DIM> INLINE Tile products(Rows<Element> rows, Rows<Element> columns) {
     Tile sum;
-    NO_UNROLL for (int first = 0; first < DIM; first += PLAIN_COLUMNS) {
-      __syncthreads();
-      stage<DIM>(left, rows, first);
-      stage<DIM>(right, columns, first);
-      __syncthreads();
+    for_each_stage<DIM>(rows, columns, [&](int count) {
       Tile part;
-      _Pragma("unroll 2") for (int d = 0; d < min(DIM - first, PLAIN_COLUMNS); d += STEP)
-        Tile::each([&](int r, int c) {
-          const auto a = Vector<Wide>::load(&left[Tile::row(r)][d]);
-          const auto b = Vector<Wide>::load(&right[Tile::score_column(c)][d]);
-          UNROLL for (int e = 0; e < STEP; ++e) part.at[r][c] += a.at[e] * b.at[e];
-        });
+      _Pragma("unroll 2") for (int d = 0; d < count; d += STEP) add_products(part, d);
       sum += part;
-    }
+    });
+    return sum;
+  }
+
+  // q·k. Where a few channels make most of a logit, every later addition is rounded at their size, so float32 takes
+  // Kahan's summation over each 8 terms.
+  template <int DIM> INLINE Tile scores(Rows<Element> rows, Rows<Element> columns) {
+    if (!SAME<Element, float>) return products<DIM>(rows, columns);
+    Tile sum, lost;
+    for_each_stage<DIM>(rows, columns, [&](int count) {
+      NO_UNROLL for (int d = 0; d < count; d += 2 * STEP) {
+        Tile other;
+        add_products(lost, d), add_products(other, d + STEP);
+        Tile::each([&](int r, int c) {
+          const Wide term = lost.at[r][c] + other.at[r][c], before = sum.at[r][c];
+          sum.at[r][c] += term;
+          lost.at[r][c] = term - (sum.at[r][c] - before);
+        });
+      }
+    });
     return sum;
   }
 
@@ -99,6 +116,26 @@ template <int ROWS> struct alignas(16) PlainProducts {
   }
 
  private:
+  // Calls `use(count)` whenever the next `count` columns of both are in shared memory.
+  template <int DIM, class Use> INLINE void for_each_stage(Rows<Element> rows, Rows<Element> columns, Use use) {
+    NO_UNROLL for (int first = 0; first < DIM; first += PLAIN_COLUMNS) {
+      __syncthreads();
+      stage<DIM>(left, rows, first);
+      stage<DIM>(right, columns, first);
+      __syncthreads();
+      use(min(DIM - first, PLAIN_COLUMNS));
+    }
+  }
+
+  // Of STEP columns from d on.
+  INLINE void add_products(Tile& sum, int d) const {
+    Tile::each([&](int r, int c) {
+      const auto a = Vector<Wide>::load(&left[Tile::row(r)][d]);
+      const auto b = Vector<Wide>::load(&right[Tile::score_column(c)][d]);
+      UNROLL for (int e = 0; e < STEP; ++e) sum.at[r][c] += a.at[e] * b.at[e];
+    });
+  }
+
   // Columns `first` to `first + 63`, with zeros for what the rows lack.
   template <int DIM, int COUNT> static INLINE void stage(Wide (&to)[COUNT][PITCH], Rows<Element> from, int first) {
     constexpr int WIDTH = Vector<Element>::SIZE, PER_ROW = PLAIN_COLUMNS / WIDTH;
@@ -162,13 +199,13 @@ template <int ROWS> struct PlainGradients {
   static INLINE PlainGradients of(PlainProducts<ROWS>& products, const Head& head, int i, int j) {
     const Params& p = head.p;
     const Sequence& sequence = head.sequence;
-    auto scores = [&](auto dim, const Strided<Element>& by_query, const Strided<Element>& by_key) {
-      const auto queries = query_rows(sequence, by_query, head.index, i);
-      const auto keys = key_rows(sequence, by_key, head.kv_index(), j);
-      return products.template scores<dim.value>(KEYS_ON_ROWS ? keys : queries, KEYS_ON_ROWS ? queries : keys);
+    auto side = [&](bool keys, const Strided<Element>& by_query, const Strided<Element>& by_key) {
+      return keys ? key_rows(sequence, by_key, head.kv_index(), j) : query_rows(sequence, by_query, head.index, i);
     };
-    const Tile qk = scores(Constant<HEAD_DIM>(), p.q, p.k);
-    const Tile dweights = DERIVATIVES ? scores(Constant<VALUE_DIM>(), p.dout, p.v) : Tile();
+    const Tile qk = products.template scores<HEAD_DIM>(side(KEYS_ON_ROWS, p.q, p.k), side(!KEYS_ON_ROWS, p.q, p.k));
+    Tile dweights;
+    if constexpr (DERIVATIVES)
+      dweights = products.template products<VALUE_DIM>(side(KEYS_ON_ROWS, p.dout, p.v), side(!KEYS_ON_ROWS, p.dout, p.v));
 
     PlainGradients result;
     Tile::each([&](int r, int c) {

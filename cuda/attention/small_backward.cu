@@ -47,16 +47,26 @@ struct Stage {
     }
   }
 
-  // delta = rowsum(dout * out) - dlse, by the very arithmetic of dout·v (see passes.cu). A warp takes 16 rows.
+  // delta = rowsum(dout * out) - dlse. passes.cu has the reason for the two ways.
   INLINE void prepare_rows() {
-    static_assert(QUERIES <= 16 * KEY_WARPS);
-    const int first = 16 * Warps::warp();
-    if (first >= QUERIES) return;
-    const Slab<16> products = row_products<16>(out, first, dout, first);
-    if (!holds_diagonal()) return;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = first + slab_first_row() + 8 * half;
-      shift[row] = weight_shift(shift[row]), delta[row] = diagonal_of(products.at + 6 * half) - delta[row];
+    auto note = [&](int row, float product) { shift[row] = weight_shift(shift[row]), delta[row] = product - delta[row]; };
+    if constexpr (SAME<Element, float>) {
+      constexpr int LANES = THREADS / QUERIES, VECTORS = VALUE_DIM / Vector<Element>::SIZE;
+      const int row = Warps::thread() / LANES, lane = Warps::thread() % LANES;
+      float sum = 0;
+      UNROLL for (int n = 0; n < VECTORS; n += LANES) {
+        if (n + LANES > VECTORS && n + lane >= VECTORS) break;
+        const auto a = dout.vector(row, n + lane), b = out.vector(row, n + lane);
+        UNROLL for (int e = 0; e < a.SIZE; ++e) sum = fmaf(widen(a.at[e]), widen(b.at[e]), sum);
+      }
+      sum = reduce_lanes<LANES>(sum, Sum());
+      if (lane == 0) note(row, sum);
+    } else if (const int first = 16 * Warps::warp(); first < QUERIES) {
+      static_assert(QUERIES <= 16 * KEY_WARPS);
+      const Slab<16> products = row_products<16>(out, first, dout, first);
+      if (holds_diagonal())
+        UNROLL for (int half = 0; half < 2; ++half)
+          note(first + slab_first_row() + 8 * half, diagonal_of(products.at + 6 * half));
     }
   }
 

@@ -3,7 +3,7 @@
 // A block takes SPLIT_TOKENS tokens of one head of one array, and holds them in registers while it finds their unit.
 // What lies past the lengths is neither read nor written.
 //
-// If one unit cannot serve a tile, its head is flagged in `p.unsplittable`, and the plain kernels do that head again.
+// If one unit cannot serve a tile, its head is noted as unsplittable, and the plain kernels do that head again.
 // Both passes judge q, k and v alike, so that they round the logits alike.
 #include "attention/operands.cuh"
 
@@ -44,6 +44,16 @@ struct Census {
 // Products of smaller units would underflow.
 constexpr float SMALLEST_TILE = 0x1p-60f;
 
+// By one warp. Each thread of the block has the same 4 channels of all its tokens.
+template <int VECTORS> INLINE void note_largest(const float* by_thread, float* by_channels) {
+  static_assert(32 % VECTORS == 0);
+  float largest = 0;
+  UNROLL for (int n = 0; n < THREADS; n += 32) largest = max(largest, by_thread[n + threadIdx.x]);
+  largest = reduce_lanes<4>(largest, Max());
+  if (threadIdx.x % 4 == 0)  // floats that are not negative compare as their bits do
+    atomicMax(reinterpret_cast<int*>(by_channels) + threadIdx.x % VECTORS / 4, __float_as_int(largest));
+}
+
 // What becomes of a tile. Rows of dout differ by any amount in ordinary training, and one that is faint has only faint
 // effects, so dout is judged by the whole tile and the others token by token.
 enum class Role { OPERAND, GRADIENT, JUDGED_ONLY };
@@ -51,7 +61,7 @@ enum class Role { OPERAND, GRADIENT, JUDGED_ONLY };
 // Whether the tile can be split. Rows outside `used` become zeros, so that rubbish in them, as in the unused end of a
 // cache, cannot set the unit.
 template <int DIM>
-INLINE bool split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Role role,
+INLINE bool split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Role role, float* largest_by_channels,
                        Range used = {0, SPLIT_TOKENS}) {
   constexpr int VECTORS = part_columns(DIM) / 4, TURNS = ceil_div(SPLIT_TOKENS * VECTORS, THREADS);
   const int rows = min(from.count, SPLIT_TOKENS);
@@ -67,11 +77,15 @@ INLINE bool split_tile(Rows<float> from, Rows<Half> parts, Rows<float> units, Ro
   });
 
   __shared__ Census tokens[SPLIT_TOKENS];
+  __shared__ float by_thread[NOTES_CHANNELS ? THREADS : 1];
   if (threadIdx.x < SPLIT_TOKENS) tokens[threadIdx.x] = {};
   float largest = 0;
   UNROLL for (const Vector<float>& vector : values)
     UNROLL for (float x : vector.at) largest = larger_finite(largest, x);
+  if constexpr (NOTES_CHANNELS) by_thread[threadIdx.x] = largest;
   largest = reduce_block<THREADS>(largest, Max());
+  if constexpr (NOTES_CHANNELS)
+    if (largest_by_channels && threadIdx.x < 32) note_largest<VECTORS>(by_thread, largest_by_channels);
   const float unit = unit_for(largest), factor = inverse_of(unit);
 
   bool suspect = false;  // a token that is zero or has many faint elements has a vector that is, or has
@@ -110,24 +124,24 @@ KERNEL __launch_bounds__(THREADS) split(const __grid_constant__ Params p, BlockO
                                         const __grid_constant__ Inputs in) {
   let_next_grid_start();
   const int key_blocks = key_order.tiles * key_order.heads, query_blocks = query_order.tiles * query_order.heads;
-  auto give_up = [&](const Block& block, int kv_head) {
-    atomicOr(p.unsplittable + i64(block.sequence.index) * p.kv_heads + kv_head, 1);
-  };
-  if (const int number = blockIdx.x - 2 * key_blocks; number < 0) {
-    const Block block = key_block<SPLIT_TOKENS>(p, key_order, blockIdx.x % key_blocks);
+  const bool of_keys = blockIdx.x < 2 * key_blocks;
+  const int number = of_keys ? blockIdx.x : blockIdx.x - 2 * key_blocks;
+  const Block block = of_keys ? key_block<SPLIT_TOKENS>(p, key_order, number % key_blocks)
+                              : query_block<SPLIT_TOKENS>(p, query_order, number % query_blocks);
+  HeadNotes& notes = HeadNotes::of(p, block.sequence, of_keys ? block.head : block.head / p.group);
+  bool fits;
+  if (of_keys) {
     auto rows = [&](const auto& x) { return key_rows(block.sequence, x, block.head, block.first); };
     const Range used = rows_in_sight(p, block);
-    const bool fits = blockIdx.x < key_blocks
-                          ? split_tile<HEAD_DIM>(rows(p.k), rows(in.k.parts), rows(in.k.units), Role::OPERAND, used)
-                          : split_tile<VALUE_DIM>(rows(p.v), rows(in.v.parts), rows(in.v.units), Role::OPERAND, used);
-    if (!fits) give_up(block, block.head);
+    fits = number < key_blocks
+        ? split_tile<HEAD_DIM>(rows(p.k), rows(in.k.parts), rows(in.k.units), Role::OPERAND, notes.largest[1], used)
+        : split_tile<VALUE_DIM>(rows(p.v), rows(in.v.parts), rows(in.v.units), Role::OPERAND, nullptr, used);
   } else {
-    const Block block = query_block<SPLIT_TOKENS>(p, query_order, number % query_blocks);
     auto rows = [&](const auto& x) { return query_rows(block.sequence, x, block.head, block.first); };
     const Role q_role = in.q.parts.data ? Role::OPERAND : Role::JUDGED_ONLY;
-    const bool fits = number < query_blocks
-                          ? split_tile<HEAD_DIM>(rows(p.q), rows(in.q.parts), rows(in.q.units), q_role)
-                          : split_tile<VALUE_DIM>(rows(p.dout), rows(in.dout.parts), rows(in.dout.units), Role::GRADIENT);
-    if (!fits) give_up(block, block.head / p.group);
+    fits = number < query_blocks
+        ? split_tile<HEAD_DIM>(rows(p.q), rows(in.q.parts), rows(in.q.units), q_role, notes.largest[0])
+        : split_tile<VALUE_DIM>(rows(p.dout), rows(in.dout.parts), rows(in.dout.units), Role::GRADIENT, nullptr);
   }
+  if (!fits) atomicOr(&notes.unsplittable, 1), atomicOr(&p.head_notes->unsplittable, 1);
 }

@@ -127,12 +127,26 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
 template <int N, bool SWAPPED = false, class T, int LEFT_ROWS, int RIGHT_ROWS, int COLUMNS>
 INLINE Slab<N> row_products(const SharedMatrix<T, LEFT_ROWS, COLUMNS>& left, int left_row,
                             const SharedMatrix<T, RIGHT_ROWS, COLUMNS>& right, int right_row) {
+  auto over = [&](int first) {
+    Slab<N> sum;
+    sum.fill(0);
+    UNROLL for (int step = 0; step < STEPS_AT_ONCE<T>; ++step) {
+      const int k = first + step * DEPTH<T>;
+      if (COLUMNS % (STEPS_AT_ONCE<T> * DEPTH<T>) != 0 && k >= COLUMNS) break;
+      const Piece piece = left.piece(left_row, k);
+      UNROLL for (int n = 0; n < N; n += 16)
+        add_product<T, SWAPPED>(sum, n, piece, right.template piece<true>(right_row + n, k));
+    }
+    return sum;
+  };
+  if (COLUMNS <= STEPS_AT_ONCE<T> * DEPTH<T>) return over(0);
+
+  // In two levels, so that a large term meets few roundings.
   Slab<N> sum;
   sum.fill(0);
-  _Pragma("unroll STEPS_AT_ONCE<T>") for (int k = 0; k < COLUMNS; k += DEPTH<T>) {
-    const Piece piece = left.piece(left_row, k);
-    UNROLL for (int n = 0; n < N; n += 16)
-      add_product<T, SWAPPED>(sum, n, piece, right.template piece<true>(right_row + n, k));
+  NO_UNROLL for (int first = 0; first < COLUMNS; first += STEPS_AT_ONCE<T> * DEPTH<T>) {
+    const Slab<N> part = over(first);
+    UNROLL for (int e = 0; e < sum.SIZE; ++e) sum.at[e] += part.at[e];
   }
   return sum;
 }

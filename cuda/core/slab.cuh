@@ -26,9 +26,6 @@ INLINE int slab_first_column() { return lane_index() % 4 * 2; }
 INLINE bool holds_diagonal() { return slab_first_row() / 2 == lane_index() % 4; }
 INLINE float diagonal_of(const float* pair) { return slab_first_row() % 2 ? pair[1] : pair[0]; }
 
-// The whole warp calls it.
-INLINE bool any_in_quad(bool x) { return __ballot_sync(ALL_LANES, x) >> (lane_index() & 28) & 15; }
-
 // The same in 16 bits. Registers 4k to 4k + 3 are the left operand of a product over columns 16k to 16k + 15.
 template <int N> struct HalfSlab {
   static constexpr int SIZE = N / 4;

@@ -70,14 +70,24 @@ def own_key(draw):
 @kind
 def common_component(draw):
     """The logits are large and their differences are not, as where keys have a bias."""
-    draw.q[..., 1] = draw.k[..., 1] = (draw.size(30, 3000) * draw.shape.head_dim**0.5) ** 0.5
+    channel = draw.in_turn(1, -1, draw.shape.head_dim // 2, 4)
+    draw.q[..., channel] = draw.k[..., channel] = (draw.size(30, 3000) * draw.shape.head_dim**0.5) ** 0.5
     draw.q *= draw.in_turn(1, 3)
 
 
 @kind
-def outlier_token(draw):
+def common_direction(draw):
+    """The same, spread over all channels."""
+    direction = draw.rng.standard_normal(draw.shape.head_dim) * draw.size(2, 10)
+    draw.q += direction
+    draw.k += direction
+
+
+@kind
+def outlier_tokens(draw):
+    """Several, as the errors of two kernels in a single row are in any ratio."""
     x = draw.in_turn(draw.v, draw.k, draw.dout, draw.q)
-    x[..., x.shape[-2] * 3 // 4, :] *= draw.size(30, 1e12, in_float16=300)
+    x[..., x.shape[-2] // 2 :: 16, :] *= draw.size(30, 1e12, in_float16=300)
 
 
 @kind
@@ -124,11 +134,18 @@ def mixed_scales(draw):
     draw.dout *= gains(draw.shape.queries, 1)
 
 
-@kind
-def extreme_values(draw):
-    """Near either end of the dtype's range, under logits that rise, so that no early maximum serves the later keys."""
-    limits = ml_dtypes.finfo(draw.dtype)
-    gain = draw.in_turn(float(limits.max) / 2**10, float(limits.smallest_normal) * 2**10)
-    draw.add_to_logits(np.linspace(0, 20, draw.shape.keys))
+def scale_values(draw, gain):
+    """Under logits that rise, so that no early maximum serves the later keys."""
+    draw.add_to_logits(np.linspace(0, draw.size(5, 30), draw.shape.keys))
     draw.v *= gain
     draw.dout /= gain**0.5
+
+
+@kind
+def huge_values(draw):
+    scale_values(draw, float(ml_dtypes.finfo(draw.dtype).max) / 2**10)
+
+
+@kind
+def tiny_values(draw):
+    scale_values(draw, float(ml_dtypes.finfo(draw.dtype).smallest_normal) * 2**10)

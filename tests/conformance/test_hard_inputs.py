@@ -27,7 +27,7 @@ every_float32_kernel = pytest.mark.parametrize("shape", [LONG, DECODING, SHORT],
 FAMILIES = [
     (Shape(1, 2, 2, 300, 300), True),
     (Shape(2, 4, 4, 4, 600), False),  # decoding
-    (Shape(8, 2, 2, 32, 32, 16), True),  # short
+    (Shape(32, 2, 2, 32, 32, 16), True),  # short
     *(
         pytest.param(*case, marks=pytest.mark.large)
         for case in [
@@ -66,6 +66,8 @@ def errors_and_bounds(target, kind, shape, dtype, causal, seed):
 @pytest.mark.parametrize(("shape", "causal"), FAMILIES, ids=str)
 def test_no_error_is_much_above_that_of_pytorchs_best_fused_backend(target, pytestconfig, shape, causal, dtype, kind):
     """The stand-in is slow, so there each dtype has a seed of its own."""
+    if kind == "tiny_values" and target.backend == "metal" and dtype != FLOAT16:
+        pytest.skip("some of the values are subnormal, which Apple GPUs flush to zero")
     seeds = range(pytestconfig.getoption("examples") or 4)
     for seed in seeds[DTYPES.index(dtype) :: 3] if target.is_stand_in else seeds:
         for name, (error, bound) in errors_and_bounds(target, kind, shape, dtype, causal, seed).items():

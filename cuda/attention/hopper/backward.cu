@@ -158,7 +158,6 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
         return __any_sync(ALL_LANES, is_rebased(own_states[0].shift) | is_rebased(own_states[1].shift));
       };
       KeySpan span = work.span;
-      if (!OWNS_KEYS && own_rows_rebased()) span.solid_end = 0;  // so that a solid step has one test to pass
       const OwnTiles& own_pair = own_tiles.take();
       HalfSlab<STEP> weights, dscores;  // of the previous step, not yet in the sums
 
@@ -186,6 +185,7 @@ INLINE void differentiate(const Params& p, Shared& shared, int consumer) {
 
         const Head head = Head::of(p, sequence, steps.head);
         const auto place = SlabPlace<OWNS_KEYS>::of(own_row + warp_row, steps.row);
+        if (!OWNS_KEYS && !has_previous.value && own_rows_rebased()) span.solid_end = 0;  // one test in a solid step
         const bool solid = OWNS_KEYS ? from_first_lane(own_row >= notes.solid.begin & own_row + 64 <= notes.solid.end)
                                      : span.is_solid(steps.row, STEP);
         u32 row_bits[2];

@@ -6,8 +6,9 @@
 // tile's last P·V and its store happen in the first step of the next, so the tensor cores never drain.
 //
 // Once the first step has given each of a warp's rows a top, the warp is hopeful: it does not look for the largest
-// logit, and sees from the sum of the weights whether it should have. Then it weighs that step again, and gives up hope
-// for the tile. This is worth 8% at head dim 64.
+// logit, and sees from the sum of the weights whether it should have. If the top then has to move, it weighs that step
+// again, and gives up hope for the tile. This is worth 8% at head dim 64. The top moves at the same keys with hope as
+// without, so a row's bits do not depend on the warp's other rows, which may be padding.
 #include "attention/hopper/bias.cuh"
 #include "attention/hopper/output.cuh"
 #include "core/wgmma.cuh"
@@ -15,10 +16,9 @@
 // ALiBi's logits grow with every step. Dropout's arithmetic would move behind the test, where no exponentials hide it.
 constexpr bool HOPES = !ALIBI && !DROPOUT;
 
-// The headroom takes the rescaling out of nearly every step, which is worth 6%, and lets a lane's 32 weights of a
-// hopeful step be judged by their sum. A row's top moves at the same keys with hope as without, so its bits do not
-// depend on the warp's other rows, which may be padding.
-using Softmax = OnlineSoftmax<8>;
+// Headroom takes the rescaling out of nearly every step, and keeps hope alive. What it takes is missing at the other
+// end of the range: for float16 weights beside an attention sink, and for products with the tiniest bfloat16 values.
+using Softmax = OnlineSoftmax<SAME<Element, f16> ? 11 : 16>;
 
 constexpr bool ONE_TILE = PAIRED || IN_PARTS;  // keys are split only where SMs are to spare
 
@@ -108,6 +108,7 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
       Slab<STEP> exact = softmax.weigh(p, logits, sums);
       head.drop(exact, QueriesByKeys::of(slab_row, key));
       weights = to_half<Element>(exact);
+      wgmma::pin(weights);  // or the rounding moves behind the test of hope, where no exponentials hide it
     };
 
     auto first_step = [&](auto has_previous) {
@@ -129,16 +130,15 @@ INLINE void attend(const Params& p, const Parts& parts, Shared& shared, int cons
       const bool grew = !hopeful && softmax.follow(p, logits, shrink);
       finish_previous();
       weigh(logits, sums);
-      const bool over_limit = sums[0] > softmax.weight_limit(0) | sums[1] > softmax.weight_limit(1);
-      const bool too_heavy = HOPES && __any_sync(ALL_LANES, over_limit) && hopeful;
-      if (!too_heavy) softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
-      if (!(too_heavy | grew)) continue;
-      if (too_heavy) {
+      const bool suspect = softmax.needs_following(0, sums[0]) | softmax.needs_following(1, sums[1]);
+      if (HOPES && __any_sync(ALL_LANES, suspect) && hopeful && softmax.follow(p, logits, shrink)) {
         hopeful = false;
-        softmax.follow(p, logits, shrink);
         sums[0] = sums[1] = -0.f;
         weigh(logits, sums);
         softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
+      } else {
+        softmax.sum[0] += sums[0], softmax.sum[1] += sums[1];
+        if (!grew) continue;
       }
       out.scale_rows(shrink);
     }

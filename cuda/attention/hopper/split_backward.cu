@@ -50,12 +50,17 @@ INLINE void publish_tiles() {
   __syncthreads();
 }
 
-template <int DEPTH, int N, class Left, class Right>
-INLINE void multiply(Slab<N> (&product)[1], Left left, Right right, float unit) {
+template <int DEPTH, int N, class Left, class Right, class Order = NaturalOrder>
+INLINE void multiply(Slab<N> (&product)[1], Left left, Right right, float unit, Order order = {}) {
   start_split_product<DEPTH, Right::BY_ROWS, Left::BY_ROWS>(product[0], left.template terms<false>(),
-                                                            right.template terms<true>());
+                                                            right.template terms<true>(), order);
   wgmma::finish<0>(product[0]);
   product[0].scale_rows({unit, unit});
+}
+
+template <int DEPTH, int N, class Left, class Right>
+INLINE void find_scores(Slab<N> (&product)[1], Left left, Right right, float unit, ChannelOrder order) {
+  multiply<DEPTH>(product, left, right, unit, order);
 }
 
 template <int DEPTH, int N, class Left, class Right>

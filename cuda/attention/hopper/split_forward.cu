@@ -3,6 +3,7 @@
 // Work is divided as schedule.cuh says. Keys and values come already split, SPLIT_TOKENS at a time, through a ring
 // each. Queries come as they are, and each warp splits its own 16 in place. A tile's row is its high parts and then its
 // low ones. Products are so long that taking turns at them hides the softmax, so a consumer waits for each at once.
+#include "attention/forward_weights.cuh"
 #include "attention/hopper/block.cuh"
 #include "attention/hopper/split_product.cuh"
 #include "attention/results.cuh"
@@ -56,10 +57,10 @@ INLINE float split_row(QueryTile& tile, int row) {
   return unit;
 }
 
-template <int DEPTH, bool BY_ROWS, int N, class Turns, class Left, class Right>
-INLINE void multiply(const Turns& turns, Slab<N>& sums, Left left, Right right) {
+template <int DEPTH, bool BY_ROWS, int N, class Turns, class Left, class Right, class Order = NaturalOrder>
+INLINE void multiply(const Turns& turns, Slab<N>& sums, Left left, Right right, Order order = {}) {
   turns.wait();
-  start_split_product<DEPTH, BY_ROWS>(sums, left, right);
+  start_split_product<DEPTH, BY_ROWS>(sums, left, right, order);
   turns.pass();
   wgmma::finish<0>(sums);
 }
@@ -78,6 +79,7 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
     OnlineSoftmax<WEIGHT_HEADROOM> softmax;
 
     if (!work.idle()) {
+      const auto order = ChannelOrder::of(p, work.sequence, head.kv_index());
       QueryTile& q = queries.take();
       const float q_units[2] = {split_row(q, warp_row + slab_first_row()),
                                 split_row(q, warp_row + slab_first_row() + 8)};
@@ -85,12 +87,12 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
 
       NO_UNROLL for (int j = work.span.begin; j < work.span.end; j += STEP) {
         const float k_unit = in.k.key_unit(work.sequence, head.kv_index(), j);
-        const auto splitter = WeightSplitter<STEP>::of(in.v, work.sequence, head.kv_index(), j);
+        const auto weigher = Weigher<STEP>::of(in.v, work.sequence, head.kv_index(), j);
         auto columns_of = [](const auto& tile) {
           return [&tile](int part, int k) { return wgmma::columns(tile, part * HEAD_COLUMNS / 16 + k); };
         };
         Slab<STEP> scores;
-        multiply<HEAD_DIM, false>(turns, scores, columns_of(q), columns_of(keys.take()));
+        multiply<HEAD_DIM, false>(turns, scores, columns_of(q), columns_of(keys.take()), order);
         keys.release();
         if (j + STEP >= work.span.end) queries.release();
 
@@ -104,10 +106,9 @@ INLINE void attend(const Params& p, const Inputs& in, Shared& shared, int consum
         }
         if (!work.span.is_solid(j, STEP)) head.hide(scores, place);
         float shrink[2];
-        if (softmax.update(p, scores, shrink)) out.scale_rows(shrink);
-        head.drop(scores, place);
+        if (softmax.follow(p, scores, shrink)) out.scale_rows(shrink);
         float units[2];
-        auto weights = splitter.split(scores, units);
+        auto weights = weigher.weigh(head, softmax, scores, place, units);
         wgmma::pin(weights.part[0]), wgmma::pin(weights.part[1]);
 
         Slab<VALUE_COLUMNS> fresh;

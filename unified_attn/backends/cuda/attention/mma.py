@@ -37,7 +37,7 @@ def build(pipeline: Pipeline) -> Launch:
     module = pipeline.module("mma_forward.cu", **_constants(problem, tiles, shared_bytes))
     pipeline.kernel(module, "mma_forward", order.blocks, 32 * tiles.warps, arguments, shared_bytes)
     if is_split:
-        plain.add_kernels(pipeline)
+        plain.add_kernel(pipeline, after_split=True)
     return pipeline.launch(name)
 
 
@@ -57,12 +57,19 @@ def _constants(problem: AttentionProblem, tiles: mma_tiles.Tiles, shared_bytes: 
 
 
 def build_backward(
-    pipeline: Pipeline, name: str, source: str, tiles: mma_tiles.Tiles, stages: int, columns: int, shared_bytes: int
+    pipeline: Pipeline,
+    name: str,
+    source: str,
+    tiles: mma_tiles.Tiles,
+    stages: int,
+    columns: int,
+    shared_bytes: int,
+    for_wgmma: bool = False,
 ) -> Launch:
     """For a `source` that includes mma_dq.cuh, and whose tiles of q have so many `stages` and `columns`."""
     problem = pipeline.problem
     add_mask_spans(pipeline)
-    inputs = add_split(pipeline) if problem.dtype == "float32" else Inputs()
+    inputs = add_split(pipeline, for_wgmma) if problem.dtype == "float32" else Inputs()
     add_lse_residuals(pipeline)
     add_delta(pipeline)
     add_bias_gradient(pipeline)
@@ -79,5 +86,5 @@ def build_backward(
     pipeline.kernel(module, "mma_backward", by_key.blocks, 32 * tiles.warps, arguments, shared_bytes)
     pipeline.kernel(module, "finish_dq", by_query.blocks, 4 * tiles.block_q, [by_query, dq_sums])
     if problem.dtype == "float32":
-        plain.add_kernels(pipeline)
+        plain.add_kernel(pipeline, after_split=True)
     return pipeline.launch(name, ordered)

@@ -11,6 +11,7 @@ from .pipeline import Pipeline
 from .residuals import add_lse_residuals
 
 _THREADS = 256  # as in plain_tiles.cuh
+_BLOCKS_PER_SM = 2  # that fit at once
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
@@ -33,16 +34,16 @@ def build(pipeline: Pipeline) -> Launch:
         add_lse_residuals(pipeline)
         add_delta(pipeline)
         add_bias_gradient(pipeline)
-    add_kernels(pipeline)
+    add_kernel(pipeline)
     return pipeline.launch("plain")
 
 
-def add_kernels(pipeline: Pipeline) -> None:
-    """After `add_split` they do only the heads that it has flagged."""
+def add_kernel(pipeline: Pipeline, after_split: bool = False) -> None:
+    """`after_split` it does only the heads that float32's kernels on tensor cores could not."""
     problem, rows = pipeline.problem, _rows(pipeline.problem)
-    source = "plain_backward.cu" if problem.backward else "plain_forward.cu"
-    module = pipeline.module(source, HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, ROWS=rows)
+    name = "plain_backward" if problem.backward else "plain_forward"
+    module = pipeline.module(f"{name}.cu", HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, ROWS=rows)
     by_query, by_key = query_order(pipeline, rows), key_order(pipeline, rows)
-    backward = {"plain_dq": by_query, "plain_dk": by_key, "plain_dv": by_key}
-    for name, order in (backward if problem.backward else {"plain_forward": by_query}).items():
-        pipeline.kernel(module, name, order.blocks, _THREADS, [order])
+    tiles = by_query.blocks + 2 * by_key.blocks * problem.backward
+    blocks = min(tiles, _BLOCKS_PER_SM * pipeline.gpu.device.sms) if after_split else tiles
+    pipeline.kernel(module, name, blocks, _THREADS, [by_key, by_query] if problem.backward else [by_query], early=True)

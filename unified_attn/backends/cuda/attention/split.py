@@ -10,6 +10,7 @@ from .params import Strided
 from .pipeline import Pipeline
 
 _THREADS = 512  # which leaves a thread 64 elements of the widest tile
+_NOTE_WORDS = 17  # of `HeadNotes`
 
 
 class _Input(ctypes.Structure):
@@ -26,19 +27,22 @@ def part_columns(dim: int) -> int:
     return ceil_div(dim, multiple) * multiple
 
 
-def add_split(pipeline: Pipeline, splits_q: bool = True) -> Inputs:
-    """Returns the kernel argument that locates the parts. The plain kernels must follow, for flagged heads."""
+def add_split(pipeline: Pipeline, for_wgmma: bool = False) -> Inputs:
+    """Returns the kernel argument that locates the parts. The plain kernel must follow, for what it cannot split."""
     problem, inputs = pipeline.problem, Inputs()
     by_key, by_query = key_order(pipeline, SPLIT_TOKENS), query_order(pipeline, SPLIT_TOKENS)
+    splits_q = problem.backward or not for_wgmma  # that forward kernel splits its own
     for name in ("k", "v", *["q"] * splits_q, *["dout"] * problem.backward):
         *rows, dim = getattr(problem.operands, name).shape
         split = getattr(inputs, name)
         for array, columns, dtype in ((split.parts, 2 * part_columns(dim), "float16"), (split.units, 1, "float32")):
             array.strides[:] = dense_strides((*rows, columns))
             pipeline.scratch((*rows, columns), dtype, array, "data")
-    flags = problem.batch + problem.packed, problem.kv_heads
-    pipeline.scratch(flags, "int32", pipeline.params, "unsplittable", cleared=True)
+    heads = (problem.batch + problem.packed) * problem.kv_heads
+    pipeline.scratch((1 + heads, _NOTE_WORDS), "int32", pipeline.params, "head_notes", cleared=True)
     blocks = 2 * by_key.blocks + (1 + problem.backward) * by_query.blocks
-    module = pipeline.module("split.cu", HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, THREADS=_THREADS)
+    module = pipeline.module(
+        "split.cu", HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, THREADS=_THREADS, NOTES_CHANNELS=for_wgmma
+    )
     pipeline.kernel(module, "split", blocks, _THREADS, [by_key, by_query, inputs])
     return inputs

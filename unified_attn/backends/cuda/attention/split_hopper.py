@@ -30,7 +30,7 @@ def _backward(pipeline: Pipeline) -> Launch:
     warps, stages = (4, 1) if columns == 64 else (8, 2)
     shared_bytes = 4 * 64 * (2 * (1 + stages) * columns + 2 * 64) + _BOOKKEEPING_BYTES
     source, tiles = "hopper/split_backward.cu", Tiles(64, 64, warps)
-    return build_backward(pipeline, "hopper-split 64x64", source, tiles, stages, columns, shared_bytes)
+    return build_backward(pipeline, "hopper-split 64x64", source, tiles, stages, columns, shared_bytes, for_wgmma=True)
 
 
 def _forward(pipeline: Pipeline) -> Launch:
@@ -42,7 +42,7 @@ def _forward(pipeline: Pipeline) -> Launch:
 
     (schedule,) = schedules_for(pipeline, [(False, 64 * consumers)])
     add_mask_spans(pipeline)
-    inputs = add_split(pipeline, splits_q=False)
+    inputs = add_split(pipeline, for_wgmma=True)
     keys = problem.operands.k.shape[:3]
     maps = (
         rows_map(pipeline, pipeline.params.q, problem.operands.q.shape, 4, 64),
@@ -61,5 +61,5 @@ def _forward(pipeline: Pipeline) -> Launch:
     )
     blocks, threads = min(schedule.tickets, device.sms), 128 * (consumers + 1)
     pipeline.kernel(module, "split_forward", blocks, threads, (schedule, inputs, *maps), shared_bytes, early=True)
-    plain.add_kernels(pipeline)
+    plain.add_kernel(pipeline, after_split=True)
     return pipeline.launch(f"hopper-split {64 * consumers}x{SPLIT_TOKENS}")
