@@ -59,7 +59,7 @@ def test_signatures(name):
 
 
 def test_the_oracle_has_every_op():
-    ops = [name for name in SIGNATURES if getattr(getattr(ua, name, None), "__module__", "").count(".ops.")]
+    ops = [name for name in SIGNATURES if getattr(getattr(ua, name, None), "__module__", "") == "unified_attn.api"]
     assert len(ops) == 12
     assert all(callable(getattr(ua.oracle, name)) for name in ops)
 

@@ -42,7 +42,7 @@ def test_options_may_be_numpy_scalars_or_0d_arrays():
 @pytest.mark.parametrize(("op", "sums"), [(ua.attention, ()), (ua.varlen_attention, ([0, 2], [0, 2]))])
 def test_a_window_that_is_a_list_is_planned_once(op, sums, monkeypatch):
     expected = op(Q, Q, Q, *sums, window=(1, 0))
-    monkeypatch.delattr(dispatch.Op, "_prepare")
+    monkeypatch.delattr(dispatch, "prepare")
     assert_array_equal(op(Q, Q, Q, *sums, window=[1, 0]), expected)
 
 
@@ -143,7 +143,7 @@ def test_the_torch_drop_ins_read_0d_tensors_as_numbers(torch):
         spelled = ua.torch.scaled_dot_product_attention(q, q, q, dropout_p=torch.tensor(0.0), scale=scale.fill_(value))
         assert torch.equal(spelled, expected)
         assert torch.equal(ua.torch.flash_attn_func(*[q.transpose(1, 2)] * 3, 0.0, scale).transpose(1, 2), expected)
-    with pytest.raises(TypeError, match=r"^scale .*requires_grad"):
+    with pytest.raises(TypeError, match=r"^scale .*differentiated"):
         ua.torch.scaled_dot_product_attention(q, q, q, scale=scale.requires_grad_())
 
 

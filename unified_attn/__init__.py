@@ -4,15 +4,23 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from . import oracle
+from .api import (
+    attention,
+    attention_backward,
+    attention_weights,
+    merge_attention,
+    mse_loss,
+    mse_loss_backward,
+    rope,
+    rope_backward,
+    softmax,
+    softmax_backward,
+    varlen_attention,
+    varlen_attention_backward,
+)
 from .backends import available_backends
 from .configs import AttentionConfig
 from .errors import BackendUnavailableError, UnsupportedError
-from .ops.attention import attention, attention_backward, varlen_attention, varlen_attention_backward
-from .ops.merge import merge_attention
-from .ops.mse import mse_loss, mse_loss_backward
-from .ops.rope import rope, rope_backward
-from .ops.softmax import softmax, softmax_backward
-from .ops.weights import attention_weights
 from .plans import plan
 from .tiles import TileConfig
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from .api import attention
 from .dtypes import float_name, numpy_dtype
 from .ops import scalars
-from .ops.attention import attention
 from .plans import Plan
 
 PRESETS = ("whisper_tiny", "whisper_base", "whisper_small", "decoder_self_attention", "cross_attention")

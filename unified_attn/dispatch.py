@@ -3,10 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from .arrays import Gradient, Library, library_of
+from .arrays import Library, library_of, signature_of
 from .backends import NAMES, backend_named
 from .backends.base import Launch, Run
 from .errors import BackendUnavailableError, UnsupportedError
@@ -16,6 +15,7 @@ Step = Callable[[Any], Any]
 Results = tuple[Any, ...]
 Layout = tuple[Shape, str, bool]  # the arguments of `Library.allocator`
 
+_VARIABLE = "UNIFIED_ATTN_BACKEND"
 _MAX_PLANS = 1024  # a plan is a few kilobytes; a model has a few dozen, and a decoding loop makes a new one each step
 
 
@@ -28,7 +28,7 @@ class Form(NamedTuple):
     finish: Callable[[Results, Sequence[Any], Any], Results]  # (canonical results, operands, canonical operands)
     trivial: Callable[[Any], Results] | None = None  # stands in for the launch when an array is empty
     check: Callable[[Sequence[Any]], None] | None = None  # what must be validated anew in each call
-    layouts: Sequence[Layout | None] | None = None  # of the results after `finish`, if it only makes views
+    only_views: bool = False  # `finish` makes nothing but views, so results may be allocated in the caller's form
 
     def canonical(self, operands: Sequence[Any]) -> Any:
         if self.check:
@@ -43,90 +43,84 @@ def _after(steps: Sequence[tuple[int, Step]], operands: Sequence[Any]) -> list[A
     return values
 
 
+class Plannable(Protocol):
+    """The part of an op's definition that planning reads."""
+
+    @property
+    def analyse(self) -> Callable[[Library, Sequence[Any], Any], Form]: ...
+
+    @property
+    def layouts(self) -> Callable[[Library, Sequence[Any], Any], Sequence[Layout | None]]: ...
+
+
 class Prepared(NamedTuple):
     problem: Problem
     backend: str
     launch: Launch
     run: Run  # from the caller's operands to the caller's results
+    follows_layouts: bool  # the results have exactly the strides of the op's `layouts`
 
 
-class Inspect(Exception):
-    """Passed as `backend=`, it stops the call before its launch and comes back, raised, with what was prepared."""
-
-    prepared: Prepared
-
-    def __init__(self, backend: str | None) -> None:
-        self.backend = backend
-
-
-_plans: dict[Hashable, Run] = {}
+plans: dict[Hashable, Run] = {}
 
 
 def clear_plans() -> None:
     """Forget every choice of backend and kernel. Compiled kernels stay."""
-    _plans.clear()
+    plans.clear()
 
 
-@dataclass(frozen=True, eq=False)
-class Op:
-    """An operation on a tuple of operands (arrays, ints, None) and a tuple of hashable options."""
-
-    name: str
-    analyse: Callable[[Library, Sequence[Any], Sequence[Any]], Form]
-    gradient: Gradient | None = None
-
-    def __call__(self, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> Results:
-        """Run under the autograd of the first operand's library."""
-        library = library_of(operands[0])
-        if type(backend) is Inspect:
-            backend.prepared = self._prepare(library, library.autocast(self, operands), options, backend.backend)
-            raise backend
-        return library.call(self, operands, options, backend)
-
-    def execute(self, library: Library, operands: Sequence[Any], options: tuple[Any, ...], backend: Any) -> Results:
-        """Run on the arrays as they are. A repeated call is a look-up and a launch."""
-        key: Hashable | None
-        try:
-            asked = backend or os.environ.get(_VARIABLE)
-            # 1, 1.0 and True are equal, but not equally valid.
-            key = (self, library, asked, library.signature(operands), options, *map(type, options))
-            run = _plans.get(key)
-        except (TypeError, ValueError, RuntimeError):  # an unhashable option, a sparse tensor: the facade will name it
-            key = run = None
-        if run is None:
-            run = self._prepare(library, operands, options, backend).run
-            if key is not None:
-                _remember(key, run)
-        return run(operands)
-
-    def _prepare(self, library: Library, operands: Sequence[Any], options: Sequence[Any], backend: Any) -> Prepared:
-        form = self.analyse(library, operands, options)
-        canonical = form.canonical(operands)
-        specs = form.operands(*(x if x is None else SCALAR if type(x) is int else library.spec(x) for x in canonical))
-        problem = form.problem(specs)
-        *preferred, last = _candidates(library, backend)
-        for name in preferred:
-            with contextlib.suppress(UnsupportedError):
-                launch = _launch(name, library, form, problem)
-                break
-        else:
-            name, launch = last, _launch(last, library, form, problem)
-        if launch.by_address:
-            form = _without_views(form, library, operands, canonical)
-        return Prepared(problem, name, launch, _run(form, launch, library))
+def remember(key: Hashable | None, run: Run) -> None:
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()  # unlike evicting the oldest, this is safe among threads without a lock
+    if key is not None:
+        plans[key] = run
 
 
-def _run(form: Form, launch: Launch, library: Library) -> Run:
-    """Where the launch allows it, results are allocated in the caller's form, and need no views."""
-    if launch.by_address and form.layouts:
-        direct, steps = launch.by_address([x and library.allocator(*x) for x in form.layouts]), form.steps
-        return (lambda operands: direct(_after(steps, operands))) if steps else direct
+def default_backend() -> str | None:
+    return os.environ.get(_VARIABLE)
+
+
+def execute(op: Plannable, library: Library, operands: Sequence[Any], options: Any, backend: str | None) -> Results:
+    """Run on the arrays as they are. A repeated call is a look-up and a launch."""
+    key: Any
+    try:
+        signature = library.signature(operands, signature_of)
+        # 1, 1.0 and True are equal, but not equally valid.
+        key = (op, library, backend or default_backend(), signature, options, *map(type, options))
+        run = plans.get(key)
+    except (TypeError, ValueError, RuntimeError):  # an unhashable option, a sparse tensor: the facade will name it
+        key = run = None
+    if run is None:
+        run = prepare(op, library, operands, options, backend).run
+        remember(key, run)
+    return run(operands)
+
+
+def prepare(op: Plannable, library: Library, operands: Sequence[Any], options: Any, backend: str | None) -> Prepared:
+    """Validate a call, and choose its backend and kernels."""
+    form = op.analyse(library, operands, options)
+    canonical = form.canonical(operands)
+    specs = form.operands(*(x if x is None else SCALAR if type(x) is int else library.spec(x) for x in canonical))
+    problem = form.problem(specs)
+    *preferred, last = _candidates(library, backend)
+    for name in preferred:
+        with contextlib.suppress(UnsupportedError):
+            launch = _launch(name, library, form, problem)
+            break
+    else:
+        name, launch = last, _launch(last, library, form, problem)
+    if launch.by_address:
+        form = _without_views(form, library, operands, canonical)
+        if form.only_views:  # results are allocated in the caller's form, and need no views
+            allocators = [x and library.allocator(*x) for x in op.layouts(library, operands, options)]
+            direct, steps = launch.by_address(allocators), form.steps
+            return Prepared(problem, name, launch, (lambda x: direct(_after(steps, x))) if steps else direct, True)
 
     def run(operands: Sequence[Any]) -> Results:
         canonical = form.canonical(operands)
         return form.finish(launch.run(canonical), operands, canonical)
 
-    return run
+    return Prepared(problem, name, launch, run, False)
 
 
 def _without_views(form: Form, library: Library, operands: Sequence[Any], canonical: Sequence[Any]) -> Form:
@@ -139,20 +133,11 @@ def _without_views(form: Form, library: Library, operands: Sequence[Any], canoni
     return form._replace(steps=tuple(entry for entry in form.steps if not stays(entry[0])))
 
 
-_VARIABLE = "UNIFIED_ATTN_BACKEND"
-
-
-def _remember(key: Hashable, run: Run) -> None:
-    if len(_plans) >= _MAX_PLANS:
-        _plans.clear()  # unlike evicting the oldest, this is safe among threads without a lock
-    _plans[key] = run
-
-
 def _candidates(library: Library, asked: Any) -> list[str]:
     """The backends to try, in order. Only NumPy arrays ever get more than one."""
     argument = "backend"
     if asked is None:
-        argument, asked = _VARIABLE, os.environ.get(_VARIABLE) or None
+        argument, asked = _VARIABLE, default_backend() or None
     if asked is not None and asked not in NAMES:
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, NAMES))}, got {asked!r}")
     if library.device == "meta":
@@ -161,6 +146,8 @@ def _candidates(library: Library, asked: Any) -> list[str]:
     present = [name for name in names if backend_named(name).absence() is None]
     if not present:
         raise BackendUnavailableError(f"the {names[0]} backend is unavailable: {backend_named(names[0]).absence()}")
+    if asked is None:
+        library.warn_of_detour(present[0])
     return present if library.name == "numpy" else present[:1]
 
 
@@ -182,6 +169,8 @@ def _launch(name: str, library: Library, form: Form, problem: Problem) -> Launch
         return None if spec is None else x if spec is SCALAR else home.from_numpy(library.to_numpy(x))
 
     def run(operands: Any) -> Results:
+        if library.is_capturing():
+            raise UnsupportedError(f"the {name} backend cannot run while a CUDA graph is captured: use backend='cuda'")
         copies = form.operands(*map(copy_in, operands, specs))
         results = launch.run(copies)
         if copies._fields[-1] == "out" and results[0] is copies.out:

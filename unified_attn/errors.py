@@ -1,4 +1,4 @@
-"""The two errors that are about the machine rather than about the input."""
+"""The errors that are about the machine or about our limits, rather than about a mistake in the input."""
 
 
 class BackendUnavailableError(RuntimeError):
@@ -7,3 +7,7 @@ class BackendUnavailableError(RuntimeError):
 
 class UnsupportedError(NotImplementedError):
     """The call is valid, but this backend cannot serve it. The message says what would work."""
+
+
+class UnsupportedArgumentError(UnsupportedError, TypeError):
+    """An argument that the array library's own ops take and ours do not, such as a nested tensor."""

@@ -1,15 +1,16 @@
 """`plan`: what a call would do, without doing it."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import api, bindings
 from .arrays import NUMPY, library_of
 from .backends import NAMES
-from .dispatch import Inspect
+from .dispatch import Prepared
 from .ops.operands import host_array
-from .ops.weights import attention_weights
 from .problems import Shape
 
 # Of these only the shape is planned: any kind of list, number or array becomes the same operand.
@@ -39,21 +40,23 @@ class _Outline(NamedTuple):
         return cls(str(library), library.backends, spec.dtype, spec.shape)
 
 
+def prepared(op: Callable[..., Any], /, *args: Any, **options: Any) -> Prepared:
+    """The problem and the launch of `op(*args, **options)`."""
+    if not isinstance(op, FunctionType) or op not in api.DESCRIPTIONS:
+        raise TypeError(f"op must be one of unified_attn's ops or backward passes, got {op!r}")
+    return bindings.prepare(*api.DESCRIPTIONS[op](*args, **options)[:4])
+
+
 class Plan:
     """A call whose kernels are chosen and compiled. Calling it runs the op on other arrays like the planned ones."""
 
     def __init__(
         self, op: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], any_library: bool = False
     ) -> None:
-        inspect = Inspect(options.pop("backend", None))
-        if not getattr(op, "__module__", "").startswith(f"{__package__}.ops.") or op is attention_weights:
-            raise TypeError(f"op must be one of unified_attn's ops or backward passes, got {op!r}")
-        try:
-            op(*args, backend=inspect, **options)
-        except Inspect:
-            inspect.__traceback__ = None  # its frames hold the arrays
-        launch = inspect.prepared.launch
-        self.backend = inspect.prepared.backend
+        found = prepared(op, *args, **options)
+        options.pop("backend", None)
+        op, launch = api.DESCRIPTIONS[op], found.launch
+        self.backend = found.backend
         self.kernel = launch.kernel
         self.workspace_bytes = launch.workspace_bytes
         self.accumulator = launch.accumulator
@@ -79,7 +82,8 @@ class Plan:
         for (name, planned), x in zip(self._outlines.items(), arrays, strict=True):
             if (given := _Outline.of(name, x)) != planned:
                 self._check(name, planned, given)
-        return self._op(*arrays, *self._trailing, backend=self.backend, **self._options)
+        op, operands, options, _, deliver = self._op(*arrays, *self._trailing, **self._options)
+        return deliver(bindings.apply(op, operands, options, self.backend))
 
     def _check(self, name: str, planned: _Outline, given: _Outline) -> None:
         if self._any_library and self.backend not in given.backends:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from .tiles import TileConfig
+from .tile_sizes import TileSizes
 
 Shape = tuple[int, ...]
 
@@ -108,7 +108,7 @@ class AttentionProblem:
     wants_dbias: bool
     deterministic: bool
     token_major: bool  # out, dq, dk and dv are best laid out as [B, T, H, D]
-    tiles: TileConfig | None
+    tiles: TileSizes | None
     mask_repeats: tuple[Repeat, ...] = ()  # outermost first
     bias_repeats: tuple[Repeat, ...] = ()
 

@@ -5,15 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .dtypes import float_name
-from .errors import UnsupportedError
 from .integers import ceil_div
+from .tile_sizes import TileSizes, TilesTooLargeError
 
 _WARP, _MAX_THREADS = 32, 1024
 _GRAIN, _MAX_BLOCK = 8, 256  # Metal's matrices have 8 rows, and Hopper's at most 256 columns
-
-
-class TilesTooLargeError(UnsupportedError):
-    needed: int  # bytes of shared memory
 
 
 def _multiple(name: str, value: Any, step: int, low: int, high: float) -> int:
@@ -30,15 +26,12 @@ def _count(tokens: int, block: int) -> int:
 
 
 @dataclass(frozen=True)
-class TileConfig:
+class TileConfig(TileSizes):
     """Queries and keys in one tile. `threads` of a block follow from them unless given.
 
     `device` names the GPU that `shared_memory_bytes` speaks of. A call is always checked against the GPU that runs it.
     """
 
-    block_q: int
-    block_kv: int
-    threads: int | None = None
     device: str | None = field(default=None, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -70,20 +63,7 @@ class TileConfig:
         from .backends import known_devices
 
         try:
-            return known_devices.shared_bytes(
-                self, _multiple("head_dim", head_dim, 1, 1, float("inf")), float_name(dtype)
-            )
+            head_dim = _multiple("head_dim", head_dim, 1, 1, float("inf"))
+            return known_devices.shared_bytes(self, self.device, head_dim, float_name(dtype))
         except TilesTooLargeError as error:
             return error.needed
-
-
-def check_fit(tiles: TileConfig, threads: int, shared_bytes: int, device: str, most_shared_bytes: int) -> None:
-    """For a backend: refuse the caller's tiles unless the kernel that they make suits them and the device."""
-    name = f"tiles of {tiles.block_q} x {tiles.block_kv}"
-    if shared_bytes > most_shared_bytes:
-        sizes = f"need {shared_bytes} bytes of shared memory, and {device} has {most_shared_bytes}"
-        error = TilesTooLargeError(f"{name} {sizes}: use smaller tiles")
-        error.needed = shared_bytes
-        raise error
-    if tiles.threads not in (None, threads):
-        raise UnsupportedError(f"{name} take {threads} threads on {device}, not {tiles.threads}: leave threads out")

@@ -8,8 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import unified_attn as ua
-from unified_attn import oracle
-from unified_attn.dispatch import Inspect
+from unified_attn import oracle, plans
 from unified_attn.problems import MAX_POSITION
 
 from .checks import FORWARD, assert_close, assert_same_bits, check_attention, run_attention
@@ -229,9 +228,8 @@ def test_a_bias_that_rows_share_is_not_copied_for_each(target):
     """Neither the arrays that the launch gets, nor the gradient that it makes, nor its workspace hold 64 of them."""
     q, bias, lse = (np.zeros(shape, FLOAT32) for shape in [(2, 64, 1, 512, 8), (2, 1, 1, 512, 512), (2, 64, 1, 512)])
     q, mask, bias, lse = map(target.put, (q, bias == 0, bias, lse))
-    with pytest.raises(Inspect) as stopped:
-        ua.attention_backward(q, q, q, q, q, lse, mask=mask, bias=bias, bias_grad=True, backend=Inspect(target.backend))
-    prepared = stopped.value.prepared
+    options = {"mask": mask, "bias": bias, "bias_grad": True, "backend": target.backend}
+    prepared = plans.prepared(ua.attention_backward, q, q, q, q, q, lse, **options)
     assert prepared.problem.operands.mask.shape == prepared.problem.operands.bias.shape == (2, 1, 512, 512)
     assert prepared.launch.workspace_bytes < 16 * bias.nbytes
 

@@ -8,8 +8,8 @@ import pytest
 from unified_attn.backends.cuda import compiler
 from unified_attn.backends.cuda.device import Device
 from unified_attn.backends.cuda.dry_run import dry_run
-from unified_attn.dispatch import Inspect
 from unified_attn.dtypes import numpy_dtype
+from unified_attn.plans import prepared
 from unified_attn.problems import SCALAR, Spec, dense_strides
 
 KB = 1024
@@ -31,11 +31,7 @@ def shaped(*shape, dtype="bfloat16"):
 
 def planned(arch, op, *args, **options):
     """The launch and the kernels that `op(*args, **options)` gets on a GPU of this architecture."""
-    inspect = Inspect("cpu")
-    try:
-        op(*args, backend=inspect, **options)
-    except Inspect:
-        problem = inspect.prepared.problem
+    problem = prepared(op, *args, backend="cpu", **options).problem
     specs = [s if s in (None, SCALAR) else Spec(s.shape, s.dtype, dense_strides(s.shape)) for s in problem.operands]
     problem = type(problem)(**{**vars(problem), "operands": type(problem.operands)(*specs)})
     return dry_run(problem, DEVICES[arch])

@@ -3,12 +3,14 @@
 import inspect
 import re
 import sys
+import warnings
 
 import numpy as np
 import pytest
 
 import unified_attn as ua
 from tests.conformance import checks, targets
+from unified_attn import dispatch
 
 mx = pytest.importorskip("mlx.core")
 
@@ -87,6 +89,31 @@ def test_dtypes_are_promoted_and_a_cpu_stream_is_honoured(backend, monkeypatch):
     checks.assert_close(np.array(out), np.array(mx.fast.scaled_dot_product_attention(*arguments, scale=0.3)), 5e-6)
 
 
+@pytest.fixture
+def on_nvidia(monkeypatch):
+    """MLX poses as its CUDA build, on a machine whose only backend for MLX is the CPU."""
+    from unified_attn.arrays.mlx import MLX
+
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    monkeypatch.setattr(MLX, "backends", ("cpu",))
+    monkeypatch.setattr(MLX, "has_warned", False)
+    monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
+    dispatch.clear_plans()
+    yield
+    dispatch.clear_plans()
+
+
+def test_an_array_on_an_nvidia_gpu_warns_once_and_runs(on_nvidia):
+    (x,) = normal((1, 2, 5, 16))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        expected = ua.attention(x, x, x, backend="cpu")
+        with pytest.warns(RuntimeWarning, match="MLX arrays on an NVIDIA GPU.*backend='cpu'"):
+            assert mx.array_equal(ua.attention(x, x, x), expected)
+        ua.softmax(x)
+
+
 def test_bad_arguments_are_named():
     (x,) = normal((1, 2, 5, 16))
     rope = {"traditional": False, "scale": 1.0, "offset": 0}
@@ -126,7 +153,7 @@ def patch(monkeypatch):
         return ua.attention(*args, **options)
 
     def patch():
-        monkeypatch.setattr(ua.mlx.fast, "attention", counted)
+        monkeypatch.setattr(ua.api, "attention", counted)
         ua.mlx.patch_mlx_lm()
         ua.mlx.patch_mlx_lm()
         return calls

@@ -140,9 +140,9 @@ def test_bad_input_keeps_its_message_in_a_graph():
     q, k, v = randn(*QKV)
     with pytest.raises(ValueError, match="kv_lengths must be between 0 and 11, got 12"):
         torch.compile(lambda: ua.attention(q, k, v, kv_lengths=[12, 1]), backend="aot_eager")()
-    slopes = torch.ones(4, requires_grad=True)
-    with pytest.raises(ua.UnsupportedError, match="alibi_slopes requires a gradient"):
-        torch.compile(lambda: ua.attention(q, k, v, alibi_slopes=slopes), backend="aot_eager")()
+    lengths = torch.ones(2, requires_grad=True)
+    with pytest.raises(ua.UnsupportedError, match="kv_lengths requires a gradient"):
+        torch.compile(lambda: ua.attention(q, k, v, kv_lengths=lengths), backend="aot_eager")()
 
 
 class Block(torch.nn.Module):

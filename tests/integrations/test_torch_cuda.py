@@ -43,6 +43,17 @@ def test_a_replay_reads_the_new_inputs():
         assert_equal(results, expected)
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_list_of_lengths_is_refused_during_a_capture():
+    qkv = [x.detach() for x in inputs()]
+    with pytest.raises(ua.UnsupportedError, match=r"^kv_lengths is on the host.*pass a torch array on cuda:0"):
+        captured(lambda: ua.attention(*qkv, kv_lengths=[300, 100]))
+    lengths = torch.tensor([300, 100], device="cuda")
+    graph, out = captured(lambda: ua.attention(*qkv, kv_lengths=lengths))
+    graph.replay()
+    assert_equal(out, ua.attention(*qkv, kv_lengths=[300, 100]))
+
+
 def test_a_replay_draws_new_dropout_and_its_backward_follows():
     q, k, _ = inputs(tokens=64)
     v = torch.eye(64).repeat(2, 4, 1, 1).to(q).requires_grad_()  # the output is the dropped weights

@@ -163,6 +163,17 @@ def test_flash_attention_returns_its_lse_and_drops():
     assert_equal(dropped, ua.attention(q, k, v, layout="bthd", dropout=0.5))
 
 
+def test_the_fourth_argument_is_dropout_as_in_flash_attention_2_and_not_the_scale_of_3():
+    qkv = randn(*[(1, 16, 2, 8)] * 3)
+    torch.manual_seed(0)
+    seed = ua.arrays.library_of(qkv[0]).draw_seed().item()
+    torch.manual_seed(0)
+    expected = ua.oracle.attention(*map(float64, qkv), layout="bthd", dropout=0.125, seed=seed)
+    assert_close(ua.torch.flash_attn_func(*qkv, 0.125), expected)
+    scaled = ua.oracle.attention(*map(float64, qkv), layout="bthd", scale=0.125)
+    assert_close(ua.torch.flash_attn_func(*qkv, softmax_scale=0.125), scaled)
+
+
 def test_what_cannot_be_honoured_is_named():
     x, fewer = randn((1, 4, 4, 8), (1, 2, 4, 8))
     nested = torch.nested.as_nested_tensor(list(x), layout=torch.jagged)

@@ -73,11 +73,9 @@ def test_inference_mode(device):
     "function",
     [
         lambda x: ua.attention(x, x, x),
-        lambda x: ua.softmax(x),
-        lambda x: ua.mse_loss(x, torch.zeros_like(x)),
         lambda x: ua.merge_attention(x, x[..., 0])[0],
     ],
-    ids=["attention", "softmax", "mse", "merge"],
+    ids=["attention", "merge"],
 )
 def test_a_second_derivative_raises(function):
     (x,) = randn((2, 5, 8))
@@ -93,23 +91,26 @@ def test_rope_is_linear_and_has_every_derivative():
 def test_a_forward_mode_derivative_raises():
     (x,) = randn((5, 8), grad=False)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ua.UnsupportedError, match="forward-mode"):
-        ua.softmax(torch.autograd.forward_ad.make_dual(x, x))
+        ua.attention(torch.autograd.forward_ad.make_dual(x, x), x, x)
 
 
-@pytest.mark.parametrize("name", ["alibi_slopes", "freqs", "cos", "sin"])
+@pytest.mark.parametrize("name", ["q_lengths", "kv_lengths", "q_offset"])
 def test_a_constant_that_requires_a_gradient_raises(name):
-    (x,) = randn((2, 5, 8), grad=False)
-    options = {"alibi_slopes": torch.ones(2)} if name == "alibi_slopes" else {"freqs": torch.ones(4)}
-    options = {"cos": torch.ones(5, 4), "sin": torch.ones(5, 4)} if name in ("cos", "sin") else options
-    options[name].requires_grad_()
-
-    def call():
-        return ua.attention(x, x, x, **options) if name == "alibi_slopes" else ua.rope(x, **options)
-
+    (x,) = randn((1, 2, 5, 8), grad=False)
+    options = {name: torch.ones(1, requires_grad=True)}
     with pytest.raises(ua.UnsupportedError, match=f"{name} requires a gradient"):
-        call()
+        ua.attention(x, x, x, **options)
     with torch.no_grad():
-        assert call().shape == x.shape
+        assert ua.attention(x, x, x, **options).shape == x.shape
+
+
+@pytest.mark.parametrize("name", ["kv_lengths", "q_lengths", "q_offset", "alibi_slopes", "sinks"])
+def test_a_list_cannot_be_uploaded_during_a_capture(name, monkeypatch):
+    (x,) = randn(QKV[0], grad=False)
+    ua.attention(x, x, x, **{name: [2, 1]})
+    monkeypatch.setattr(ua.arrays.library_of(x), "is_capturing", lambda: True)
+    with pytest.raises(ua.UnsupportedError, match=f"^{name} is on the host.*pass a torch array"):
+        ua.attention(x, x, x, **{name: [2, 1]})
 
 
 def test_changes_between_forward_and_backward():

@@ -187,6 +187,20 @@ def test_what_cannot_be_honoured_is_named():
         transformers.AutoModel.from_config(config, attn_implementation="unified_attn")(TOKENS)
 
 
+def test_a_release_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(ua.transformers._transformers, "__version__", "4.56.2")
+    with pytest.raises(ImportError, match=r"transformers 4\.57 and later, got 4\.56\.2"):
+        ua.transformers.register()
+
+
+def test_queries_given_by_their_positions_as_before_transformers_5_4():
+    q, k = randn((2, 1, 4, 8), (2, 1, LENGTH, 8))
+    request = {"batch_size": 2, "cache_position": torch.arange(5, 9), "kv_length": LENGTH}
+    mask = transformers.AttentionMaskInterface()["unified_attn"](**request, attention_mask=RIGHT[:, :9])
+    out, _ = transformers.AttentionInterface()["unified_attn"](None, q, k, k, mask)
+    assert_close(out.transpose(1, 2), ua.attention(q, k, k, causal=True, q_offset=5, kv_lengths=[9, 7]))
+
+
 def pretrained(auto, name, **options):
     try:
         return auto.from_pretrained(name, **options)

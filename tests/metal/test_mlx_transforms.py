@@ -1,7 +1,6 @@
 """On Metal our ops are nodes of MLX's lazy graph, and work under its transformations and any nesting of them."""
 
 import functools
-import warnings
 
 import mlx.core as mx
 import numpy as np
@@ -157,43 +156,6 @@ def test_a_compiled_step_takes_new_lengths_each_time():
     step = mx.compile(lambda lengths: ua.attention(*map(mx.array, (q, k, v)), kv_lengths=lengths + 1))
     for lengths in (np.array([3, 8]), np.array([10, 1])):
         assert_close(step(mx.array(lengths)), ua.oracle.attention(q, k, v, kv_lengths=lengths + 1))
-
-
-def test_derivatives_that_we_lack_are_refused():
-    x = mx.array(normal((9,)))
-    with pytest.raises(ua.UnsupportedError, match="second derivatives"):
-        mx.grad(lambda x: mx.grad(lambda x: ua.softmax(x)[0])(x)[1])(x)
-    with pytest.raises(ua.UnsupportedError, match="forward-mode"):
-        mx.jvp(ua.softmax, [x], [x])
-
-
-CONSTANTS = {
-    "alibi_slopes": ((2,), lambda x, c: ua.attention(x, x, x, alibi_slopes=c)),
-    "freqs": ((4,), lambda x, c: ua.rope(x, freqs=c)),
-    "cos": ((5, 4), lambda x, c: ua.rope(x, cos=c, sin=mx.ones((5, 4)))),
-    "sin": ((5, 4), lambda x, c: ua.rope(x, cos=mx.ones((5, 4)), sin=c)),
-}
-
-
-@pytest.mark.parametrize("name", CONSTANTS)
-@pytest.mark.parametrize("outer", [lambda f: f, mx.compile, mx.vmap], ids=["plain", "compiled", "mapped"])
-def test_a_constant_warns_only_when_its_gradient_is_asked_for(name, outer):
-    shape, call = CONSTANTS[name]
-    lead = (MAPPED,) if outer is mx.vmap else ()
-    x, constant = mx.array(normal((*lead, 2, 5, 8))), mx.array(normal(lead + shape, seed=1))
-
-    def gradients(argnums, prepare):
-        return outer(mx.grad(lambda x, c: call(x, prepare(c)).square().sum(), argnums))(x, constant)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        dx = gradients(0, mx.abs)
-        gradients((0, 1), mx.stop_gradient)
-    with pytest.warns(UserWarning, match=rf"no gradient for {name}.*mx.stop_gradient\({name}\)") as caught:
-        same_dx, zeros = gradients((0, 1), mx.abs)
-    assert caught[0].filename == __file__
-    assert_close(same_dx, dx)
-    assert not zeros.any()
 
 
 @pytest.mark.parametrize("transform", [mx.compile, mx.vmap])

@@ -1,12 +1,14 @@
-"""One adapter per array library. An adapter is imported only once its library's array has been seen."""
+"""One adapter per array library, which knows its memory. Each is imported once its library's array has been seen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from .base import Gradient, Library
+import numpy as np
+
+from .base import Library
 from .numpy import NUMPY
 
-__all__ = ["NUMPY", "Gradient", "Library", "library_of"]
+__all__ = ["NUMPY", "Library", "library_of", "signature_of"]
 
 _finders: dict[type, Callable[[Any], Library]] = {}
 
@@ -24,6 +26,18 @@ def library_of(x: Any) -> Library:
     if find is None:
         find = _finders[type(x)] = _finder(type(x))
     return find(x)
+
+
+def signature_of(x: Any) -> Hashable:
+    """The part of a plan's key that stands for any one operand."""
+    if type(x) is int:
+        return int
+    library = library_of(x)
+    if library is not NUMPY:
+        return library, library.spec(x)
+    array = np.asarray(x)
+    signature: tuple[Any, ...] = type(x), array.shape, array.strides, array.dtype
+    return signature
 
 
 def _finder(kind: type) -> Callable[[Any], Library]:

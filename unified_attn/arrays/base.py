@@ -2,47 +2,15 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import itemsize
 from ..problems import Shape, Spec, dense_strides
-
-
-class Saved(NamedTuple):
-    """What a forward call leaves for its backward pass."""
-
-    operands: Sequence[Any]
-    options: tuple[Any, ...]
-    backend: str | None
-    results: Sequence[Any]
-
-
-class Gradient(NamedTuple):
-    """An op's backward pass, in the terms that any autograd needs."""
-
-    # (saved, one cotangent or None per result, the slots that need a gradient) -> gradients by slot
-    backward: Callable[[Saved, Sequence[Any], Collection[int]], dict[int, Any]]
-    slots: tuple[int, ...]  # operands that can have a gradient
-    forgets: tuple[int, ...] = ()  # operands that the backward pass does not read
-    keeps_results: bool = False
-    options: Callable[[tuple[Any, ...]], tuple[Any, ...]] = tuple  # the forward's options when a backward may follow
-
-
-class Operation(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def gradient(self) -> Gradient | None: ...
-
-    def execute(
-        self, library: "Library", operands: Sequence[Any], options: tuple[Any, ...], backend: Any
-    ) -> tuple[Any, ...]: ...
 
 
 class Library(ABC):
@@ -56,20 +24,23 @@ class Library(ABC):
     def __str__(self) -> str:
         return f"a {self.name} array" + (f" on {self.device}:{self.index}" if self.device in ("cuda", "mps") else "")
 
-    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-        """Run `op`, and tell the library's autograd about it if there is one."""
-        return op.execute(self, operands, options, backend)
-
-    def autocast(self, op: Operation, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The operands in the dtypes that `call` would run them in."""
-        return operands
-
-    def signature(self, operands: Sequence[Any]) -> Hashable:
-        """Equal for two calls exactly when one plan serves both."""
+    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> Hashable:
+        """Equal for two calls exactly when one plan serves both. `signature_of` does it for any one operand."""
         return tuple([x if x is None else signature_of(x) for x in operands])
 
     @abstractmethod
     def spec(self, x: Any) -> Spec: ...
+
+    def dtype(self, x: Any) -> str:
+        """Unlike `spec`, this is known of an array that a transform has wrapped."""
+        return dtype_name(x.dtype)
+
+    def is_capturing(self) -> bool:
+        """Whether work on the current stream is being recorded as a CUDA graph."""
+        return False
+
+    def warn_of_detour(self, backend: str) -> None:  # noqa: B027
+        """Called when a plan takes this library's arrays to `backend` unasked."""
 
     def plain(self, name: str, x: Any) -> Callable[[Any], Any] | None:
         """What makes `x` a strided array whose memory holds its values, unless it is one. Raises if nothing does."""
@@ -88,6 +59,10 @@ class Library(ABC):
 
     @abstractmethod
     def full(self, shape: Shape, value: float, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def arange(self, count: int) -> Any:
+        """As int32."""
 
     @abstractmethod
     def draw_seed(self) -> Any:
@@ -159,17 +134,3 @@ class StridedLibrary(Library):
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """NumPy spends microseconds on spelling the name out each time."""
     return dtype.name
-
-
-def signature_of(x: Any) -> Hashable:
-    """The part of a plan's key that stands for any one operand."""
-    from . import library_of
-
-    if type(x) is int:
-        return int
-    library = library_of(x)
-    if library.name != "numpy":
-        return library, library.spec(x)
-    array = np.asarray(x)
-    signature: tuple[Any, ...] = type(x), array.shape, array.strides, array.dtype
-    return signature

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..dtypes import numpy_dtype
 from ..problems import Shape, Spec
-from .base import Operation, StridedLibrary, dtype_name, signature_of
+from .base import StridedLibrary, dtype_name
 
 
 class CupyArrays(StridedLibrary):
@@ -26,13 +26,7 @@ class CupyArrays(StridedLibrary):
         self.index = index
         self.address, self.stream = operator.attrgetter("data.ptr"), lambda: cupy.cuda.get_current_stream().ptr
 
-    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-        if cupy.cuda.runtime.getDevice() == self.index:
-            return op.execute(self, operands, options, backend)
-        with cupy.cuda.Device(self.index):
-            return op.execute(self, operands, options, backend)
-
-    def signature(self, operands: Sequence[Any]) -> Hashable:
+    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> Hashable:
         return tuple(
             [
                 (x.shape, x.strides, x.dtype, x.data.device_id, x.data.ptr & 15)
@@ -50,6 +44,10 @@ class CupyArrays(StridedLibrary):
             raise ValueError(f"a CuPy array must have its address and strides at multiples of {size}, got {strides}")
         return Spec(x.shape, dtype_name(x.dtype), tuple([stride // size for stride in strides]), address % 16 == 0)
 
+    def is_capturing(self) -> bool:
+        stream = cupy.cuda.get_current_stream(self.index)
+        return bool(stream.ptr) and stream.is_capturing()  # the null stream cannot be captured
+
     def to_numpy(self, x: Any) -> NDArray[Any]:
         return cupy.asnumpy(x)
 
@@ -60,6 +58,10 @@ class CupyArrays(StridedLibrary):
     def full(self, shape: Shape, value: float, dtype: str) -> Any:
         with cupy.cuda.Device(self.index):
             return cupy.full(shape, value, numpy_dtype(dtype))
+
+    def arange(self, count: int) -> Any:
+        with cupy.cuda.Device(self.index):
+            return cupy.arange(count, dtype=np.int32)
 
     def draw_seed(self) -> Any:
         with cupy.cuda.Device(self.index):

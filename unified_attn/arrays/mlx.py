@@ -1,6 +1,8 @@
 """MLX arrays. Nothing here evaluates one, except `to_numpy`."""
 
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -10,25 +12,47 @@ from numpy.typing import NDArray
 from ..dtypes import numpy_dtype
 from ..errors import UnsupportedError
 from ..problems import Shape, Spec
-from . import mlx_transforms
-from .base import Library, Operation
-from .mlx_transforms import device_for
+from .base import Library
 
 
 def _mlx_dtype(name: str) -> Any:
     return mx.bool_ if name == "bool" else getattr(mx, name)
 
 
+def device_for(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
+    """MLX refuses even to reshape float64 on the GPU, its default on a Mac. Metal kernels go there all the same."""
+    return mx.stream(mx.cpu) if mx.float64 in dtypes else contextlib.nullcontext()
+
+
+def _is_on_nvidia() -> bool:
+    return mx.cuda.is_available() and mx.default_device().type == mx.DeviceType.gpu
+
+
 class MlxArrays(Library):
     name = "mlx"
     device = "unified"
     backends = ("metal", "cpu")
+    has_warned = False
 
-    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-        return mlx_transforms.call(self, op, operands, options, backend)
+    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> Hashable:
+        return _is_on_nvidia(), super().signature(operands, signature_of)
 
     def spec(self, x: Any) -> Spec:
-        return Spec(tuple(x.shape), str(x.dtype).removeprefix("mlx.core."))
+        return Spec(tuple(x.shape), self.dtype(x))
+
+    def dtype(self, x: Any) -> str:
+        return str(x.dtype).removeprefix("mlx.core.")
+
+    def warn_of_detour(self, backend: str) -> None:
+        if backend == "cpu" and not self.has_warned and _is_on_nvidia():
+            self.has_warned = True
+            warnings.warn(
+                "unified_attn has no kernels for MLX arrays on an NVIDIA GPU: it copies them to the CPU and computes "
+                "there, which can take hundreds of times as long. Use mx.fast, or PyTorch or CuPy arrays. "
+                "To accept this without the warning, pass backend='cpu' or set UNIFIED_ATTN_BACKEND=cpu",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
         try:
@@ -52,6 +76,9 @@ class MlxArrays(Library):
     def full(self, shape: Shape, value: float, dtype: str) -> Any:
         with device_for(_mlx_dtype(dtype)):
             return mx.full(shape, value, _mlx_dtype(dtype))
+
+    def arange(self, count: int) -> Any:
+        return mx.arange(count, dtype=mx.int32)
 
     def draw_seed(self) -> Any:
         return mx.random.randint(0, 2**31 - 1, (2,), mx.int32).view(mx.int64)

@@ -1,7 +1,7 @@
 """NumPy arrays, and the lists that stand in for them."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ class NumpyArrays(Library):
     device = "cpu"
     backends = ("cuda", "metal", "cpu")
 
-    def signature(self, operands: Sequence[Any]) -> Hashable:
-        return os.getpid(), super().signature(operands)  # a forked process cannot follow its parent to the GPU
+    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> Hashable:
+        # A forked process cannot follow its parent to the GPU.
+        return os.getpid(), super().signature(operands, signature_of)
 
     def spec(self, x: Any) -> Spec:
         return Spec(x.shape, dtype_name(x.dtype))
@@ -31,6 +32,9 @@ class NumpyArrays(Library):
 
     def full(self, shape: Shape, value: float, dtype: str) -> Any:
         return np.full(shape, value, numpy_dtype(dtype))
+
+    def arange(self, count: int) -> Any:
+        return np.arange(count, dtype=np.int32)
 
     def draw_seed(self) -> Any:
         return int(np.random.randint(2**64, dtype=np.uint64))

@@ -1,6 +1,5 @@
 """PyTorch tensors, on any device."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,15 +7,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .. import torch_private
 from ..dtypes import numpy_dtype
-from ..errors import UnsupportedError
+from ..errors import UnsupportedArgumentError, UnsupportedError
 from ..problems import Shape, Spec, dense_strides
-from . import torch_autocast, torch_autograd
-from .base import Operation, StridedLibrary, signature_of
+from .base import StridedLibrary
 
 _BACKENDS = {"cuda": "cuda", "mps": "metal", "cpu": "cpu"}
-_count_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_is_in_torch_func = torch._C._are_functorch_transforms_active
+_DTYPE_NAMES = {x: str(x).removeprefix("torch.") for x in vars(torch).values() if isinstance(x, torch.dtype)}
+
+
+def signature_of_tensor(x: Any) -> Hashable:
+    """All that a plan may depend on. A tensor without memory of its own has no address, or raises RuntimeError."""
+    alignment = address & 15 if (address := x.data_ptr()) else None
+    return x.shape, x.stride(), x.dtype, x.device, alignment, x.is_neg(), x.requires_grad
 
 
 class TorchTensors(StridedLibrary):
@@ -30,40 +34,22 @@ class TorchTensors(StridedLibrary):
         self.index = device.index or 0
         self.backends = (_BACKENDS[device.type],)
         self.address = _address_on_mps if device.type == "mps" else torch.Tensor.data_ptr
-        if device.type == "cuda":  # the public `current_stream` takes 5 µs
-            self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.index)
-
-    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-        if torch.is_autocast_enabled(self.device):
-            operands = torch_autocast.cast(op.name, operands, self.device)
-        if _count_dispatch_modes() or _is_jit_tracing() or _is_in_torch_func():  # they see ops, not launches
-            return _call_op(op, operands, options, backend)
-        return torch_autograd.call(self, op, operands, options, backend)
-
-    def autocast(self, op: Operation, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-        is_on = self.device != "meta" and torch.is_autocast_enabled(self.device)
-        return torch_autocast.cast(op.name, operands, self.device) if is_on else operands
-
-    def signature(self, operands: Sequence[Any]) -> Hashable:
-        return tuple(
-            [
-                x
-                if x is None
-                else int
-                if type(x) is int
-                else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.is_neg())
-                if isinstance(x, torch.Tensor)
-                else signature_of(x)
-                for x in operands
-            ]
-        )
+        if device.type == "cuda":
+            self.stream = torch_private.stream_getter(self.index)
 
     def spec(self, x: Any) -> Spec:
-        return Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."), x.stride(), x.data_ptr() % 16 == 0)
+        return Spec(tuple(x.shape), _DTYPE_NAMES[x.dtype], x.stride(), x.data_ptr() % 16 == 0)
+
+    def dtype(self, x: Any) -> str:
+        return _DTYPE_NAMES[x.dtype]
+
+    def is_capturing(self) -> bool:
+        return self.device == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def plain(self, name: str, x: Any) -> Callable[[Any], Any] | None:
         if x.is_nested or x.layout != torch.strided:
-            raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if x.is_nested else x.layout}")
+            kind = "a nested one" if x.is_nested else x.layout
+            raise UnsupportedArgumentError(f"{name} must be a dense tensor, got {kind}")
         return torch.resolve_neg if x.is_neg() else None  # such as `z.conj().imag`, whose sign is only a flag
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
@@ -81,6 +67,9 @@ class TorchTensors(StridedLibrary):
     def full(self, shape: Shape, value: float, dtype: str) -> Any:
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=self.torch_device)
 
+    def arange(self, count: int) -> Any:
+        return torch.arange(count, dtype=torch.int32, device=self.torch_device)
+
     def draw_seed(self) -> Any:
         high = 2**31 - 1 if self.device == "mps" else 2**63 - 1  # MPS draws 32-bit integers whatever the dtype
         return torch.randint(high, (1,), device=self.torch_device)
@@ -91,11 +80,14 @@ class TorchTensors(StridedLibrary):
     def broadcast_to(self, x: Any, shape: Shape) -> Any:
         return x.expand(shape)
 
+    def swapaxes(self, x: Any, a: int, b: int) -> Any:
+        return x.transpose(a, b)  # `is_grads_batched` has no rule for `swapaxes`
+
     def dense(self, x: Any) -> Any:
         return x.contiguous()
 
     def astype(self, x: Any, dtype: str) -> Any:
-        return x.to(getattr(torch, dtype))
+        return x.to(self.torch_device, getattr(torch, dtype))
 
     def refuses_out(self, x: Any) -> str | None:
         if x.is_inference() and not torch.is_inference_mode_enabled():
@@ -109,16 +101,8 @@ class TorchTensors(StridedLibrary):
         torch.autograd.graph.increment_version(out)
 
     def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
-        strides, kind, device = dense_strides(shape, token_major), getattr(torch, dtype), self.torch_device
-        # Compiled graphs allocate with this, in half the time. It knows no GPU but the current one.
-        on_current, current, index = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice, self.index
-
-        def allocate() -> Any:
-            if current() == index:
-                return on_current(shape, strides, kind)
-            return torch.empty_strided(shape, strides, dtype=kind, device=device)
-
-        return allocate
+        strides = dense_strides(shape, token_major)
+        return torch_private.allocator(shape, strides, getattr(torch, dtype), self.torch_device)
 
 
 def _address_on_mps(x: Any) -> int:
@@ -135,17 +119,8 @@ class TracedTensors(TorchTensors):
         self.index = device.index or 0
         self.backends = (_BACKENDS[device.type],) if device.type in _BACKENDS else ()
 
-    def call(self, op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-        return _call_op(op, self.autocast(op, operands), options, backend)
-
     def spec(self, x: Any) -> Spec:
-        return Spec(tuple(x.shape), str(x.dtype).removeprefix("torch."))
-
-
-def _call_op(op: Operation, operands: tuple[Any, ...], options: tuple[Any, ...], backend: Any) -> tuple[Any, ...]:
-    from .torch_ops import call
-
-    return call(op, operands, options, backend)
+        return Spec(tuple(x.shape), self.dtype(x), x.stride())
 
 
 _libraries: dict[torch.device, TorchTensors] = {}
@@ -168,4 +143,4 @@ def traced_library_of(x: Any) -> TracedTensors:
 
 def finder(kind: Any) -> Callable[[Any], TorchTensors]:
     """`library_of` for the tensors of one class."""
-    return library_of if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else traced_library_of
+    return traced_library_of if torch_private.has_own_dispatch(kind) else library_of

@@ -23,6 +23,9 @@ class Launch:
     # Of a launch that takes nothing from an array but its address, and returns no operand. It makes a `run` whose
     # results come from the given allocators: in any shape, and dense unless the problem asks for token-major.
     by_address: Callable[[Allocators], Run] | None = None
+    # A quick `prepare(problem, library).by_address(allocators)`, for a problem that differs from the launch's own only
+    # in its lengths and in its arrays' shapes and strides. It may return None, and the problem is then planned in full.
+    resize: Callable[[Problem, Allocators], Run | None] | None = None
 
 
 class Backend(Protocol):

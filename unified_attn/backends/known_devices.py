@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from ..problems import AttentionOperands, AttentionProblem, Spec, dense_strides
-from ..tiles import TileConfig
+from ..tile_sizes import TileSizes
 from . import available_backends
 from .cuda.device import Device, as_forced
 from .cuda.dry_run import dry_run
@@ -40,7 +40,7 @@ def named(name: str) -> Known:
     raise ValueError(f"there is no preset for {name!r}: choose from {', '.join(known.name for known in _KNOWN)}")
 
 
-def _problem(tiles: TileConfig, head_dim: int, dtype: str) -> AttentionProblem:
+def _problem(tiles: TileSizes, head_dim: int, dtype: str) -> AttentionProblem:
     """Plain attention over enough tokens for any tile."""
     tokens = 1024
     spec = Spec((1, 1, tokens, head_dim), dtype, dense_strides((1, 1, tokens, head_dim)))
@@ -64,9 +64,9 @@ def _problem(tiles: TileConfig, head_dim: int, dtype: str) -> AttentionProblem:
     )
 
 
-def shared_bytes(tiles: TileConfig, head_dim: int, dtype: str) -> int:
+def shared_bytes(tiles: TileSizes, device_name: str | None, head_dim: int, dtype: str) -> int:
     problem = _problem(tiles, head_dim, dtype)
-    name = tiles.device or {"cuda": None, "metal": _APPLE, "cpu": "A100"}[available_backends()[0]]
+    name = device_name or {"cuda": None, "metal": _APPLE, "cpu": "A100"}[available_backends()[0]]
     if name is None:
         from .cuda import driver, home
 

@@ -8,8 +8,8 @@ import numpy as np
 
 import unified_attn as ua
 
-from ..dispatch import Inspect
 from ..dtypes import accumulator, numpy_dtype
+from ..plans import prepared
 from ..problems import SCALAR, Problem, Shape, Spec, dense_strides
 
 
@@ -26,11 +26,7 @@ def _array(dtype: str, *shape: int) -> Any:
 
 def _sample(dtype: str, case: str, op: Callable[..., Any], *args: Any, **options: Any) -> Sample:
     """With the problem that dense arrays on a GPU would make."""
-    inspect = Inspect("cpu")
-    try:
-        op(*args, **options, backend=inspect)
-    except Inspect:
-        problem: Any = inspect.prepared.problem
+    problem: Any = prepared(op, *args, **options, backend="cpu").problem
     specs = [x if x in (None, SCALAR) else Spec(x.shape, x.dtype, dense_strides(x.shape)) for x in problem.operands]
     return Sample(op.__name__, dtype, case, replace(problem, operands=type(problem.operands)(*specs)))
 

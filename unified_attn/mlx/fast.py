@@ -8,9 +8,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..ops import rope as rope_op
+from .. import api
+from ..arrays.mlx import MLX
+from ..errors import UnsupportedError
 from ..ops import scalars
-from ..ops.attention import attention
 
 
 def scaled_dot_product_attention(
@@ -39,7 +40,9 @@ def scaled_dot_product_attention(
         if not _array("q", q).dtype == _array("k", k).dtype == _array("v", v).dtype:
             dtype = mx.result_type(q, k, v)
             q, k, v = (x.astype(dtype) for x in (q, k, v))
-        return attention(q, k, v, scale=_number(scale), sinks=sinks, backend=backend, **options)
+        if _is_number_in_array(scale):
+            q, scale = _with_scale(q, scale)
+        return api.attention(q, k, v, scale=scale, sinks=sinks, backend=backend, **options)
 
 
 def rope(
@@ -60,25 +63,44 @@ def rope(
         raise ValueError("exactly one of base and freqs must be given")
     if scalars.integer("dims", dims) % 2 or not 0 < dims <= a.shape[-1]:
         raise ValueError(f"dims must be even and between 2 and the last axis of a, {a.shape[-1]}, got {dims}")
-    base, scale = _number(base), scalars.real("scale", _number(scale))
     with _on(stream) as backend:
-        angles: dict[str, Any]
-        if freqs is not None:
-            angles = {"freqs": scale / _array("freqs", freqs).astype(mx.float32)}
-        elif scale == 1:
-            angles = {"base": base}
-        else:
-            angles = {"freqs": scale * scalars.positive("base", base) ** (np.arange(0, dims, 2) / -dims)}
+        angles = _angles(dims, base, scale, freqs)
         if isinstance(offset, mx.array) and offset.size == 1:
             offset = offset.reshape(())
         x = a.reshape(a.shape[0], math.prod(a.shape[1:-2]), *a.shape[-2:])
-        turned = rope_op.rope(x, interleaved=traditional, offset=offset, rotary_dim=dims, backend=backend, **angles)
+        turned = api.rope(x, interleaved=traditional, offset=offset, rotary_dim=dims, backend=backend, **angles)
         return turned.reshape(a.shape)
 
 
-def _number(x: Any) -> Any:
+def _angles(dims: int, base: Any, scale: Any, freqs: Any) -> dict[str, Any]:
+    """A `base` or `scale` that is an array stays one, so that it keeps its derivative."""
+    scale = _float32(scale) if _is_number_in_array(scale) else scalars.real("scale", scale)
+    if freqs is not None:
+        return {"freqs": scale / _array("freqs", freqs).astype(mx.float32)}
+    base = _float32(base) if _is_number_in_array(base) else scalars.positive("base", base)
+    exponents = np.arange(0, dims, 2) / -dims
+    if isinstance(base, mx.array) or isinstance(scale, mx.array):
+        return {"freqs": scale * base ** mx.array(exponents, mx.float32)}
+    return {"base": base} if scale == 1 else {"freqs": scale * base**exponents}
+
+
+def _with_scale(q: mx.array, scale: Any) -> tuple[mx.array, float]:
+    """Queries that carry the derivative of `scale`, and its value. They are multiplied by exactly 1."""
+    scale = _float32(scale)
+    try:
+        value = float(MLX.to_numpy(scale)) or 1.0
+    except UnsupportedError:
+        raise UnsupportedError("inside mx.compile and mx.vmap, scale must be a number: or multiply q by it") from None
+    return q * (scale / value).astype(q.dtype), value
+
+
+def _is_number_in_array(x: Any) -> bool:
     """MLX reads an array of one element as a number."""
-    return x.item() if isinstance(x, mx.array) and x.size == 1 else x
+    return isinstance(x, mx.array) and x.size == 1
+
+
+def _float32(x: mx.array) -> mx.array:
+    return x.reshape(()).astype(mx.float32)
 
 
 def _array(name: str, x: Any) -> mx.array:

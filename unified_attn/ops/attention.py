@@ -1,14 +1,13 @@
 """`attention`, `varlen_attention` and their backward passes."""
 
-from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from ..arrays import Gradient, library_of
-from ..arrays.base import Saved
-from ..dispatch import Op
-from ..problems import AttentionOperands
-from ..tiles import TileConfig
-from .attention_form import AttentionOptions, analyse
+from ..arrays import library_of
+from ..dispatch import Results
+from ..tile_sizes import TileSizes
+from .attention_form import AttentionOptions
+from .attention_op import ATTENTION, ATTENTION_BACKWARD, FORWARD_OPERANDS
+from .definition import Call, first
 
 
 class AttentionGradients(NamedTuple):
@@ -41,49 +40,49 @@ def attention(
     seed: Any = None,
     return_lse: bool = False,
     deterministic: bool = True,
-    tiles: TileConfig | None = None,
+    tiles: TileSizes | None = None,
     backend: str | None = None,
-) -> Any:
+) -> Call:
     """`softmax(scale * q @ kᵀ) @ v` in memory linear in the sequence length; `(out, lse)` with `return_lse`."""
     if seed is None and dropout:
         seed = library_of(q).draw_seed()
     if type(window) is list:  # a plan's key must be hashable
         window = tuple(window)
     operands = (q, k, v, mask, bias, alibi_slopes, sinks, q_lengths, kv_lengths, q_offset, None, None, seed)
-    options = (layout, num_heads, scale, causal, window, softcap, dropout, return_lse, deterministic, tiles, False)
-    results = ATTENTION(operands, options, backend)
-    return results if return_lse else results[0]
+    options = AttentionOptions(
+        layout, num_heads, scale, causal, window, softcap, dropout, return_lse, deterministic, tiles, False
+    )
+    return ATTENTION, operands, options, backend, tuple if return_lse else first
 
 
-def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any) -> Any:
+def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any) -> Call:
     """`attention` within each of the sequences that are packed end to end in `[total, H, D]` arrays."""
     if options.get("seed") is None and options.get("dropout"):
         options["seed"] = library_of(q).draw_seed()
-    results = ATTENTION(*_call("varlen_attention", options, q, k, v, (cu_seqlens_q, cu_seqlens_k)))
-    return results if options.get("return_lse") else results[0]
+    operands, settings, backend = _call("varlen_attention", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
+    return ATTENTION, operands, settings, backend, tuple if settings.return_lse else first
 
 
 def attention_backward(
     dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *, dlse: Any = None, bias_grad: bool = False, **options: Any
-) -> AttentionGradients:
+) -> Call:
     """Gradients from the forward's `out` and `lse`. `options` are the forward's, its `seed` included."""
     operands, settings, backend = _call("attention_backward", options, q, k, v)
     settings = settings._replace(bias_grad=bias_grad)
-    return AttentionGradients(*ATTENTION_BACKWARD((*operands, dout, out, lse, dlse), settings, backend))
+    return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
 
 def varlen_attention_backward(
     dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any
-) -> AttentionGradients:
+) -> Call:
     """`attention_backward` for packed sequences."""
     dlse = options.pop("dlse", None)
     operands, settings, backend = _call("varlen_attention_backward", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
-    return AttentionGradients(*ATTENTION_BACKWARD((*operands, dout, out, lse, dlse), settings, backend))
+    return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
 
 KEYWORDS: dict[str, Any] = dict(attention.__kwdefaults__ or {})  # with their defaults
 _NOT_FOR_PACKED = ("layout", "num_heads", "mask", "bias", "q_lengths", "kv_lengths")
-FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
 
 
 def _call(
@@ -106,25 +105,5 @@ def _call(
     return operands, AttentionOptions(*[values[name] for name in AttentionOptions._fields]), values["backend"]
 
 
-_SLOTS = tuple(AttentionOperands._fields.index(name) for name in ("q", "k", "v", "bias", "sinks"))
-
-
-def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
-    (out, lse), (dout, dlse) = saved.results, cotangents
-    if dout is None:
-        library = library_of(out)
-        dout = library.full(tuple(out.shape), 0, library.spec(out).dtype)
-    options = (*saved.options[:-1], _SLOTS[3] in needed)  # the last one is bias_grad
-    gradients = ATTENTION_BACKWARD((*saved.operands, dout, out, lse, dlse), options, saved.backend)
-    return dict(zip(_SLOTS, gradients, strict=True))
-
-
-_RETURN_LSE = AttentionOptions._fields.index("return_lse")
-
-
-def _with_lse(options: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*options[:_RETURN_LSE], True, *options[_RETURN_LSE + 1 :])  # `_replace` takes 2 µs
-
-
-ATTENTION = Op("attention", analyse, Gradient(_backward, _SLOTS, keeps_results=True, options=_with_lse))
-ATTENTION_BACKWARD = Op("attention_backward", analyse)
+def _gradients(results: Results) -> AttentionGradients:
+    return AttentionGradients(*results)

@@ -8,34 +8,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import Library
-from ..dispatch import Form, Layout, Results, Step
+from ..dispatch import Form, Results, Step
 from ..dtypes import accumulator, is_integer
 from ..problems import MAX_HEAD_DIM, MAX_POSITION, AttentionOperands, AttentionProblem, Shape, Spec
-from ..tiles import TileConfig
+from ..tile_sizes import TileSizes
 from . import scalars
 from .heads import LAYOUTS, Heads
 from .operands import Operands, chain, gradient_dtype, per_batch, reshaper
 from .score_arrays import read_bias, read_mask
 
+Window = tuple[int | None, int | None]
+
 
 class AttentionOptions(NamedTuple):
     """The options that are part of a plan's key, as the caller gave them."""
 
-    layout: Any
-    num_heads: Any
-    scale: Any
-    causal: Any
-    window: Any
-    softcap: Any
-    dropout: Any
-    return_lse: Any
-    deterministic: Any
-    tiles: Any
-    bias_grad: Any
+    layout: str
+    num_heads: int | None
+    scale: float | None
+    causal: bool
+    window: Window | None
+    softcap: float | None
+    dropout: float
+    return_lse: bool
+    deterministic: bool
+    tiles: TileSizes | None
+    bias_grad: bool
 
 
-def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) -> Form:
-    options = AttentionOptions(*raw_options)
+def analyse(library: Library, given: Sequence[Any], options: AttentionOptions) -> Form:
     backward = len(given) == len(AttentionOperands._fields)
     operands = Operands(library, AttentionOperands(*given))
     q_spec = operands.array("q")
@@ -61,7 +62,7 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
             operands.then(name, out.view(library))
         for name in ("lse", "dlse") if operands.has("dlse") else ("lse",):
             operands.floats(name, [out.rows], rows, wide)
-    if not isinstance(options.tiles, TileConfig | None):
+    if not isinstance(options.tiles, TileSizes | None):
         raise TypeError(f"tiles must be a TileConfig, got {options.tiles!r}")
 
     wants_lse = scalars.flag("return_lse", options.return_lse)
@@ -89,14 +90,11 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
     }
 
     unviews: list[Step | None]
-    layouts: list[Layout | None] | None
     if backward:
         finish_dsinks = (lambda x: library.astype(x, gradient_dtype(library, sinks.dtype, wide))) if sinks else None
         unviews = [q.unview(library), k.unview(library), v.unview(library), finish_dbias, finish_dsinks]
-        layouts = None if wants_dbias or sinks else [*(x.layout(dtype, token_major) for x in (q, k, v)), None, None]
     else:
         unviews = [out.unview(library), chain(reshaper(library, rows, out.rows)) if wants_lse else None]
-        layouts = [out.layout(dtype, token_major), (out.rows, wide, False) if wants_lse else None]
 
     def finish(results: Results, given: Sequence[Any], canonical: Any) -> Results:
         return tuple([unview(x) if unview else None for x, unview in zip(results, unviews, strict=True)])
@@ -110,7 +108,8 @@ def analyse(library: Library, given: Sequence[Any], raw_options: Sequence[Any]) 
         return library.full(out.canonical, 0, dtype), lse + canonical.sinks.reshape(q.heads, 1) if sinks else lse
 
     trivial = without_keys if 0 in rows or k.tokens == 0 or 0 in lead else None
-    return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, trivial, layouts=layouts)
+    only_views = not (backward and (wants_dbias or sinks))
+    return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, trivial, only_views=only_views)
 
 
 def _dsinks_without_keys(library: Library, canonical: AttentionOperands, rows: Shape, wide: str) -> Any:
@@ -120,7 +119,7 @@ def _dsinks_without_keys(library: Library, canonical: AttentionOperands, rows: S
     dlse = library.stack([canonical.dlse])[0]  # a copy
     lengths = canonical.q_lengths if canonical.cu_seqlens_q is None else canonical.cu_seqlens_q[-1:]
     if lengths is not None:
-        past = library.from_numpy(np.arange(rows[2], dtype=np.int32)) >= lengths.reshape(-1, 1, 1)
+        past = library.arange(rows[2]) >= lengths.reshape(-1, 1, 1)
         dlse[library.broadcast_to(past, rows)] = 0
     return dlse.sum((0, 2))
 
@@ -215,7 +214,7 @@ def _softcap(given: Any, wide: str) -> float | None:
     return None if softcap and wide == "float32" and softcap > 1e30 else softcap
 
 
-def _window(window: Any, causal: bool) -> tuple[int | None, int | None]:
+def _window(window: Any, causal: bool) -> Window:
     if window is None:
         window = (None, None)
     if not isinstance(window, tuple | list) or len(window) != 2:

@@ -1,7 +1,7 @@
 """Layouts: reading an array as `[B, H, T, D]`, and giving a result the caller's form back."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..arrays import Library
 from ..dispatch import Layout, Step
@@ -58,11 +58,8 @@ class Heads(NamedTuple):
         """Whether a token's heads lie together in memory, so that a result laid out alike is cheap to use."""
         if self.form != "bhtd":
             return self.form != "td"
-        return spec.strides is not None and min(self.heads, self.tokens) > 1 and 0 < spec.strides[-3] < spec.strides[-2]
-
-    def layout(self, dtype: str, token_major: bool) -> Layout:
-        """Of a new array in the caller's form. In the other forms a token's heads lie together by themselves."""
-        return self.shape, dtype, token_major and self.form == "bhtd"
+        strides = spec.strides
+        return bool(strides and self.heads > 1 and self.tokens > 1 and 0 < strides[-3] < strides[-2])
 
     def view(self, library: Library, stacked: Shape = ()) -> Step | None:
         """To the canonical form. `stacked` are further axes in front, which stay."""
@@ -76,3 +73,10 @@ class Heads(NamedTuple):
             return chain(reshaper(library, stacked + self.canonical, stacked + self.shape))
         join = reshaper(library, (*stacked, self.batch, self.tokens, self.heads, self.dim), stacked + self.shape)
         return chain(lambda x: library.swapaxes(x, -3, -2), join)
+
+
+def layout_of(library: Library, x: Any, layout: str) -> Layout:
+    """Of a new array like `x`. In the forms other than "bhtd" a token's heads lie together by themselves."""
+    spec = library.spec(x)
+    heads = Heads.of("x", spec.shape, layout)
+    return spec.shape, spec.dtype, heads.form == "bhtd" and heads.token_major(spec)

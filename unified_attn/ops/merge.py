@@ -1,27 +1,32 @@
 """`merge_attention`: attention over the union of key sets, from attention over each."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import NUMPY, Gradient, Library, library_of
-from ..arrays.base import Saved
-from ..dispatch import Form, Op, Results
+from ..arrays import NUMPY, Library, library_of
+from ..dispatch import Form, Layout, Results
 from ..dtypes import accumulator
 from ..problems import MergeOperands, MergeProblem
 from . import scalars
+from .definition import Apply, Call, Derivative, Op, Saved
 from .heads import LAYOUTS, Heads
 from .operands import Operands, chain, reshaper
 
 
-def merge_attention(outs: Any, lses: Any, *, layout: str = "bhtd", backend: str | None = None) -> tuple[Any, Any]:
+class MergeOptions(NamedTuple):
+    layout: str
+    backward: bool
+
+
+def merge_attention(outs: Any, lses: Any, *, layout: str = "bhtd", backend: str | None = None) -> Call:
     """Combine the `(out, lse)` of the same queries over disjoint sets of keys into those over all of them.
 
     `outs` and `lses` are sequences with an array for each part, or arrays with the parts along the first axis.
     """
-    out, lse = MERGE((_stacked("outs", outs), _stacked("lses", lses), None, None), (layout, False), backend)
-    return out, lse
+    operands = (_stacked("outs", outs), _stacked("lses", lses), None, None)
+    return MERGE, operands, MergeOptions(layout, False), backend, tuple
 
 
 def _stacked(name: str, parts: Any) -> Any:
@@ -39,7 +44,7 @@ def _stacked(name: str, parts: Any) -> Any:
     return parts if library is NUMPY and not isinstance(parts[0], np.ndarray) else library.stack(parts)
 
 
-def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> Form:
+def _analyse(library: Library, given: Sequence[Any], options: MergeOptions) -> Form:
     layout, backward = options
     operands = Operands(library, MergeOperands(*given))
     outs = operands.array("outs")
@@ -69,14 +74,34 @@ def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> 
     )
 
 
-def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
+def _layouts(library: Library, operands: Sequence[Any], options: MergeOptions) -> list[Layout]:
+    outs, lses = operands[:2]
+    dtype = library.dtype(outs)
+    if options.backward:
+        return [(tuple(outs.shape), dtype, False), (tuple(lses.shape), library.dtype(lses), False)]
+    return [(tuple(outs.shape[1:]), dtype, False), (tuple(lses.shape[1:]), accumulator(dtype), False)]
+
+
+def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
     outs, lses = saved.operands[:2]
     dout, dlse = cotangents
     if dout is None:
         library = library_of(outs)
-        dout = library.full(tuple(outs.shape[1:]), 0, library.spec(outs).dtype)
-    return dict(enumerate(MERGE_BACKWARD((outs, lses, dout, dlse), (saved.options[0], True), saved.backend)))
+        dout = library.full(tuple(outs.shape[1:]), 0, library.dtype(outs))
+    options = MergeOptions(saved.options.layout, True)
+    return dict(enumerate(apply(MERGE_BACKWARD, (outs, lses, dout, dlse), options, saved.backend)))
 
 
-MERGE = Op("merge_attention", _analyse, Gradient(_backward, slots=(0, 1)))
-MERGE_BACKWARD = Op("merge_attention_backward", _analyse)
+# Neither has a `fold`: their first axis counts the parts.
+MERGE = Op(
+    "merge_attention",
+    MergeOperands._fields,
+    MergeOptions,
+    ("out", "lse"),
+    _analyse,
+    _layouts,
+    Derivative((0, 1), _gradient),
+)
+MERGE_BACKWARD = Op(
+    "merge_attention_backward", MergeOperands._fields, MergeOptions, ("douts", "dlses"), _analyse, _layouts
+)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import NUMPY, Library, library_of
-from ..dispatch import Form, Layout, Results, Step
+from ..dispatch import Form, Results, Step
 from ..dtypes import FLOATS, is_integer, numpy_dtype
+from ..errors import UnsupportedError
 from ..problems import Problem, Shape, Spec
 
 
@@ -28,9 +29,9 @@ class Operands:
         finish: Callable[[Results, Sequence[Any], Any], Results],
         trivial: Callable[[Any], Results] | None = None,
         check: Callable[[Sequence[Any]], None] | None = None,
-        layouts: Sequence[Layout | None] | None = None,
+        only_views: bool = False,
     ) -> Form:
-        form = Form(type(self.given), tuple(self._steps), problem, finish, trivial, check, layouts)
+        form = Form(type(self.given), tuple(self._steps), problem, finish, trivial, check, only_views)
         self.given = None  # steps may refer to this object, and a cached plan must keep no array alive
         return form
 
@@ -43,7 +44,9 @@ class Operands:
 
     def shape(self, name: str) -> Shape:
         value = getattr(self.given, name)
-        return host_array(name, value).shape if library_of(value) is NUMPY else tuple(value.shape)
+        source = library_of(value)
+        source.plain(name, value)
+        return host_array(name, value).shape if source is NUMPY else tuple(value.shape)
 
     def current(self, name: str) -> Any:
         """The operand after the steps recorded so far."""
@@ -105,7 +108,7 @@ class Operands:
         """Bring what `small` described to the call's device, as `dtype`."""
         library = self.library
         if on_host:
-            self.then(name, lambda x: library.from_numpy(narrowed(x, dtype)))
+            self.then(name, lambda x: uploaded(library, name, narrowed(x, dtype)))
         elif spec.dtype != dtype:
             self.then(name, lambda x: library.astype(x, dtype))
 
@@ -148,6 +151,16 @@ class Operands:
             self.integers(name, [*per_batch(lead), ()], (math.prod(lead),), dtype, (-limit, limit))
 
 
+def uploaded(library: Library, name: str, x: NDArray[Any]) -> Any:
+    """A graph would keep the address of the host's copy, which is gone when the graph is replayed."""
+    if library.is_capturing():
+        raise UnsupportedError(
+            f"{name} is on the host, and cannot be uploaded while a CUDA graph is captured: "
+            f"pass {library}, made before the capture"
+        )
+    return library.from_numpy(x)
+
+
 def per_batch(lead: Shape, *rest: int) -> list[Shape]:
     """The shapes of an operand that has an entry per batch element: the leading axes as they are, or flattened."""
     return [(math.prod(lead), *rest), (*lead, *rest)]
@@ -155,7 +168,7 @@ def per_batch(lead: Shape, *rest: int) -> list[Shape]:
 
 def gradient_dtype(library: Library, dtype: str, wide: str) -> str:
     """A gradient has its operand's dtype, unless that is no float, or is float64 where Metal may be near."""
-    return dtype if dtype in FLOATS and (dtype != "float64" or library.device in ("cpu", "cuda")) else wide
+    return dtype if dtype in FLOATS and (dtype != "float64" or library.device not in ("mps", "unified")) else wide
 
 
 def reshaper(library: Library, shape: Shape, target: Shape) -> Step | None:

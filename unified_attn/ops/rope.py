@@ -1,23 +1,32 @@
 """`rope` and its backward pass."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..angles import turns_of_freqs
-from ..arrays import Gradient, Library
-from ..arrays.base import Saved
-from ..dispatch import Form, Op
+from ..arrays import Library
+from ..dispatch import Form, Layout, Results
 from ..dtypes import FLOATS, accumulator
 from ..problems import RopeOperands, RopeProblem
-from . import scalars
+from . import rope_angles, scalars
+from .batching import ndim
+from .definition import Apply, Call, Derivative, Fold, Op, Saved, first
 from .destination import destination
-from .heads import LAYOUTS, Heads
-from .operands import Operands, per_batch, reshaper
+from .heads import LAYOUTS, Heads, layout_of
+from .operands import Operands, per_batch, reshaper, uploaded
 
 _MAX_POSITION = 2**61  # a position plus an offset fits in 64 bits
+
+
+class RopeOptions(NamedTuple):
+    base: float
+    interleaved: bool
+    rotary_dim: int | None
+    layout: str
+    backward: bool
 
 
 def rope(
@@ -34,10 +43,10 @@ def rope(
     layout: str = "bhtd",
     out: Any = None,
     backend: str | None = None,
-) -> Any:
+) -> Call:
     """Rotary position embedding: turn pair `i` of the token at position `p` by `p * base ** (-2i / rotary_dim)`."""
     operands = (x, positions, offset, freqs, cos, sin, out)
-    return ROPE(operands, (base, interleaved, rotary_dim, layout, False), backend)[0]
+    return ROPE, operands, RopeOptions(base, interleaved, rotary_dim, layout, False), backend, first
 
 
 def rope_backward(
@@ -54,20 +63,20 @@ def rope_backward(
     layout: str = "bhtd",
     out: Any = None,
     backend: str | None = None,
-) -> Any:
+) -> Call:
     """The gradient of `x`: the transpose of `rope` with the same options, applied to `dy`."""
     operands = (dy, positions, offset, freqs, cos, sin, out)
-    return ROPE(operands, (base, interleaved, rotary_dim, layout, True), backend)[0]
+    return ROPE, operands, RopeOptions(base, interleaved, rotary_dim, layout, True), backend, first
 
 
-def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> Form:
-    base, interleaved, rotary_dim, layout, backward = options
+def _analyse(library: Library, given: Sequence[Any], options: RopeOptions) -> Form:
+    base, interleaved, given_dim, layout, backward = options
     base, interleaved = scalars.positive("base", base), scalars.flag("interleaved", interleaved)
     operands = Operands(library, RopeOperands(*given))
     label = "dy" if backward else "x"
     spec = operands.array("x", label)
     x = Heads.of(label, spec.shape, scalars.choice("layout", layout, LAYOUTS))
-    rotary_dim = x.dim if rotary_dim is None else scalars.integer("rotary_dim", rotary_dim)
+    rotary_dim = x.dim if given_dim is None else scalars.integer("rotary_dim", given_dim)
     if rotary_dim % 2 or not 0 <= rotary_dim <= x.dim:
         raise ValueError(f"rotary_dim must be even and between 0 and the head dim, {x.dim}, got {rotary_dim}")
 
@@ -84,7 +93,7 @@ def _analyse(library: Library, given: Sequence[Any], options: Sequence[Any]) -> 
         finish,
         (lambda canonical: (library.stack([canonical.x])[0],)) if unchanged else None,
         check,
-        None if operands.has("out") else [x.layout(spec.dtype, token_major)],
+        only_views=not operands.has("out"),
     )
 
 
@@ -99,7 +108,7 @@ def _read_angles(operands: Operands, x: Heads, pairs: int) -> None:
     if operands.has("freqs"):
         spec, on_host = operands.numbers("freqs", [(pairs,)])
         if on_host:
-            operands.then("freqs", _turns, library.from_numpy)
+            operands.then("freqs", lambda freqs: uploaded(library, "freqs", _turns(freqs)))
         else:
             operands.convert("freqs", spec, on_host, accumulator(spec.dtype))
             operands.then("freqs", library.dense)
@@ -135,9 +144,45 @@ def _no_offset(offset: Any) -> None:
         raise ValueError("offset cannot be given with cos and sin, which already hold the angles")
 
 
-def _backward(saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
-    *options, backward = saved.options
-    return {0: ROPE((cotangents[0], *saved.operands[1:]), (*options, not backward), saved.backend)[0]}
+def _layouts(library: Library, operands: Sequence[Any], options: RopeOptions) -> list[Layout]:
+    return [layout_of(library, operands[0], options.layout)]
 
 
-ROPE = Op("rope", _analyse, Gradient(_backward, slots=(0,), forgets=(0,)))
+def _fold(operands: Sequence[Any], options: RopeOptions) -> Fold | None:
+    given = RopeOperands(*operands)
+    has_rows = ndim(given.positions) > 1 or ndim(given.offset) > 0 or ndim(given.cos) > 2
+    return None if has_rows else Fold(("x",), options)
+
+
+def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
+    operands, (base, interleaved, rotary_dim, layout, backward), backend, _ = saved
+    transposed = RopeOptions(base, interleaved, rotary_dim, layout, not backward)
+    (dx,) = apply(ROPE, (cotangents[0], *operands[1:]), transposed, backend)
+    if len(needed) == 1 and 0 in needed:
+        return {0: dx}
+    return {0: dx, **rope_angles.Angles(saved).gradients(cotangents[0], dx, [slot for slot in needed if slot])}
+
+
+def _tangent(apply: Apply, saved: Saved, tangents: Mapping[int, Any]) -> Results:
+    def turned(x: Any) -> Any:
+        return apply(ROPE, (x, *saved.operands[1:]), saved.options, saved.backend)[0]
+
+    def turned_by(x: Any, cos: Any, sin: Any) -> Any:
+        return apply(ROPE, tuple(RopeOperands(x, offset=0, cos=cos, sin=sin)), saved.options, saved.backend)[0]
+
+    terms = [turned(tangents[0])] if 0 in tangents else []
+    if of_angles := {slot: x for slot, x in tangents.items() if slot}:
+        terms.append(rope_angles.Angles(saved).tangent(of_angles, turned_by, lambda: turned(saved.operands[0])))
+    return (sum(terms[1:], terms[0]),)
+
+
+ROPE = Op(
+    "rope",
+    RopeOperands._fields,
+    RopeOptions,
+    ("y",),
+    _analyse,
+    _layouts,
+    Derivative((0, *rope_angles.SLOTS), _gradient, _tangent, seldom=rope_angles.SLOTS, forgets=(0,)),
+    _fold,
+)

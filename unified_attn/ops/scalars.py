@@ -2,14 +2,23 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+
+from ..arrays import NUMPY, library_of
+from ..errors import UnsupportedArgumentError
 
 
 def _unwrapped(value: Any) -> Any:
     """A NumPy scalar or 0-d array as Python's. Not a tensor: it is hashed by identity, so a plan would go stale."""
     return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+
+
+def refuse_array(name: str) -> NoReturn:
+    raise UnsupportedArgumentError(
+        f"{name} must be a number, got an array: pass {name}.item(), which has no derivative"
+    )
 
 
 def integer(name: str, value: Any) -> int:
@@ -22,6 +31,8 @@ def integer(name: str, value: Any) -> int:
 def real(name: str, value: Any, dtype: str = "float64") -> float:
     """`dtype` is the type in which kernels will hold it."""
     value = _unwrapped(value)
+    if library_of(value) is not NUMPY:
+        refuse_array(name)
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not abs(value if isinstance(value, int) else float(value)) <= float(np.finfo(dtype).max):

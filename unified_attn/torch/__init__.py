@@ -1,6 +1,6 @@
 """Drop-ins for PyTorch's and FlashAttention's functions, and attention over a sequence that is split across ranks."""
 
-from ..arrays import torch_ops as _torch_ops  # noqa: F401  (a saved graph needs `torch.ops.unified_attn` to load)
+from ..bindings.torch import graphs as _graphs  # noqa: F401  (a saved graph needs `torch.ops.unified_attn` to load)
 from .flash import flash_attn_func, flash_attn_varlen_func
 from .ring import ring_attention
 from .sdpa import scaled_dot_product_attention

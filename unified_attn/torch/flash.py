@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..api import attention, varlen_attention
 from ..errors import UnsupportedError
-from ..ops.attention import attention, varlen_attention
 from .arguments import number
 
 
@@ -23,7 +23,10 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """FlashAttention's function on our kernels. Tensors are `[B, T, H, D]`; -1 is an open side of the window."""
+    """FlashAttention-2's function on our kernels. Tensors are `[B, T, H, D]`; -1 is an open side of the window.
+
+    The fourth argument is dropout. FlashAttention-3 has the scale there: pass that as `softmax_scale=`.
+    """
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from ..arrays import torch_autocast
+from .. import torch_private
+from ..api import attention, attention_backward, merge_attention
+from ..bindings.torch.autocast import cast
 from ..errors import UnsupportedError
-from ..ops.attention import attention, attention_backward
-from ..ops.merge import merge_attention
+from ..ops.attention_form import Window
+from ..ops.attention_op import ATTENTION
 from ..plans import plan
 from .stripes import Restripe, stripe_lengths, striped_window
-
-Window = tuple[int | None, int | None]
 
 
 def ring_attention(
@@ -46,8 +47,9 @@ def ring_attention(
         raise TypeError(f"q must be a tensor, got {type(q).__name__}")
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("ring_attention needs a process group: call torch.distributed.init_process_group first")
-    if torch.is_autocast_enabled(q.device.type):
-        q, k, v = torch_autocast.cast("attention", (q, k, v), q.device.type)
+    if not torch.compiler.is_compiling() and (torch_private.is_in_torch_func() or _has_tangent(q, k, v)):
+        raise UnsupportedError("ring_attention does not work under torch.func or in forward mode: use backward()")
+    q, k, v = cast(ATTENTION, (q, k, v))
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "backend": backend}
     group = dist.group.WORLD if group is None else group
     lengths = _gather_lengths(
@@ -64,6 +66,10 @@ def ring_attention(
     ring = _Ring(group, stripe_lengths(lengths) if restripe else lengths, sides, {"layout": "bthd", **options})
     out = _RingAttention.apply(ring, q, k, v)
     return (Restripe.apply(out, lengths, group, False) if restripe else out).movedim(-3, axis)
+
+
+def _has_tangent(*arrays: Any) -> bool:
+    return any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arrays)
 
 
 def _token_axis(layout: str) -> int:

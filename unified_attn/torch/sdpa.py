@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..api import attention
 from ..errors import UnsupportedError
-from ..ops.attention import attention
 from .arguments import number
 
 

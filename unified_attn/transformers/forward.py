@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..api import attention, varlen_attention
 from ..errors import UnsupportedError
-from ..ops.attention import attention, varlen_attention
 from .masks import LazyMask
 
 _REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table", "read_index")

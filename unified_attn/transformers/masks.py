@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
+from transformers.utils import import_utils
 
 from ..errors import UnsupportedError
+from ..torch_private import make_wrapper_subclass, may_change_its_operands, no_torch_function, tree_map_only
 
 
 @dataclass
@@ -32,12 +32,12 @@ class LazyMask(Tensor):
 
     pattern: Pattern
     build: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(cls: Any, pattern: Pattern, request: dict[str, Any]) -> Any:
         shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=request["dtype"], device=request["device"])
+        self = make_wrapper_subclass(cls, shape, dtype=request["dtype"], device=request["device"])
         self.pattern = pattern
         self.build = functools.cache(lambda: masking_utils.eager_mask(**request).contiguous())
         return self
@@ -48,7 +48,7 @@ class LazyMask(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def built(mask: LazyMask) -> Tensor:
-            if op.is_view or op._schema.is_mutable:  # the values may change from now on
+            if may_change_its_operands(op):  # the values may change from now on
                 mask.pattern = Pattern({"bias": mask.build()})
             return mask.build()
 
@@ -62,8 +62,11 @@ def make_mask(**request: Any) -> Tensor | None:
     if _has_its_own_attention(model_type):
         raise UnsupportedError(f"{model_type} models do not call transformers' attention interface: use 'eager'")
     request = {"dtype": torch.float32, "device": "cpu", "mask_function": masking_utils.causal_mask_function, **request}
+    if "q_length" not in request:  # before transformers 5.4, the queries come as their positions
+        positions = request["cache_position"]
+        request |= {"q_length": positions.shape[0], "q_offset": positions[0], "device": positions.device}
     # A mask of one row is small. A compiled graph can take no lazy tensor, and cannot look at the padding.
-    is_plain = request["q_length"] == 1 or is_tracing(request.get("attention_mask"))
+    is_plain = request["q_length"] == 1 or _is_tracing(request.get("attention_mask"))
     pattern = None if is_plain else _read_mask_function(request["mask_function"])
     if pattern is None:
         return (masking_utils.sdpa_mask if _takes_boolean_masks(model_type) else masking_utils.eager_mask)(**request)
@@ -72,12 +75,20 @@ def make_mask(**request: Any) -> Tensor | None:
     q_offset, kv_offset = request.get("q_offset", 0) + 0, request.get("kv_offset", 0)
     if pattern.options and pattern.cu_seqlens is None:
         pattern.options["q_offset"] = q_offset - kv_offset
-    padding = masking_utils.prepare_padding_mask(request.get("attention_mask"), request["kv_length"], kv_offset)
-    if padding is not None:
+    if (padding := request.get("attention_mask")) is not None:
+        padding = torch.nn.functional.pad(padding, (0, max(kv_offset + request["kv_length"] - padding.shape[-1], 0)))
         pattern.options |= _padding_options(padding[:, kv_offset : kv_offset + request["kv_length"]].bool())
     if not pattern.options and pattern.cu_seqlens is None and request.get("allow_is_bidirectional_skip"):
         return None
     return LazyMask(pattern, {**request, "q_offset": q_offset, "allow_is_bidirectional_skip": False})
+
+
+def _is_tracing(mask: Tensor | None) -> bool:
+    if hasattr(import_utils, "is_tracing"):  # from transformers 5.0
+        return import_utils.is_tracing(mask)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return mask is not None and mask.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _model_class(model_type: str) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ...errors import UnsupportedError
 from ...integers import ceil_div
 from ...problems import AttentionProblem
-from ...tiles import TileConfig, check_fit
+from ...tile_sizes import TileSizes, check_fit
 from .launch import LANES
 
 MAX_THREADS = 256  # what a kernel may count on however many registers it takes
@@ -104,7 +104,7 @@ def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
     return choose(footprint)
 
 
-def _as_asked(footprint: Footprint, tiles: TileConfig) -> Tiling:
+def _as_asked(footprint: Footprint, tiles: TileSizes) -> Tiling:
     tiling = choose(footprint)._replace(rows=tiles.block_q, columns=tiles.block_kv)
     if not tiling.matrix:
         raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {MAX_MATRIX_DIM}: leave it out")

@@ -16,67 +16,19 @@ from ..accuracy import on_host, relative_error
 from . import peers
 from .contest import BACKWARD, BOTH, FORWARD, OURS, Contest, Entry
 from .machines import Machine
+from .workload import Workload
 
 _PROBED_ROWS = 16
 _COMPARED_KEYS = 512
 
 
 @dataclass(frozen=True)
-class Attention:
-    batch: int
-    heads: int
-    q_len: int
-    dim: int
-    causal: bool = False
-    dtype: str = "bfloat16"
-    kv_heads: int = 0  # 0: as many as `heads`
-    kv_len: int = 0  # 0: as long as `q_len`
-    name: str = ""
-    layout: str = "bthd"  # of the memory. Every contender gets the same [B, H, T, D] views
-    padded: bool = False  # a boolean mask hides the last 0, 1/8, 2/8 and 3/8 of the keys of successive sequences
-    bias: bool = False  # [1, H, Tq, Tk], with no gradient
-    dropout: float = 0.0
-    window: int = 0  # keys that a causal query sees
-    lengths: tuple[int, ...] = ()  # of sequences packed into one batch element
+class Attention(Workload):
     directions: tuple[str, ...] = (FORWARD, BACKWARD)
     variants: tuple[tuple[str, Any], ...] = ()  # an option and its value, for each further contender of ours
     cuda_peers: tuple[str, ...] = (peers.CUDNN, peers.FLASH, peers.EFFICIENT)
     with_peers: bool = True
     memory_bound: bool = False
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
-        object.__setattr__(self, "kv_len", self.kv_len or self.q_len)
-
-    def __str__(self) -> str:
-        heads = f"{self.heads}" + f"/{self.kv_heads}" * (self.kv_heads != self.heads)
-        tokens = f"{self.q_len}" + f"x{self.kv_len}" * (self.kv_len != self.q_len)
-        notes = {
-            self.dtype: self.dtype != "bfloat16",
-            "causal": self.causal,
-            self.layout: self.layout != "bthd",
-            "padded": self.padded,
-            "bias": self.bias,
-            f"dropout {self.dropout}": self.dropout,
-            f"window {self.window}": self.window,
-        }
-        sizes = f"B{self.batch} H{heads} T{tokens} D{self.dim}"
-        return " ".join(filter(None, [self.name, sizes, *(note for note, shown in notes.items() if shown)]))
-
-    def key_counts(self) -> Any:
-        return self.kv_len - np.arange(self.batch) % 4 * (self.kv_len // 8) * self.padded
-
-    def visible(self, queries: Any, keys: Any) -> Any:
-        """By position alone, for a causal case. The indices are arrays of any library."""
-        distance = queries + (self.kv_len - self.q_len) - keys
-        return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
-
-    def flops(self) -> float:
-        """Of the forward pass. Hidden keys do not count."""
-        if self.window:
-            return 4 * self.batch * self.heads * self.dim * self.window * (self.q_len - self.window / 2)
-        shapes = [(n, n) for n in self.lengths] or [(self.q_len, self.key_counts().mean().round().astype(int))]
-        return sum(ua.AttentionConfig(self.heads, self.dim, *shape, self.causal).flops(self.batch) for shape in shapes)
 
     def contests(self, machine: Machine) -> Iterator[Contest]:
         inputs = _Inputs(self, machine)
@@ -184,7 +136,7 @@ class _Inputs:
             for name, value in self.case.variants
             if (name, direction) != ("deterministic", FORWARD)
         }
-        others = peers.for_attention(self.case, self.machine)
+        others = peers.for_attention(self.case.cuda_peers, self.machine) if self.case.with_peers else {}
         entries: dict[str, Entry] = {name: functools.partial(self._ours, direction, x) for name, x in ours.items()}
         return entries | {name: functools.partial(self._peer, direction, make) for name, make in others.items()}
 

@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .machines import Machine
-
-if TYPE_CHECKING:
-    from .attention import Attention
+from .workload import Workload
 
 Forward = Callable[[Any, Any, Any], Any]
-AttentionPeer = Callable[["Attention", dict[str, Any], Machine], Forward]
+AttentionPeer = Callable[[Workload, dict[str, Any], Machine], Forward]
 
 CUDNN, FLASH, EFFICIENT, MATH, FLEX = "cuDNN", "FlashAttention-2", "memory-efficient", "PyTorch math", "FlexAttention"
 PYTORCH = "PyTorch"  # with its own choice of kernel
@@ -22,34 +20,32 @@ _SDPA_BACKENDS = {CUDNN: "CUDNN_ATTENTION", FLASH: "FLASH_ATTENTION", EFFICIENT:
 _MAX_PLAIN_SCORES = 2**28
 
 
-def for_attention(case: "Attention", machine: Machine) -> dict[str, AttentionPeer]:
-    if not case.with_peers:
-        return {}
+def for_attention(cuda_peers: tuple[str, ...], machine: Machine) -> dict[str, AttentionPeer]:
     if machine.library.name != "torch":
         plain: dict[str, AttentionPeer] = {PLAIN[machine.library.name]: _plain}
         return plain | ({"mx.fast": _mlx_fast} if machine.library.name == "mlx" else {})
-    names = case.cuda_peers if machine.backend == "cuda" else (PYTORCH,)
+    names = cuda_peers if machine.backend == "cuda" else (PYTORCH,)
     return {name: _flex if name == FLEX else functools.partial(_sdpa, name) for name in names}
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """By `torch.compile`, for fixed shapes. Without the settings it gives up after eight, and frees what we reuse."""
-    import torch._dynamo.config
-    import torch._functorch.config
+    """By `torch.compile`, for fixed shapes."""
+    import torch
 
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    torch._functorch.config.donated_buffer = False
+    from ... import torch_private
+
+    torch_private.configure_compiler_for_benchmarks()
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def _dense_mask(case: "Attention", options: dict[str, Any], machine: Machine, causal_too: bool) -> Any:
+def _dense_mask(case: Workload, options: dict[str, Any], machine: Machine, causal_too: bool) -> Any:
     if case.window or (case.causal and causal_too):
         indices = (machine.library.from_numpy(np.arange(n, dtype=np.int32)) for n in (case.q_len, case.kv_len))
         return case.visible(next(indices)[:, None], next(indices))
     return options.get("mask", options.get("bias"))
 
 
-def _sdpa(name: str, case: "Attention", options: dict[str, Any], machine: Machine) -> Forward:
+def _sdpa(name: str, case: Workload, options: dict[str, Any], machine: Machine) -> Forward:
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 
@@ -65,7 +61,7 @@ def _sdpa(name: str, case: "Attention", options: dict[str, Any], machine: Machin
     return attend if name == PYTORCH else forward
 
 
-def _flex(case: "Attention", options: dict[str, Any], machine: Machine) -> Forward:
+def _flex(case: Workload, options: dict[str, Any], machine: Machine) -> Forward:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     counts, bias, settings = machine.library.from_numpy(case.key_counts()), options.get("bias"), {}
@@ -77,7 +73,7 @@ def _flex(case: "Attention", options: dict[str, Any], machine: Machine) -> Forwa
     return functools.partial(compiled(flex_attention), **settings)
 
 
-def _mlx_fast(case: "Attention", options: dict[str, Any], machine: Machine) -> Forward:
+def _mlx_fast(case: Workload, options: dict[str, Any], machine: Machine) -> Forward:
     if case.dropout:
         raise NotImplementedError("no dropout")
     mask = _dense_mask(case, options, machine, causal_too=False)
@@ -85,7 +81,7 @@ def _mlx_fast(case: "Attention", options: dict[str, Any], machine: Machine) -> F
     return functools.partial(machine.xp.fast.scaled_dot_product_attention, scale=case.dim**-0.5, mask=mask)
 
 
-def _plain(case: "Attention", options: dict[str, Any], machine: Machine) -> Forward:
+def _plain(case: Workload, options: dict[str, Any], machine: Machine) -> Forward:
     """The formula as it is written, in MLX, CuPy or NumPy. NumPy's products are quick only from float32 up."""
     if case.dropout or case.batch * case.heads * case.q_len * case.kv_len > _MAX_PLAIN_SCORES:
         raise NotImplementedError("no dropout" if case.dropout else "too many scores to hold")

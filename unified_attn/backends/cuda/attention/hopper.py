@@ -6,7 +6,7 @@ from typing import Any
 from ....dtypes import HALVES
 from ....integers import ceil_div
 from ....problems import AttentionProblem
-from ....tiles import check_fit
+from ....tile_sizes import check_fit
 from ...base import Launch
 from ..device import Device
 from .bias_gradient import add_bias_gradient

@@ -6,7 +6,7 @@ from ....dtypes import itemsize
 from ....errors import UnsupportedError
 from ....integers import ceil_div
 from ....problems import AttentionProblem
-from ....tiles import TileConfig, check_fit
+from ....tile_sizes import TileSizes, check_fit
 from ..device import Device
 
 MAX_HEAD_DIM = 256
@@ -83,7 +83,7 @@ def choose(problem: AttentionProblem, device: Device) -> Tiles:
     return next(tiles for tiles in candidates if shared_bytes(problem, tiles) <= device.shared_bytes)
 
 
-def _requested(problem: AttentionProblem, wanted: TileConfig, device: Device) -> Tiles:
+def _requested(problem: AttentionProblem, wanted: TileSizes, device: Device) -> Tiles:
     block_q, block_kv = wanted.block_q, wanted.block_kv
     is_split = problem.dtype == "float32"
     sizes = [size for size in range(16, 257, 16) if not is_split or SPLIT_TOKENS % size == 0]

@@ -1,0 +1,71 @@
+"""What autograd keeps of a call, and the gradients from that. Eager calls and graph ops share it."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import SymInt, Tensor
+
+from ...arrays import NUMPY
+from ...dispatch import Results
+from ...errors import UnsupportedError
+from ...ops.definition import Apply, Op, Saved
+
+_INTEGERS = (int, SymInt)
+
+
+def refuse_constant(op: Op, slot: int) -> None:
+    """An operand that requires a gradient and would silently get none is an error."""
+    if op.derivative is not None and slot not in op.derivative.slots:
+        name = op.operands[slot]
+        if name != "out":  # which the facade refuses in its own words
+            raise UnsupportedError(f"{name} requires a gradient, but {op.name} has none for it: pass {name}.detach()")
+
+
+class Recipe:
+    """The part of recording a call that is the same for all calls with its signature."""
+
+    __slots__ = ("backend", "keeps_results", "kept", "needed", "on_host", "op", "options", "plain")
+
+    def __init__(self, op: Op, operands: Sequence[Any], options: Any, backend: str | None) -> None:
+        self.op, self.options, self.backend = op, options, backend
+        tensors = [slot for slot, x in enumerate(operands) if isinstance(x, Tensor)]
+        self.plain = [slot for slot, x in enumerate(operands) if x is not None and slot not in tensors]
+        self.needed = [slot for slot in tensors if operands[slot].requires_grad]
+        self.on_host = [slot for slot in self.needed if operands[slot].is_cpu and not operands[0].is_cpu]
+        self.kept, self.keeps_results = [], False
+        if derivative := op.derivative:
+            forgotten = () if set(self.needed) & set(derivative.seldom) else derivative.forgets
+            self.kept, self.keeps_results = [s for s in tensors if s not in forgotten], derivative.keeps_results
+
+    def save(self, ctx: Any, operands: Sequence[Any], results: Results) -> None:
+        tensors = [operands[slot] for slot in self.kept]
+        ctx.save_for_backward(*tensors, *(results if self.keeps_results else ()))
+        ctx.set_materialize_grads(False)
+        others: list[Any] = [None] * len(operands)
+        for slot in self.plain:
+            x = operands[slot]
+            others[slot] = x if type(x) in _INTEGERS else _snapshot(x)
+        ctx.call = self, others
+
+    def gradients(self, apply: Apply, ctx: Any, others: list[Any], cotangents: Sequence[Any]) -> Any:
+        """By slot, each on its operand's device."""
+        derivative = self.op.derivative
+        if derivative is None:
+            self.op.refuse_gradient()
+        if cotangents[0] is None and all(x is None for x in cotangents):
+            return {}
+        tensors, operands = ctx.saved_tensors, others.copy()
+        for index, slot in enumerate(self.kept):
+            operands[slot] = tensors[index]
+        saved = Saved(operands, self.options, self.backend, tensors[len(self.kept) :])
+        found = derivative.backward(apply, saved, cotangents, self.needed)
+        return {**found, **{slot: found[slot].cpu() for slot in self.on_host}} if self.on_host else found
+
+
+def _snapshot(x: Any) -> Any:
+    """Only a tensor has a version by which autograd could tell that it was changed. A broadcast mask stays small."""
+    if isinstance(x, np.ndarray) and 0 in x.strides:
+        return np.broadcast_to(NUMPY.unbroadcast(x).copy(), x.shape)
+    return copy.deepcopy(x)

@@ -1,0 +1,101 @@
+"""The definitions of attention and its backward pass."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..arrays import Library, library_of
+from ..dispatch import Layout
+from ..dtypes import accumulator
+from ..problems import AttentionOperands
+from .arithmetic import zeros_like
+from .attention_form import AttentionOptions, analyse
+from .batching import ndim
+from .definition import Apply, Autocast, Derivative, Fold, Op, Saved
+from .heads import Heads, layout_of
+from .operands import gradient_dtype
+from .score_gradients import gradient_of_slopes
+
+FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
+_BIAS, _SINKS, _SLOPES = map(FORWARD_OPERANDS.index, ("bias", "sinks", "alibi_slopes"))
+_FROM_KERNELS = (0, 1, 2, _BIAS, _SINKS)  # the slots whose gradients the backward pass returns, in its order
+_RETURN_LSE = AttentionOptions._fields.index("return_lse")
+
+
+def _layouts(library: Library, operands: Sequence[Any], options: AttentionOptions) -> list[Layout | None]:
+    q, k, v = operands[:3]
+    if options.num_heads is None:
+        shape, dtype, token_major = layout_of(library, q, options.layout)
+        width, rows = v.shape[-1], Heads.of("q", shape, options.layout).rows
+    else:
+        shape, dtype, token_major = tuple(q.shape), library.dtype(q), False
+        width, rows = v.shape[-1] * shape[-1] // k.shape[-1], (*shape[:-2], int(options.num_heads), shape[-2])
+    return [
+        ((*shape[:-1], width), dtype, token_major),
+        (rows, accumulator(dtype), False) if options.return_lse else None,
+    ]
+
+
+def _layouts_of_backward(library: Library, operands: Sequence[Any], options: AttentionOptions) -> list[Layout | None]:
+    dtype = library.dtype(operands[0])
+    token_major = options.num_heads is None and layout_of(library, operands[0], options.layout)[2]
+
+    def gradient(x: Any) -> Layout | None:
+        if x is None:
+            return None
+        return tuple(x.shape), gradient_dtype(library, library_of(x).dtype(x), accumulator(dtype)), False
+
+    dbias = gradient(operands[_BIAS]) if options.bias_grad else None
+    return [*[(tuple(x.shape), dtype, token_major) for x in operands[:3]], dbias, gradient(operands[_SINKS])]
+
+
+def _fold(operands: Sequence[Any], options: AttentionOptions) -> Fold | None:
+    """Dropout depends on the batch index, and the gradients of bias and sinks are sums over it."""
+    given = AttentionOperands(*operands)
+    per_batch = [given.q_lengths, given.kv_lengths, given.cu_seqlens_q, given.seed]
+    summed = [given.bias, given.sinks] if given.dout is not None else []
+    if any(x is not None for x in per_batch + summed) or ndim(given.q_offset) or ndim(given.alibi_slopes) > 1:
+        return None
+    has_heads = given.q.ndim > 2  # or else the new axis would be taken for them
+    return Fold(("q", "k", "v", "dout", "out", "lse", "dlse"), options) if has_heads else None
+
+
+def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
+    operands, options, backend, (out, lse) = saved
+    dout, dlse = cotangents
+    operands = (*operands, zeros_like(out) if dout is None else dout, out, lse, dlse)
+    found = {}
+    if _SLOPES in needed:
+        found[_SLOPES] = gradient_of_slopes(apply, ATTENTION_BACKWARD, AttentionOperands(*operands), options, backend)
+        if len(needed) == 1:
+            return found
+    if _BIAS in needed:
+        options = options._replace(bias_grad=True)
+    found.update(zip(_FROM_KERNELS, apply(ATTENTION_BACKWARD, operands, options, backend), strict=True))
+    return found
+
+
+def _with_lse(options: AttentionOptions) -> AttentionOptions:
+    values: Any = (*options[:_RETURN_LSE], True, *options[_RETURN_LSE + 1 :])
+    return AttentionOptions(*values)
+
+
+ATTENTION = Op(
+    "attention",
+    FORWARD_OPERANDS,
+    AttentionOptions,
+    ("out", "lse"),
+    analyse,
+    _layouts,
+    Derivative((*_FROM_KERNELS, _SLOPES), _gradient, seldom=(_SLOPES,), keeps_results=True, options=_with_lse),
+    _fold,
+    Autocast((0, 1, 2), to_float32=False),
+)
+ATTENTION_BACKWARD = Op(
+    "attention_backward",
+    AttentionOperands._fields,
+    AttentionOptions,
+    ("dq", "dk", "dv", "dbias", "dsinks"),
+    analyse,
+    _layouts_of_backward,
+    fold=_fold,
+)

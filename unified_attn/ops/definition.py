@@ -1,0 +1,77 @@
+"""What an op is. The bindings derive their autograd, batching, autocast and graph ops from an `Op` alone."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+from ..arrays import Library
+from ..dispatch import Form, Layout, Results
+from ..errors import UnsupportedError
+
+# (op, operands, options, backend) -> results. A rule runs other ops through the `Apply` that its binding gives it, and
+# does all else with its arrays' own operators. So a rule can itself be differentiated, mapped and traced.
+Apply = Callable[["Op", tuple[Any, ...], Any, str | None], Results]
+
+# What a public function's arguments come to: those of an `Apply`, and what makes the return value of its results.
+Call = tuple["Op", tuple[Any, ...], Any, str | None, Callable[[Results], Any]]
+
+
+def first(results: Results) -> Any:
+    return results[0]
+
+
+class Saved(NamedTuple):
+    """What a call leaves for its derivatives."""
+
+    operands: Sequence[Any]
+    options: Any
+    backend: str | None
+    results: Sequence[Any]  # empty unless the derivative `keeps_results`
+
+
+class Derivative(NamedTuple):
+    """A slot is an index into the operands. A rule raises `UnsupportedError` for what it cannot compute."""
+
+    slots: tuple[int, ...]  # operands that have a derivative
+    # (apply, saved, a cotangent or None for each result, the slots that need a gradient) -> gradients by slot
+    backward: Callable[[Apply, Saved, Sequence[Any], Collection[int]], Mapping[int, Any]]
+    # (apply, saved, tangents by slot) -> the results' tangents
+    forward: Callable[[Apply, Saved, Mapping[int, Any]], Results] | None = None
+    seldom: tuple[int, ...] = ()  # of `slots`, those that are mostly constants, and whose gradient is extra work
+    forgets: tuple[int, ...] = ()  # operands that `backward` reads for none but the `seldom` slots
+    keeps_results: bool = False
+    options: Callable[[Any], Any] | None = None  # changes the call's options when a derivative may follow
+
+
+class Autocast(NamedTuple):
+    slots: tuple[int, ...]
+    to_float32: bool  # or else to the 16-bit type that the user chose
+
+
+class Fold(NamedTuple):
+    """How one call serves all the examples of a `vmap`."""
+
+    operands: tuple[str, ...]  # those that take the mapped axis as a new first axis
+    options: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation on a tuple of operands (arrays, ints, None) and a NamedTuple of hashable options."""
+
+    name: str
+    operands: tuple[str, ...]  # a last one named "out" is where the result goes, if it is given
+    options: Any  # the NamedTuple's class. Its annotations are the types of the op's schema in a graph
+    results: tuple[str, ...]
+    analyse: Callable[[Library, Sequence[Any], Any], Form]
+    # Of each result, or None for one that is not wanted. It validates nothing, and sizes may be symbolic.
+    layouts: Callable[[Library, Sequence[Any], Any], Sequence[Layout | None]]
+    derivative: Derivative | None = None
+    fold: Callable[[Sequence[Any], Any], Fold | None] | None = None  # given one example. None makes `vmap` a loop
+    autocast: Autocast | None = None
+
+    def refuse_gradient(self) -> NoReturn:
+        raise UnsupportedError(f"{self.name} has no derivative: its op's second derivatives are not supported")
+
+    def refuse_tangent(self) -> NoReturn:
+        raise UnsupportedError(f"{self.name} has no forward-mode derivative: use reverse mode")

@@ -1,0 +1,136 @@
+"""Every private name of PyTorch that we use. When a release of PyTorch moves one, this is the file to change."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["enable_single_level_autograd_function", "tree_map_only"]
+
+_C = torch._C
+
+# Transforms and tracers
+
+count_dispatch_modes, is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
+is_in_torch_func = _C._are_functorch_transforms_active
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether anything is watching that sees ops, and would miss a launch."""
+    return count_dispatch_modes() or is_jit_tracing() or is_in_torch_func() or forward_ad._current_level >= 0
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_no_memory(x: Tensor) -> bool:
+    """Whether `x` only stands for values: a wrapper that a transform made, or autograd's zeros without storage."""
+    functorch = _C._functorch
+    return functorch.is_functorch_wrapped_tensor(x) or functorch.is_legacy_batchedtensor(x) or x._is_zerotensor()
+
+
+def is_recording_a_graph() -> bool:
+    """Whether `make_fx`, `torch.export` or `torch.jit.trace` is at work."""
+    modes = _C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE
+    return is_jit_tracing() or any(_C._get_dispatch_mode(mode) is not None for mode in modes)
+
+
+def is_differentiated_or_mapped(x: Tensor) -> bool:
+    """By `torch.func`, at any level."""
+    functorch = _C._functorch
+    while functorch.is_functionaltensor(x):
+        x = functorch.get_unwrapped(x)
+    return functorch.is_functorch_wrapped_tensor(x)
+
+
+def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, but it imports Dynamo only when it is called."""
+    return torch._disable_dynamo(function)
+
+
+def configure_compiler_for_benchmarks() -> None:
+    """Otherwise it gives up on a function after eight shapes, and frees saved tensors that a benchmark uses again."""
+    import torch._dynamo.config
+    import torch._functorch.config
+
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    torch._functorch.config.donated_buffer = False
+
+
+# Autograd
+
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction  # may be applied inside an op's kernel
+forward_mode, is_forward_mode_enabled = forward_ad._set_fwd_grad_enabled, _C._is_fwd_grad_enabled
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the 4 µs in which it prepares for torch.func."""
+    return super(torch.autograd.Function, function).apply
+
+
+def without_views(results: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Autograd would forbid writing in place to a view that was made inside a node."""
+    return tuple([x if x is None or x._base is None else x.detach() for x in results])
+
+
+# The dispatcher
+
+_DEVICE_KEYS = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA, _C.DispatchKey.MPS)
+_only_devices: dict[int, bool] = {}
+
+
+def is_only_a_device_below_autograd(keys: Any) -> bool:
+    """Whether redispatching with these keys would go straight to an op's own kernel."""
+    answer = _only_devices.get(raw := keys.raw_repr())
+    if answer is None:
+        answer = _only_devices[raw] = (keys & _C._after_autograd_keyset).highestPriorityTypeId() in _DEVICE_KEYS
+    return answer
+
+
+@contextlib.contextmanager
+def below_autograd(keys: Any) -> Iterator[Any]:
+    """Gives the keys to redispatch with."""
+    with _C._AutoDispatchBelowAutograd():
+        yield keys & _C._after_autograd_keyset
+
+
+def may_change_its_operands(op: Any) -> bool:
+    return op.is_view or op._schema.is_mutable
+
+
+# Subclasses
+
+no_torch_function = _C._disabled_torch_function_impl
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+
+
+# CUDA
+
+
+def stream_getter(index: int) -> Callable[[], int]:
+    """The public `current_stream` takes 5 µs."""
+    raw = getattr(_C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+    return functools.partial(raw, index)
+
+
+def allocator(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Compiled graphs allocate with a function that takes half the time, but knows no GPU besides the current one."""
+    anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda" or _on_current_gpu is None:
+        return anywhere
+    current, index = _C._cuda_getDevice, device.index or 0
+    return lambda: _on_current_gpu(shape, strides, dtype) if current() == index else anywhere()
+
+
+_on_current_gpu: Any = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
