@@ -46,12 +46,12 @@ UA_INLINE void mse_elementwise(const thread Args& args, Thread t) {
   for (int vector = 0; vector < kVectors && start_of(t, vector) < args.count; ++vector) {
     const long start = start_of(t, vector);
     const float4 error = load_at(args.pred, start, args.count) - load_at(args.target, start, args.count);
-    float4 factor = error;
+    float4 result = error * error;
     if (kBackward) {
-      factor = args.is_reduced ? float4(float(*args.dloss.data)) : load_at(args.dloss, start, args.count);
-      factor *= args.scale;
+      const float4 dloss = args.is_reduced ? float4(float(*args.dloss.data)) : load_at(args.dloss, start, args.count);
+      result = error * args.scale * dloss * 2.0f;  // in this order, a huge or tiny dloss stays in range
     }
-    store4(args.result.at(start), args.result.strides[0], args.count - start, error * factor);
+    store4(args.result.at(start), args.result.strides[0], args.count - start, result);
   }
 }
 

@@ -274,3 +274,19 @@ def test_dropout_keeps_its_share_without_patterns():
     other_seed = oracle.attention_weights(zeros, zeros, dropout=0.3, seed=2) > 0
     for other in [other_seed, keep.swapaxes(2, 3), *(np.roll(keep, 1, axis) for axis in range(4))]:
         assert abs(np.corrcoef(keep.ravel(), other.ravel())[0, 1]) < 0.015
+
+
+@pytest.mark.parametrize("fill", [np.finfo(np.float64).min, -1e30, 1e30])
+def test_a_bias_that_absorbs_the_scores_gives_uniform_weights_in_both_passes(fill):
+    q, k, v, dout = np.random.default_rng(0).standard_normal((4, 1, 7, 4))
+    options = {"bias": np.full((7, 7), fill), "sinks": np.array([fill]), "scale": 1.0}
+    out, lse = oracle.attention(q, k, v, return_lse=True, **options)
+    gradients = oracle.attention_backward(dout, q, k, v, out, lse, bias_grad=True, **options)
+    dweights = dout[0] @ v[0].T
+    delta = dweights.sum(-1, keepdims=True) / 8
+    dscores = (dweights - delta) / 8
+    np.testing.assert_array_equal(oracle.attention_weights(q, k, **options), 1 / 8)
+    np.testing.assert_allclose(out[0], np.tile(v[0].sum(0) / 8, (7, 1)))
+    expected = dscores @ k, dscores.T @ q, np.tile(dout.sum(1) / 8, (1, 7, 1)), dscores, [-delta.sum() / 8]
+    for actual, exact in zip(gradients, expected, strict=True):
+        np.testing.assert_allclose(actual, exact)

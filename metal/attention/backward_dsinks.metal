@@ -18,7 +18,8 @@ UA_INLINE void attention_dsinks(const thread Arguments& args, Thread t, threadgr
   for (long row = t.index; row < args.rows && sink != -INFINITY; row += kThreads) {
     const long batch = row / args.q_len, token = row % args.q_len;
     const float delta = *args.delta.at(batch, head, token);
-    if (delta != 0.0f) sum -= delta * precise::exp(sink - *args.lse.at(batch, head, token));
+    const float lse_residual = kLseResidual ? *args.lse_residual.at(batch, head, token) : 0.0f;
+    if (delta != 0.0f) sum -= delta * precise::exp((sink - *args.lse.at(batch, head, token)) - lse_residual);
   }
   sum = Team{1, kThreads}.reduce<Sum>(sum, t, shared.sums);
   if (t.index == 0) *args.dsinks.at(head) = sum;

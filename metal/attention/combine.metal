@@ -30,7 +30,7 @@ UA_INLINE void attention_combine(const thread Arguments& args, Thread t) {
 
   const RowEnd end = finish_row(top, sum, kSinks ? args.sinks[head] : -INFINITY);
   store4(args.out.at(batch, head, query, dim), 1, args.value_dim - dim, out * end.factor);
-  if (dim == 0) *args.lse.at(batch, head, query) = end.lse;
+  if (dim == 0) *args.lse.at(batch, head, query) = end.lse();
 }
 
 }  // namespace ua

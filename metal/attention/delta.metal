@@ -1,23 +1,39 @@
 // delta = dout·out - dlse for each query: what the gradient of a softmax subtracts from every weight's gradient.
 // It is 0 for a row past its sequence's length, whose contents are not read.
 //
-// A `RowTeam` owns a row. There is no threadgroup memory and no barrier.
+// A threadgroup owns kTileRows queries of one head, with dout in registers and out as a tile, behind one barrier. It
+// keeps the diagonal of their product, which is rounded exactly as the other kernels round dout·v. Where one key has
+// all of a row's weight the two then cancel, and leave no noise in dq and dk.
 
-#include "attention/row_team.h"
+#include "attention/matrix_tile.h"
+#include "attention/plain_tile.h"
 
 namespace ua {
 
-UA_INLINE void attention_delta(const thread Arguments& args, Thread t) {
-  const RowTeam row = RowTeam::of(t);
+using OutTile = conditional_t<kMatrix, MatrixTile<kValueDim>, PlainTile<kValueDim>>;
+using Shared = OutTile::Memory;
+
+UA_INLINE void attention_delta(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
+  const Seat seat = Seat::of(t);
+  const int first = int(t.group.x) * kTileRows, head = int(t.group.y), batch = int(t.group.z);
   int length = args.q_len;
   if (kPacked) length = int(args.cu_seqlens_q[args.batch]);
-  if (kQLengths) length = min(length, int(args.q_lengths[row.batch]));
+  if (kQLengths) length = clamp(int(args.q_lengths[batch]), 0, length);
+  const int count = min(length - first, int(kTileRows));
 
-  const bool takes_part = row.token < length;
-  float delta = RowTeam::sum(takes_part ? row.dot(args.dout, args.out, row.batch, args.value_dim) : 0.0f);
-  if (row.member != 0 || row.token >= args.q_len) return;
-  if (kDlse && takes_part) delta -= args.dlse[row.index(args.heads, args.q_len)];
-  *args.delta.at(row.batch, row.head, row.token) = delta;
+  const auto dout = Operand<kValueDim>::load(Rows<kValueDim>::of(args.dout, batch, head, first, count), seat.row, seat);
+  OutTile out = {&shared, t};
+  out.load(Rows<kValueDim>::of(args.out, batch, head, first, count));
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  const Scores products = out.dot(dout);
+
+  const int query = first + seat.row;
+  if (t.simdgroup % kParts != 0 || query >= args.q_len) return;
+  UA_UNROLL for (int e = 0; e < kScores; ++e) {
+    if (seat.column + Scores::column_of(e) != seat.row) continue;
+    const long row = (long(batch) * args.heads + head) * args.q_len + query;
+    *args.delta.at(batch, head, query) = products.at[e] - (kDlse && query < length ? args.dlse[row] : 0.0f);
+  }
 }
 
 }  // namespace ua

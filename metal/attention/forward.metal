@@ -57,7 +57,7 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
     const bool has_sink = kSinks && rows.sequence.index < args.batch;  // tokens past the last sequence have none
     const RowEnd end = finish_row(softmax.top, sum, has_sink ? args.sinks[rows.head] : -INFINITY);
     out.store(rows.row_of(args.out), end.factor * args.keep_scale, seat);
-    if (seat.leads_row()) *rows.row_of(args.lse) = end.lse;
+    if (seat.leads_row()) *rows.row_of(args.lse) = end.lse();
   }
 }
 

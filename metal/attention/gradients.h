@@ -7,9 +7,9 @@
 
 namespace ua {
 
-// lse and delta (delta.metal) of the query of each of a lane's scores.
+// lse, its residual (lse_residual.metal) and delta (delta.metal) of the query of each of a lane's scores.
 struct RowTerms {
-  Scores lse, delta;
+  Scores lse, lse_residual, delta;
 
   // A query past the sequence's length is hidden, so any terms will do for it.
   template <class Place>
@@ -19,6 +19,7 @@ struct RowTerms {
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
       const int token = min(head.sequence.q_start + place.query(e), args.q_len - 1);
       terms.lse.at[e] = args.lse[row + token];
+      terms.lse_residual.at[e] = kBias ? args.lse_residual[row + token] : 0.0f;
       terms.delta.at[e] = args.delta[row + token];
     }
     return terms;
@@ -40,7 +41,7 @@ struct ScoreGradients {
     ScoreGradients g;
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
       const float dweight = kDropout ? dweights.at[e] * args.keep_scale : dweights.at[e];
-      g.weights.at[e] = weight_of(scores.at[e], terms.lse.at[e]);
+      g.weights.at[e] = weight_of(scores.at[e], terms.lse.at[e], terms.lse_residual.at[e]);
       g.dlogits.at[e] = g.weights.at[e] * (dweight - terms.delta.at[e]);
       g.dproducts.at[e] = g.dlogits.at[e] * cap_slopes.at[e];
     }

@@ -28,6 +28,15 @@ UA_INLINE float2 multiply_accumulate(A a0, A a1, B b0, B b1, float2 c) {
   return float2(sum.thread_elements()[0], sum.thread_elements()[1]);
 }
 
+// Of four terms, (0 + 2) + (1 + 3). It overwrites them.
+template <int Count>
+UA_INLINE float2 pairwise_sum(thread float2* terms) {
+  UA_UNROLL for (int distance = Count / 2; distance > 0; distance /= 2) {
+    UA_UNROLL for (int i = 0; i < distance; ++i) terms[i] += terms[i + distance];
+  }
+  return terms[0];
+}
+
 // Keeps the compiler from starting all the loads of an unrolled loop at once, which would spill registers.
 UA_INLINE void pace_loads() { simdgroup_barrier(mem_flags::mem_none); }
 
@@ -62,19 +71,26 @@ struct MatrixTile {
   }
 
   // The product of the lane's row with each token. With kParts > 1 all threads must call it, once for each `load`.
+  //
+  // Its bits depend neither on the tiling nor on which factor is the row: the head dim is dealt to four sums, 16
+  // elements at a time, and those are added by `pairwise_sum`. So every kernel finds the logits that lse was made of,
+  // and dout·v - dout·out is exactly 0 where out is v.
   UA_INLINE Scores dot(const thread Operand<Dim>& operand) const thread {
+    constexpr int kChains = 4 / kParts;
     const Seat seat = Seat::of(t);
     const int first_dim = t.simdgroup % kParts * 16 + seat.row % 8 * 2;
-    float2 sums[kMatrices] = {};
-    UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
-      pace_loads();
-      const Quad own = operand.at[c];
-      UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
+    float2 sums[kMatrices];
+    UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
+      float2 chains[kChains] = {};
+      UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
+        if (c % 4 == 0) pace_loads();
+        const Quad own = operand.at[c];
         const vec<T, 2> even = pair(8 * n + seat.column, first_dim + c * kQuadStep);
         const vec<T, 2> odd = pair(8 * n + seat.column + 1, first_dim + c * kQuadStep);
-        sums[n] = multiply_accumulate<T, T>(own[0], own[2], even[0], odd[0], sums[n]);
-        sums[n] = multiply_accumulate<T, T>(own[1], own[3], even[1], odd[1], sums[n]);
+        const float2 sum = multiply_accumulate<T, T>(own[0], own[2], even[0], odd[0], chains[c % kChains]);
+        chains[c % kChains] = multiply_accumulate<T, T>(own[1], own[3], even[1], odd[1], sum);
       }
+      sums[n] = pairwise_sum<kChains>(chains);
     }
     if (kParts > 1) add_parts(sums);
     Scores scores;
@@ -115,8 +131,9 @@ struct MatrixTile {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const threadgroup float2* parts = memory->partial_scores + t.simdgroup / kParts * kParts * kLanes + t.lane;
     UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
-      sums[n] = parts[n * kThreads];
-      UA_UNROLL for (int part = 1; part < kParts; ++part) sums[n] += parts[n * kThreads + part * kLanes];
+      float2 terms[kParts];
+      UA_UNROLL for (int part = 0; part < kParts; ++part) terms[part] = parts[n * kThreads + part * kLanes];
+      sums[n] = pairwise_sum<kParts>(terms);
     }
   }
 };

@@ -43,7 +43,7 @@ UA_INLINE void merge_forward(const thread Args& args, Thread t) {
     }
     row.store(args.out, dim, args.width, out);
   }
-  if (row.member == 0) *args.lse.at(row.batch, row.head, row.token) = parts.end.lse;
+  if (row.member == 0) *args.lse.at(row.batch, row.head, row.token) = parts.end.lse();
 }
 
 // The team's first member parks the gradient of each share in `dlses` until their weighted sum is known.

@@ -33,7 +33,10 @@ struct OnlineSoftmax {
   }
 };
 
-// A huge logit, summed in another order than in the forward pass, can exceed lse by enough to overflow.
-UA_INLINE float weight_of(float logit, float lse) { return exponential(logit > lse ? 0.0f : logit - lse); }
+// An lse from another backend, which rounds a huge logit differently, can lie below it by enough to overflow.
+UA_INLINE float weight_of(float logit, float lse, float lse_residual) {
+  const float difference = (logit - lse) - lse_residual;
+  return exponential(difference > 0.0f ? 0.0f : difference);
+}
 
 }  // namespace ua

@@ -22,21 +22,24 @@ struct Tiles {
 
   static UA_INLINE Tiles of(threadgroup Shared& shared, Thread t) { return {{&shared.head, t}, {&shared.value, t}, 0}; }
 
+  // Whether any SIMD group says yes. It is a barrier.
+  UA_INLINE bool vote(bool yes, threadgroup Shared& shared) thread {
+    if (head.t.lane == 0) shared.votes[turn][head.t.simdgroup] = short(yes);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    int votes = 0;
+    UA_UNROLL for (int i = 0; i < kSimdgroups; ++i) votes |= shared.votes[turn][i];
+    turn ^= 1;
+    return votes != 0;
+  }
+
   // Loads the first kTileColumns of the given rows, and says whether this SIMD group has work to do on them.
   // All threads must call it. The first barrier waits for the readers of the last tiles, the second for the copy.
   // A tile that a mask or bias hides from the whole threadgroup is not read.
   UA_INLINE bool load(Rows<kHeadDim> head_rows, Rows<kValueDim> value_rows, bool lane_sees_any,
                       threadgroup Shared& shared) thread {
-    constexpr bool kVotes = kMask || kBias;
     const bool slab_sees_any = simd_any(lane_sees_any);
-    if (kVotes && head.t.lane == 0) shared.votes[turn][head.t.simdgroup] = short(slab_sees_any);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (kVotes) {
-      int votes = 0;
-      UA_UNROLL for (int i = 0; i < kSimdgroups; ++i) votes |= shared.votes[turn][i];
-      turn ^= 1;
-      if (votes == 0) return false;
-    }
+    if (!(kMask || kBias)) threadgroup_barrier(mem_flags::mem_threadgroup);
+    else if (!vote(slab_sees_any, shared)) return false;
     head.load(head_rows);
     value.load(value_rows);
     threadgroup_barrier(mem_flags::mem_threadgroup);

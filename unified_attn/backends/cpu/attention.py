@@ -36,6 +36,28 @@ def _per_key(problem: AttentionProblem, weights: Array, of_queries: Array) -> Ar
     return _stacked(problem, weights).swapaxes(2, 3) @ _stacked(problem, of_queries)
 
 
+def _large_score(problem: AttentionProblem, rows: int) -> int | None:
+    """The size from which a score is worth summing in float64, which takes twice the time.
+
+    A float32 sum takes a weight past float32's tolerance from about 8. Other libraries' products of many rows and a
+    narrow head round alike, so there it is left until the error is ten times that.
+    """
+    if problem.dtype == "float32":
+        return 64 if rows >= 16 and problem.head_dim <= 128 else 8
+    return {"float16": 512, "bfloat16": 4096}.get(problem.dtype)
+
+
+def _scores(problem: AttentionProblem, q: Array, k: Array) -> Array:
+    """`scale * q @ kᵀ`. Each large score is summed again in float64, so no score's bits depend on another's size."""
+    scores = _per_query(problem, q, k.swapaxes(2, 3))
+    scores *= problem.scale  # scaling q instead would round each of its elements
+    limit = _large_score(problem, problem.group * q.shape[2])
+    if limit and not -limit <= scores.min() <= scores.max() <= limit:
+        exact = _per_query(problem, q.astype(np.float64) * problem.scale, k.astype(np.float64).swapaxes(2, 3))
+        np.putmask(scores, ~(np.abs(scores) <= limit), exact.astype(np.float32))
+    return scores
+
+
 def attention_forward(problem: AttentionProblem, operands: AttentionOperands) -> tuple[Array, Array]:
     rows, wide = operands.q.shape[:3], wide_dtype(problem.dtype)
     sinks = np.full(problem.heads, -np.inf, wide) if operands.sinks is None else operands.sinks
@@ -47,7 +69,7 @@ def attention_forward(problem: AttentionProblem, operands: AttentionOperands) ->
         options = ScoreOptions(problem, operands, slab)
         for queries in query_tiles(problem, slab):
             index = slab.of_queries(queries)
-            q = _load(problem, operands.q, index) * problem.scale
+            q = _load(problem, operands.q, index)
             peak = np.broadcast_to(sinks[slab.heads, None, None], (*q.shape[:3], 1))
             total = np.ones_like(peak)  # the sink's weight, which the first rescaling removes if there is no sink
             weighted = np.zeros((*q.shape[:3], problem.value_dim), wide)
@@ -56,7 +78,7 @@ def attention_forward(problem: AttentionProblem, operands: AttentionOperands) ->
                 if options.masks_all(queries, keys):
                     continue
                 k, v = (_load(problem, x, slab.of_keys(keys)) for x in (operands.k, operands.v))
-                scores = _per_query(problem, q, k.swapaxes(2, 3))
+                scores = _scores(problem, q, k)
                 options.cap(scores)
                 options.shift_and_hide(scores, queries, keys)
 
@@ -89,7 +111,7 @@ def _lse_residual(
     peak = np.full_like(lse, -np.inf if operands.sinks is None else operands.sinks[slab.heads, None, None])
     total = np.ones_like(peak)
     for keys in visible_key_tiles(problem, slab, queries):
-        scores = _per_query(problem, q, _load(problem, operands.k, slab.of_keys(keys)).swapaxes(2, 3))
+        scores = _scores(problem, q, _load(problem, operands.k, slab.of_keys(keys)))
         options.cap(scores)
         options.shift_and_hide(scores, queries, keys)
         previous, peak = peak, np.maximum(peak, scores.max(-1, keepdims=True))
@@ -110,11 +132,13 @@ def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -
         slab_dk, slab_dv = (np.zeros((*all_keys, dim), wide) for dim in (problem.head_dim, problem.value_dim))
         for queries in query_tiles(problem, slab):
             index = slab.of_queries(queries)
-            q = _load(problem, operands.q, index) * problem.scale
+            q = _load(problem, operands.q, index)
             dout, lse = _load(problem, operands.dout, index), shift(operands.lse[index][..., None])
-            delta = (dout * _load(problem, operands.out, index)).sum(-1, keepdims=True)
-            if operands.dlse is not None:
-                delta -= operands.dlse[index][..., None]
+            out = _load(problem, operands.out, index)
+            delta = (dout * out).sum(-1, keepdims=True)
+            dlse = None if operands.dlse is None else operands.dlse[index]
+            if dlse is not None:
+                delta -= dlse[..., None]
             residual = _lse_residual(problem, operands, slab, queries, q, lse)
             if dsinks is not None:
                 sink_logits = operands.sinks[slab.heads, None, None] - lse
@@ -128,7 +152,7 @@ def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -
                 if options.masks_all(queries, keys):
                     continue
                 k, v = (_load(problem, x, slab.of_keys(keys)) for x in (operands.k, operands.v))
-                scores = _per_query(problem, q, k.swapaxes(2, 3))
+                scores = _scores(problem, q, k)
                 tanh = options.cap(scores)
                 options.shift_and_hide(scores, queries, keys)
                 scores -= lse
@@ -142,6 +166,12 @@ def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -
                     kept_weights = weights * kept
                     dscores *= kept
                 dscores -= delta
+                # Where one key has nearly all the weight, out is nearly its v. Subtracting those first leaves no noise.
+                if len(dominant := np.flatnonzero(kept_weights > 0.9)):
+                    b, h, i, j = np.unravel_index(dominant, weights.shape)
+                    differences = v[b, h // problem.group, j] - out[b, h, i] * (1 - problem.dropout)
+                    products = (dout[b, h, i] * differences).sum(-1)
+                    dscores[b, h, i, j] = products if dlse is None else products + dlse[b, h, i]
                 dscores *= weights
                 if dbias is not None:
                     options.add_to_dbias(dbias, dscores, queries, keys)
@@ -154,7 +184,7 @@ def attention_backward(problem: AttentionProblem, operands: AttentionOperands) -
             dq[index] = tile_dq * problem.scale
 
         index = slab.of_keys(slice(0, slab.kv_len))
-        dk[index], dv[index] = slab_dk, slab_dv
+        dk[index], dv[index] = slab_dk * problem.scale, slab_dv
     return dq, dk, dv, dbias, None if dsinks is None else dsinks.astype(wide)
 
 

@@ -32,5 +32,8 @@ def mse_backward(problem: MseProblem, operands: MseOperands) -> tuple[Array]:
     dpred = np.empty(len(operands.pred), operands.pred.dtype.name)
     for block, difference in _differences(problem, operands):
         dloss = operands.dloss[block] if problem.reduction == "none" else operands.dloss
-        dpred[block] = difference * (dloss.astype(difference.dtype) * (2 / _count(problem, operands)))
+        if problem.reduction == "mean":
+            difference *= 1 / len(dpred)
+        difference *= dloss.astype(difference.dtype, copy=False)
+        np.multiply(difference, 2, out=dpred[block], casting="unsafe")  # last, so that only the result can overflow
     return (dpred,)

@@ -104,6 +104,13 @@ def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
     return choose(footprint)
 
 
+def delta_tiling(problem: AttentionProblem) -> Tiling:
+    """Only the diagonal of a tile is wanted, so the tile is the smallest there is."""
+    if max(problem.head_dim, problem.value_dim) > MAX_MATRIX_DIM:
+        return _PLAIN._replace(rows=1)
+    return Tiling(True, _SLAB_ROWS, _SLAB_ROWS, parts=1 if problem.value_dim <= 64 else 4)
+
+
 def _as_asked(footprint: Footprint, tiles: TileSizes) -> Tiling:
     tiling = choose(footprint)._replace(rows=tiles.block_q, columns=tiles.block_kv)
     if not tiling.matrix:

@@ -68,7 +68,7 @@ def _elementwise(problem: MseProblem, count: int, divisor: float) -> Launch:
             constants=constants,
             views=operands._asdict(),
             outputs={"result": result},
-            scalars={"count": np.int64(count), "scale": 2 / divisor, "is_reduced": problem.reduction != "none"},
+            scalars={"count": np.int64(count), "scale": 1 / divisor, "is_reduced": problem.reduction != "none"},
             groups=(1, _groups(count, _ELEMENTWISE_VECTORS), 1),
             threads=_THREADS,
         )
