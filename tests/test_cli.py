@@ -14,6 +14,7 @@ from unified_attn.cli import main
 from unified_attn.cli.bench import peers, runner, suites
 from unified_attn.cli.bench.attention import Attention
 from unified_attn.cli.bench.contest import BACKWARD, BOTH, FORWARD
+from unified_attn.cli.bench.host import NewLength, TrainingStep
 from unified_attn.cli.bench.machines import AtMost, Machine, times_by_events
 from unified_attn.cli.bench.report import Report, Results
 from unified_attn.cli.bench.streaming import Mse, Rope, Softmax
@@ -93,6 +94,23 @@ def test_every_kind_of_case_is_verified_for_ours_and_the_peers(name):
                 assert not row.failed, row
                 assert not any("wrong result" in reason for reason in row.absent.values()), row
                 assert len(row.errors) + len(row.absent) > 1 or not case.with_peers
+
+
+@pytest.mark.parametrize("name", ["cpu-torch", "cuda-torch"])
+@pytest.mark.parametrize("case", [TrainingStep(8, compiled=False), NewLength(decodes=True)], ids=["step", "length"])
+def test_the_cases_of_host_time_are_verified_for_ours_and_pytorch(case, name):
+    with targets.opened(name) as target:
+        (row,) = rows_of(case, Machine(target.backend))
+    assert (len(row.errors), row.absent) == (2, {})
+
+
+def test_each_timed_call_has_a_new_length(monkeypatch):
+    pytest.importorskip("torch")
+    lengths = []
+    monkeypatch.setattr(ua, "attention", lambda q, k, v, backend: lengths.append(k.shape[2]))
+    machine = Machine("cpu")
+    machine.host_times({"ours": next(NewLength(decodes=True).contests(machine)).entries["ours"]()})
+    assert len(set(lengths)) == len(lengths) > 700
 
 
 @pytest.mark.parametrize("wrong", ["dq", "dk", "dv"])

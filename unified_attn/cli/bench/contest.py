@@ -21,6 +21,7 @@ class Contest(NamedTuple):
     kernel: Callable[[], str]
     flops: float = 0
     bytes: float = 0  # the least that must cross the memory bus, where that is the limit
+    calls: int = 1  # of the op, in one call of a contender. Host time is for one of them
 
 
 class Case(Protocol):

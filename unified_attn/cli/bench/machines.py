@@ -18,6 +18,8 @@ from ...problems import Shape
 Call = Callable[[], Any]
 
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 200
+_BURST = 100
+HOST_CALLS = _MIN_ROUNDS * _BURST  # that `host_times` makes of each contender
 _MAX_FLUSHES = 256  # some 20 ms of work, and few enough launches for the driver's queue
 
 
@@ -117,8 +119,8 @@ class Machine:
     def host_times(self, calls: dict[str, Call]) -> dict[str, float]:
         """Median seconds that the caller's thread spends in each call, when calls follow each other."""
 
-        def burst(call: Call, count: int = 100) -> float:
-            return self._by_wall_clock(lambda: [call() is None for _ in range(count)])[0] / count
+        def burst(call: Call) -> float:
+            return self._by_wall_clock(lambda: [call() is None for _ in range(_BURST)])[0] / _BURST
 
         rounds = [{name: burst(call) for name, call in calls.items()} for _ in range(_MIN_ROUNDS)]
         return {name: statistics.median(times[name] for times in rounds) for name in calls}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...configs import PRESETS, AttentionConfig
 from .attention import Attention
 from .contest import BACKWARD, BOTH, FORWARD, Case
+from .host import NewLength, TrainingStep
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
 from .streaming import Mse, Rope, Softmax
 
@@ -155,6 +156,10 @@ SUITES = {
             Softmax(8, 128, "float32"),
             Rope((2, 4, 16, 64), "float32"),
             Mse(8, 128, "float32"),
+            NewLength(decodes=True),
+            NewLength(decodes=False),
+            TrainingStep(128, compiled=False),
+            TrainingStep(128, compiled=True),
         ],
         HOST_TIME,
     ),
