@@ -1,22 +1,29 @@
 """From a call to its launch: pick the backend once, and remember everything that depends only on shapes."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 from .arrays import Library, library_of, signature_of
 from .backends import NAMES, backend_named
-from .backends.base import Launch, Run
+from .backends.base import Allocators, Launch, Run
 from .errors import BackendUnavailableError, UnsupportedError
 from .problems import SCALAR, Problem, Shape, Spec
 
 Step = Callable[[Any], Any]
 Results = tuple[Any, ...]
 Layout = tuple[Shape, str, bool]  # the arguments of `Library.allocator`
+Resize = Callable[[Sequence[Any]], tuple[Problem, Allocators] | None]  # from the caller's operands
+Key = tuple[Any, tuple[Any, ...]]  # of a plan: all that is no operand, and the operands' signature
 
 _VARIABLE = "UNIFIED_ATTN_BACKEND"
 _MAX_PLANS = 1024  # a plan is a few kilobytes; a model has a few dozen, and a decoding loop makes a new one each step
+_MAX_FAMILY = 8  # plans that differ only in their arrays' shapes and strides, such as those of a U-Net's layers
+
+# Changes whenever the variable does. `os.environ.get` takes a microsecond, in raising and catching a KeyError.
+backend_setting = functools.partial(cast(Any, os.environ)._data.get, os.environ.encodekey(_VARIABLE))
 
 
 class Form(NamedTuple):
@@ -43,6 +50,14 @@ def _after(steps: Sequence[tuple[int, Step]], operands: Sequence[Any]) -> list[A
     return values
 
 
+class Resizing(NamedTuple):
+    """How a call that differs from a planned one only in its lengths gets its problem without being analysed."""
+
+    slots: tuple[int, ...]  # the operands whose shapes and strides may differ
+    # (library, the planned call's operands, options, problem and layouts, the slots whose steps run in each call)
+    resizer: Callable[[Library, Sequence[Any], Any, Any, Sequence[Layout | None], Collection[int]], Resize | None]
+
+
 class Plannable(Protocol):
     """The part of an op's definition that planning reads."""
 
@@ -52,47 +67,79 @@ class Plannable(Protocol):
     @property
     def layouts(self) -> Callable[[Library, Sequence[Any], Any], Sequence[Layout | None]]: ...
 
+    @property
+    def resizing(self) -> Resizing | None: ...
+
 
 class Prepared(NamedTuple):
     problem: Problem
     backend: str
     launch: Launch
     run: Run  # from the caller's operands to the caller's results
-    follows_layouts: bool  # the results have exactly the strides of the op's `layouts`
+    follows_layouts: bool = False  # the results have exactly the strides of the op's `layouts`
+    resized: Callable[[Sequence[Any]], Run | None] | None = None  # the `run` for operands of other lengths
+
+    def within(self, wrap: Callable[[Run], Run]) -> "Prepared":
+        """With `wrap` around its `run`, at any length."""
+        resized = self.resized
+        return self._replace(run=wrap(self.run), resized=resized and (lambda x: (run := resized(x)) and wrap(run)))
 
 
-plans: dict[Hashable, Run] = {}
+plans: dict[Key, Run] = {}
+_families: dict[Hashable, tuple[Callable[[Sequence[Any]], Run | None], ...]] = {}  # `resized` of plans, newest first
 
 
 def clear_plans() -> None:
     """Forget every choice of backend and kernel. Compiled kernels stay."""
     plans.clear()
+    _families.clear()
 
 
-def remember(key: Hashable | None, run: Run) -> None:
-    if len(plans) >= _MAX_PLANS:
-        plans.clear()  # unlike evicting the oldest, this is safe among threads without a lock
+def _store(table: dict[Any, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _MAX_PLANS:
+        table.clear()  # unlike evicting the oldest, this is safe among threads without a lock
+    table[key] = value
+
+
+def _family(resizing: Resizing, key: Key) -> Hashable:
+    """The key without the shapes and strides that follow the lengths."""
+    signature = list(key[1])
+    for slot in resizing.slots:
+        if type(entry := signature[slot]) is tuple:
+            signature[slot] = entry[2:]
+    return key[0], *signature
+
+
+def remember(op: Plannable, key: Key | None, prepared: Prepared) -> Run:
     if key is not None:
-        plans[key] = run
+        _store(plans, key, prepared.run)
+        if prepared.resized and op.resizing:
+            family = _family(op.resizing, key)
+            _store(_families, family, (prepared.resized, *_families.get(family, ()))[:_MAX_FAMILY])
+    return prepared.run
 
 
-def default_backend() -> str | None:
-    return os.environ.get(_VARIABLE)
+def resized(op: Plannable, key: Key | None, operands: Sequence[Any]) -> Run | None:
+    """The plan of a call that differs from an earlier one only in its lengths, if it does."""
+    if key is None or op.resizing is None:
+        return None
+    for candidate in _families.get(_family(op.resizing, key), ()):
+        if run := candidate(operands):
+            _store(plans, key, run)
+            return run
+    return None
 
 
 def execute(op: Plannable, library: Library, operands: Sequence[Any], options: Any, backend: str | None) -> Results:
     """Run on the arrays as they are. A repeated call is a look-up and a launch."""
     key: Any
     try:
-        signature = library.signature(operands, signature_of)
         # 1, 1.0 and True are equal, but not equally valid.
-        key = (op, library, backend or default_backend(), signature, options, *map(type, options))
-        run = plans.get(key)
+        settings = (op, library, backend or backend_setting(), options, *map(type, options))
+        run = plans.get(key := (settings, library.signature(operands, signature_of)))
     except (TypeError, ValueError, RuntimeError):  # an unhashable option, a sparse tensor: the facade will name it
         key = run = None
-    if run is None:
-        run = prepare(op, library, operands, options, backend).run
-        remember(key, run)
+    run = run or resized(op, key, operands) or remember(op, key, prepare(op, library, operands, options, backend))
     return run(operands)
 
 
@@ -112,15 +159,23 @@ def prepare(op: Plannable, library: Library, operands: Sequence[Any], options: A
     if launch.by_address:
         form = _without_views(form, library, operands, canonical)
         if form.only_views:  # results are allocated in the caller's form, and need no views
-            allocators = [x and library.allocator(*x) for x in op.layouts(library, operands, options)]
-            direct, steps = launch.by_address(allocators), form.steps
-            return Prepared(problem, name, launch, (lambda x: direct(_after(steps, x))) if steps else direct, True)
+            layouts, steps = op.layouts(library, operands, options), form.steps
+            direct = launch.by_address([x and library.allocator(*x) for x in layouts])
+            resize = None
+            if launch.resize and op.resizing:
+                resize = op.resizing.resizer(library, operands, options, problem, layouts, [slot for slot, _ in steps])
+            prepared = Prepared(problem, name, launch, direct, True, resize and _resized_by(resize, launch.resize))
+            return prepared.within(lambda run: lambda x: run(_after(steps, x))) if steps else prepared
 
     def run(operands: Sequence[Any]) -> Results:
         canonical = form.canonical(operands)
         return form.finish(launch.run(canonical), operands, canonical)
 
-    return Prepared(problem, name, launch, run, False)
+    return Prepared(problem, name, launch, run)
+
+
+def _resized_by(resize: Resize, resize_launch: Any) -> Callable[[Sequence[Any]], Run | None]:
+    return lambda operands: (found := resize(operands)) and resize_launch(*found)
 
 
 def _without_views(form: Form, library: Library, operands: Sequence[Any], canonical: Sequence[Any]) -> Form:
@@ -137,7 +192,7 @@ def _candidates(library: Library, asked: Any) -> list[str]:
     """The backends to try, in order. Only NumPy arrays ever get more than one."""
     argument = "backend"
     if asked is None:
-        argument, asked = _VARIABLE, default_backend() or None
+        argument, asked = _VARIABLE, os.environ.get(_VARIABLE) or None
     if asked is not None and asked not in NAMES:
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, NAMES))}, got {asked!r}")
     if library.device == "meta":

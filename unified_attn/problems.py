@@ -33,6 +33,9 @@ SCALAR = Spec((), "int")
 
 def dense_strides(shape: Shape, token_major: bool = False) -> Shape:
     """Strides of a new array. `token_major` lays a `[..., H, T, D]` array out as `[..., T, H, D]`."""
+    if len(shape) == 4 and 0 not in shape:  # each new length asks for these, and the loop takes five times as long
+        _, heads, tokens, dim = shape
+        return (heads * tokens * dim, *((dim, heads * dim) if token_major else (tokens * dim, dim)), 1)
     order = (*range(len(shape) - 3), -2, -3, -1) if token_major else range(len(shape))
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
@@ -111,6 +114,14 @@ class AttentionProblem:
     tiles: TileSizes | None
     mask_repeats: tuple[Repeat, ...] = ()  # outermost first
     bias_repeats: tuple[Repeat, ...] = ()
+
+    def with_lengths(self, operands: AttentionOperands, q_len: int, kv_len: int) -> "AttentionProblem":
+        """`dataclasses.replace` takes ten times as long."""
+        problem = object.__new__(AttentionProblem)
+        fields = vars(self).copy()
+        fields["operands"], fields["q_len"], fields["kv_len"] = operands, q_len, kv_len
+        object.__setattr__(problem, "__dict__", fields)
+        return problem
 
     @property
     def packed(self) -> bool:

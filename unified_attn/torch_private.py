@@ -54,6 +54,14 @@ def is_differentiated_or_mapped(x: Tensor) -> bool:
     return functorch.is_functorch_wrapped_tensor(x)
 
 
+def add_to_flop_counters(formulas: dict[Any, Callable[..., int]]) -> None:
+    """To each active `FlopCounterMode`. The public registry imports Triton, and is read only as a counter is made."""
+    for index in range(count_dispatch_modes()):
+        counter = getattr(_C._get_dispatch_stack_at(index), "counter", None)
+        if isinstance(registry := getattr(counter, "flop_registry", None), dict):
+            registry.update(formulas | registry)
+
+
 def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, but it imports Dynamo only when it is called."""
     return torch._disable_dynamo(function)

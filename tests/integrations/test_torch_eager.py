@@ -129,3 +129,24 @@ def test_a_result_that_backward_does_not_need_may_be_written_to():
     (x,) = randn((2, 5, 3, 8))
     expected = with_gradients(lambda x: ua.rope(x, layout="bthd") * 2, x)
     assert_equal(with_gradients(lambda x: ua.rope(x, layout="bthd").mul_(2), x), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "shapes", "scores"),
+    [
+        (ua.attention, [(3, 4, 5, 16), (3, 2, 7, 16), (3, 2, 7, 8)], 3 * 4 * 5 * 7),
+        (lambda *x: ua.attention(*x, layout="bthd"), [(5, 4, 16), (7, 2, 16), (7, 2, 8)], 4 * 5 * 7),
+        (lambda *x: ua.attention(*x, num_heads=4), [(3, 5, 64), (3, 7, 32), (3, 7, 16)], 3 * 4 * 5 * 7),
+        (lambda *x: ua.varlen_attention(*x, [0, 3, 6], [0, 4, 8]), [(6, 4, 16), (8, 2, 16), (8, 2, 8)], 2 * 4 * 3 * 4),
+    ],
+    ids=["bhtd", "bthd", "num_heads", "varlen"],
+)
+def test_flops_are_counted(call, shapes, scores):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    inputs = randn(*shapes)
+    with FlopCounterMode(display=False) as counter:
+        out = call(*inputs)
+        assert counter.get_total_flops() == 2 * scores * (16 + 8)
+        out.sum().backward()
+    assert counter.get_total_flops() == 2 * scores * (4 * 16 + 3 * 8)

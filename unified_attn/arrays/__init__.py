@@ -29,14 +29,15 @@ def library_of(x: Any) -> Library:
 
 
 def signature_of(x: Any) -> Hashable:
-    """The part of a plan's key that stands for any one operand."""
+    """The part of a plan's key that stands for any one operand. An array's starts with its shape and strides."""
     if type(x) is int:
         return int
     library = library_of(x)
     if library is not NUMPY:
-        return library, library.spec(x)
+        shape, dtype, strides, aligned = library.spec(x)
+        return shape, strides, dtype, aligned, library
     array = np.asarray(x)
-    signature: tuple[Any, ...] = type(x), array.shape, array.strides, array.dtype
+    signature: tuple[Any, ...] = array.shape, array.strides, array.dtype, type(x)
     return signature
 
 

@@ -24,8 +24,8 @@ class Library(ABC):
     def __str__(self) -> str:
         return f"a {self.name} array" + (f" on {self.device}:{self.index}" if self.device in ("cuda", "mps") else "")
 
-    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> Hashable:
-        """Equal for two calls exactly when one plan serves both. `signature_of` does it for any one operand."""
+    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
+        """Equal for two calls exactly when one plan serves both. It starts with `signature_of` each operand."""
         return tuple([x if x is None else signature_of(x) for x in operands])
 
     @abstractmethod

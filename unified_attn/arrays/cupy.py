@@ -26,7 +26,7 @@ class CupyArrays(StridedLibrary):
         self.index = index
         self.address, self.stream = operator.attrgetter("data.ptr"), lambda: cupy.cuda.get_current_stream().ptr
 
-    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> Hashable:
+    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
         return tuple(
             [
                 (x.shape, x.strides, x.dtype, x.data.device_id, x.data.ptr & 15)

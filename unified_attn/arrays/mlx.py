@@ -34,8 +34,8 @@ class MlxArrays(Library):
     backends = ("metal", "cpu")
     has_warned = False
 
-    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> Hashable:
-        return _is_on_nvidia(), super().signature(operands, signature_of)
+    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
+        return *super().signature(operands, signature_of), _is_on_nvidia()
 
     def spec(self, x: Any) -> Spec:
         return Spec(tuple(x.shape), self.dtype(x))

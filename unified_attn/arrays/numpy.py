@@ -17,9 +17,9 @@ class NumpyArrays(Library):
     device = "cpu"
     backends = ("cuda", "metal", "cpu")
 
-    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> Hashable:
+    def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
         # A forked process cannot follow its parent to the GPU.
-        return os.getpid(), super().signature(operands, signature_of)
+        return *super().signature(operands, signature_of), os.getpid()
 
     def spec(self, x: Any) -> Spec:
         return Spec(x.shape, dtype_name(x.dtype))

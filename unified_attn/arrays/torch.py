@@ -38,7 +38,7 @@ class TorchTensors(StridedLibrary):
             self.stream = torch_private.stream_getter(self.index)
 
     def spec(self, x: Any) -> Spec:
-        return Spec(tuple(x.shape), _DTYPE_NAMES[x.dtype], x.stride(), x.data_ptr() % 16 == 0)
+        return tuple.__new__(Spec, (tuple(x.shape), _DTYPE_NAMES[x.dtype], x.stride(), x.data_ptr() % 16 == 0))
 
     def dtype(self, x: Any) -> str:
         return _DTYPE_NAMES[x.dtype]

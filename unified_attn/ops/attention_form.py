@@ -36,6 +36,11 @@ class AttentionOptions(NamedTuple):
     bias_grad: bool
 
 
+def token_axis(options: AttentionOptions) -> int:
+    """Of q, k, v and the output, as the caller spells them."""
+    return -3 if options.layout == "bthd" and options.num_heads is None else -2
+
+
 def analyse(library: Library, given: Sequence[Any], options: AttentionOptions) -> Form:
     backward = len(given) == len(AttentionOperands._fields)
     operands = Operands(library, AttentionOperands(*given))

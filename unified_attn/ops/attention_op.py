@@ -1,14 +1,16 @@
 """The definitions of attention and its backward pass."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..arrays import Library, library_of
-from ..dispatch import Layout
+from ..dispatch import Layout, Resizing
 from ..dtypes import accumulator
 from ..problems import AttentionOperands
+from . import attention_lengths
 from .arithmetic import zeros_like
-from .attention_form import AttentionOptions, analyse
+from .attention_form import AttentionOptions, analyse, token_axis
 from .batching import ndim
 from .definition import Apply, Autocast, Derivative, Fold, Op, Saved
 from .heads import Heads, layout_of
@@ -59,6 +61,17 @@ def _fold(operands: Sequence[Any], options: AttentionOptions) -> Fold | None:
     return Fold(("q", "k", "v", "dout", "out", "lse", "dlse"), options) if has_heads else None
 
 
+def _flops(operands: Sequence[Any], options: AttentionOptions) -> int:
+    """Hidden keys count, as they do in PyTorch's figure for its own attention. Packed sequences count as equal."""
+    given = AttentionOperands(*operands)
+    queries = math.prod(given.q.shape)  # times the head dim
+    outputs = queries * given.v.shape[-1] // given.k.shape[-1]
+    sequences = 1 if given.cu_seqlens_q is None else max(len(given.cu_seqlens_q) - 1, 1)
+    # The backward pass computes the scores again, and then two gradients of each product.
+    terms = queries + outputs if given.dout is None else 3 * queries + 2 * outputs
+    return 2 * terms * given.k.shape[token_axis(options)] // sequences
+
+
 def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
     operands, options, backend, (out, lse) = saved
     dout, dlse = cotangents
@@ -89,6 +102,8 @@ ATTENTION = Op(
     Derivative((*_FROM_KERNELS, _SLOPES), _gradient, seldom=(_SLOPES,), keeps_results=True, options=_with_lse),
     _fold,
     Autocast((0, 1, 2), to_float32=False),
+    _flops,
+    Resizing(attention_lengths.FORWARD_SLOTS, attention_lengths.resizer),
 )
 ATTENTION_BACKWARD = Op(
     "attention_backward",
@@ -98,4 +113,6 @@ ATTENTION_BACKWARD = Op(
     analyse,
     _layouts_of_backward,
     fold=_fold,
+    flops=_flops,
+    resizing=Resizing(attention_lengths.SLOTS, attention_lengths.resizer),
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from ..arrays import Library
-from ..dispatch import Form, Layout, Results
+from ..dispatch import Form, Layout, Resizing, Results
 from ..errors import UnsupportedError
 
 # (op, operands, options, backend) -> results. A rule runs other ops through the `Apply` that its binding gives it, and
@@ -69,6 +69,8 @@ class Op:
     derivative: Derivative | None = None
     fold: Callable[[Sequence[Any], Any], Fold | None] | None = None  # given one example. None makes `vmap` a loop
     autocast: Autocast | None = None
+    flops: Callable[[Sequence[Any], Any], int] | None = None  # of its matrix products, from operands and options
+    resizing: Resizing | None = None
 
     def refuse_gradient(self) -> NoReturn:
         raise UnsupportedError(f"{self.name} has no derivative: its op's second derivatives are not supported")

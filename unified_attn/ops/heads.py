@@ -58,8 +58,7 @@ class Heads(NamedTuple):
         """Whether a token's heads lie together in memory, so that a result laid out alike is cheap to use."""
         if self.form != "bhtd":
             return self.form != "td"
-        strides = spec.strides
-        return bool(strides and self.heads > 1 and self.tokens > 1 and 0 < strides[-3] < strides[-2])
+        return is_token_major(spec)
 
     def view(self, library: Library, stacked: Shape = ()) -> Step | None:
         """To the canonical form. `stacked` are further axes in front, which stay."""
@@ -73,6 +72,12 @@ class Heads(NamedTuple):
             return chain(reshaper(library, stacked + self.canonical, stacked + self.shape))
         join = reshaper(library, (*stacked, self.batch, self.tokens, self.heads, self.dim), stacked + self.shape)
         return chain(lambda x: library.swapaxes(x, -3, -2), join)
+
+
+def is_token_major(spec: Spec) -> bool:
+    """Of a `[..., H, T, D]` array."""
+    shape, _, strides, _ = spec
+    return bool(strides and shape[-3] > 1 and shape[-2] > 1 and 0 < strides[-3] < strides[-2])
 
 
 def layout_of(library: Library, x: Any, layout: str) -> Layout:

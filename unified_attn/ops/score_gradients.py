@@ -7,12 +7,8 @@ from ..arrays import Library, library_of
 from ..errors import UnsupportedError
 from ..problems import AttentionOperands
 from .arithmetic import as_gradient_of, brought
-from .attention_form import AttentionOptions
+from .attention_form import AttentionOptions, token_axis
 from .definition import Apply, Op
-
-
-def count_keys(k: Any, options: AttentionOptions) -> int:
-    return k.shape[-3 if options.layout == "bthd" and options.num_heads is None else -2]
 
 
 def gradient_of_scores(
@@ -23,7 +19,7 @@ def gradient_of_scores(
     wide = library.dtype(given.lse)
     bias = library.full((), 0, wide) if given.bias is None else brought(library, given.bias, wide)
     bias = library.reshape(bias, tuple(bias.shape)[-len(rows) - 1 :])
-    bias = library.broadcast_to(bias, (*rows, count_keys(given.k, options)))
+    bias = library.broadcast_to(bias, (*rows, given.k.shape[token_axis(options)]))
     return apply(backward, tuple(given._replace(bias=bias)), options._replace(bias_grad=True), backend)[3]
 
 
@@ -34,7 +30,7 @@ def gradient_of_slopes(
         return _gradient_of_packed_slopes(apply, backward, given, options, backend)
     library, rows = library_of(given.lse), tuple(given.lse.shape)
     batch, heads, queries = math.prod(rows[:-2]), math.prod(rows[-2:-1]), rows[-1]
-    keys = count_keys(given.k, options)
+    keys = given.k.shape[token_axis(options)]
 
     def length(lengths: Any, most: int) -> Any:
         return most if lengths is None else library.clip(_column(library, lengths), 0, most)

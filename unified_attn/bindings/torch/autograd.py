@@ -1,7 +1,8 @@
 """What autograd keeps of a call, and the gradients from that. Eager calls and graph ops share it."""
 
 import copy
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,6 @@ def refuse_constant(op: Op, slot: int) -> None:
 class Recipe:
     """The part of recording a call that is the same for all calls with its signature."""
 
-    __slots__ = ("backend", "keeps_results", "kept", "needed", "on_host", "op", "options", "plain")
-
     def __init__(self, op: Op, operands: Sequence[Any], options: Any, backend: str | None) -> None:
         self.op, self.options, self.backend = op, options, backend
         tensors = [slot for slot, x in enumerate(operands) if isinstance(x, Tensor)]
@@ -38,10 +37,10 @@ class Recipe:
         if derivative := op.derivative:
             forgotten = () if set(self.needed) & set(derivative.seldom) else derivative.forgets
             self.kept, self.keeps_results = [s for s in tensors if s not in forgotten], derivative.keeps_results
+        self.needed_of, self._kept_of = _getter(self.needed), _getter(self.kept)
 
     def save(self, ctx: Any, operands: Sequence[Any], results: Results) -> None:
-        tensors = [operands[slot] for slot in self.kept]
-        ctx.save_for_backward(*tensors, *(results if self.keeps_results else ()))
+        ctx.save_for_backward(*self._kept_of(operands), *(results if self.keeps_results else ()))
         ctx.set_materialize_grads(False)
         others: list[Any] = [None] * len(operands)
         for slot in self.plain:
@@ -62,6 +61,13 @@ class Recipe:
         saved = Saved(operands, self.options, self.backend, tensors[len(self.kept) :])
         found = derivative.backward(apply, saved, cotangents, self.needed)
         return {**found, **{slot: found[slot].cpu() for slot in self.on_host}} if self.on_host else found
+
+
+def _getter(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`itemgetter` takes a third of the time of a comprehension, but returns a single item bare."""
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 def _snapshot(x: Any) -> Any:

@@ -3,7 +3,7 @@
 An op's kernel is the eager call, so shapes and values are validated when the graph runs.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ... import dispatch, torch_private
 from ...arrays.torch import library_of, signature_of_tensor, traced_library_of
-from ...backends.base import Run
-from ...dispatch import Layout, Results, plans
+from ...dispatch import Key, Layout, Prepared, Results, backend_setting, plans
 from ...errors import UnsupportedArgumentError
 from ...ops import batching
 from ...ops.catalogue import OPS
@@ -24,6 +23,7 @@ from .graph_autograd import record
 from .schemas import Schema, pack
 
 _LIBRARY = torch.library.Library("unified_attn", "FRAGMENT")
+FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}  # by graph op, as `FlopCounterMode` takes them
 _is_grad_enabled, _is_dynamo_compiling = torch.is_grad_enabled, torch.compiler.is_dynamo_compiling
 
 
@@ -81,18 +81,18 @@ def _empty(like: Tensor, layout: Layout) -> Tensor:
     return _laid_out(like.new_empty(layout[0], dtype=getattr(torch, layout[1])), layout[2])
 
 
-def _plan(op: Op, operands: Sequence[Any], options: Any, backend: str | None) -> Run:
+def _plan(op: Op, operands: Sequence[Any], options: Any, backend: str | None) -> Prepared:
     """A compiler relies on the results' strides, which a backend that allocates for itself is free to choose."""
     library = library_of(operands[0])
     prepared = dispatch.prepare(op, library, operands, options, backend)
     if prepared.follows_layouts:
-        return prepared.run
+        return prepared
     layouts = op.layouts(library, operands, options)
 
     def run(operands: Sequence[Any]) -> Results:
         return tuple([y and _laid_out(x, y[2]) for x, y in zip(prepared.run(operands), layouts, strict=True)])
 
-    return run
+    return prepared._replace(run=run)
 
 
 def _kernel(op: Op, schema: Schema) -> Callable[..., Any]:
@@ -101,18 +101,16 @@ def _kernel(op: Op, schema: Schema) -> Callable[..., Any]:
     def kernel(*arguments: Any) -> Any:
         if _is_dynamo_compiling():  # Dynamo gave up on the caller, and tries each function below it
             return untraced(*arguments)
-        key: Hashable | None
+        key: Key | None
+        operands = schema.operands(arguments) if arguments[count] else arguments[:count]
         try:
             signature = [x if x is None else signature_of_tensor(x) for x in arguments[:count]]
-            settings = [tuple(x) if type(x) is list else x for x in arguments[count + 1 :]]
-            key = (schema, dispatch.default_backend(), *signature, *settings)
-            run = plans.get(key)
+            run = plans.get(key := ((schema, backend_setting(), *schema.settings(arguments)), tuple(signature)))
         except RuntimeError:  # a sparse tensor: the facade will name it
             key = run = None
-        if run is None:
-            run = _plan(op, *schema.unpack(arguments))
-            dispatch.remember(key, run)
-        results = run(schema.operands(arguments) if arguments[count] else arguments[:count])
+        if run is None and (run := dispatch.resized(op, key, operands)) is None:
+            run = dispatch.remember(op, key, _plan(op, *schema.unpack(arguments)))
+        results = run(operands)
         return results[0] if is_single else results
 
     untraced = torch_private.unseen_by_dynamo(kernel)
@@ -165,6 +163,14 @@ def _define(op: Op, schema: Schema, is_dual: bool) -> None:
     torch.library.register_vmap(overload, batched, lib=_LIBRARY)
 
 
+def _register(op: Op) -> None:
+    schema = Schema(op)
+    _define(op, schema, is_dual=False)
+    _define(op, schema, is_dual=True)
+    if flops := op.flops:  # last, as each new overload changes the hash of this key
+        overloads = getattr(torch.ops.unified_attn, op.name)
+        FLOP_FORMULAS[overloads] = lambda *arguments, out_val: flops(*schema.unpack(arguments)[:2])
+
+
 for _op in OPS:
-    _define(_op, _schema := Schema(_op), is_dual=False)
-    _define(_op, _schema, is_dual=True)
+    _register(_op)

@@ -30,6 +30,7 @@ class Schema:
         self._tiles = [index for index, kind in enumerate(types.values()) if TileSizes in typing.get_args(kind)]
         arguments = [f"Tensor? {name}" for name in op.operands] + ["SymInt[] integers", "int[] slots"]
         arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in types.items()] + ["str? backend"]
+        self._lists = [index for index, text in enumerate(arguments[self._count + 1 :]) if "[]" in text]
         results = ", ".join(["Tensor"] * len(op.results))  # one that is not wanted is None all the same
         self.text = f"({', '.join(arguments)}) -> ({results})"
 
@@ -39,6 +40,14 @@ class Schema:
         for slot, integer in zip(arguments[count + 1], arguments[count], strict=True):
             operands[slot] = integer
         return operands
+
+    def settings(self, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments from `slots` on, each of them hashable."""
+        settings = list(arguments[self._count + 1 :])
+        for index in self._lists:
+            if settings[index] is not None:
+                settings[index] = tuple(settings[index])
+        return settings
 
     def unpack(self, arguments: Sequence[Any]) -> tuple[list[Any], Any, str | None]:
         """The operands, the options and the backend."""
