@@ -7,12 +7,10 @@
 
 using Wide = WideOf<Element>;
 using Item = Packet<Element, WIDTH>;
-using PartItem = Packet<PartElement, WIDTH>;
 
 struct Params {
-  Strided<PartElement> outs;
-  Strided<Element> dout, result;        // result: out, or the first part of douts
-  const Wide *lses, *residuals, *dlse;  // residuals (may be null): what rounding took off lses
+  Strided<Element> outs, dout, result;  // result: out, or the first part of douts
+  const Wide *lses, *dlse;
   Wide* result_lse;                     // lse (may be null), or dlses
   i64 part_stride, rows, heads, tokens;
   int parts, dim;
@@ -34,23 +32,21 @@ class Row {
     batch = index / params.tokens / params.heads;
     asm volatile("" : "+l"(token), "+l"(head), "+l"(batch));  // the divisions outlast the rest, and need not wait
     wait_for_earlier_grid();
-    for (int part = lane; part < params.parts; part += LANES) peak = max(peak, lse_of(part));
-    peak = reduce_lanes<LANES>(peak, Max{});
+    for (int part = 0; part < params.parts; ++part) peak = max(peak, lse_of(part));
     if (peak == -INF) peak = 0;
-    for (int part = lane; part < params.parts; part += LANES) total += weight_of(part);
-    total = reduce_lanes<LANES>(total, Sum{});
+    for (int part = 0; part < params.parts; ++part) total += exp(lse_of(part) - peak);
   }
 
   INLINE Wide lse() const { return peak + log(total); }
   INLINE bool saw_keys(int part) const { return lse_of(part) != -INF; }
-  INLINE Wide share(int part) const { return saw_keys(part) ? weight_of(part) / total : 0; }
+  INLINE Wide share(int part) const { return saw_keys(part) ? exp(lse_of(part) - peak) / total : 0; }
 
-  template <class T> INLINE T* at(const Strided<T>& array, int column) const {
+  INLINE Element* at(const Strided<Element>& array, int column) const {
     return array.row(batch, head, token) + column * array.strides[3];
   }
 
-  INLINE PartItem load_part(int part, int column) const {
-    return saw_keys(part) ? PartItem::load(at(params.outs, column) + part * params.part_stride) : PartItem{};
+  INLINE Item load_part(int part, int column) const {
+    return saw_keys(part) ? Item::load(at(params.outs, column) + part * params.part_stride) : Item{};
   }
 
  private:
@@ -59,9 +55,6 @@ class Row {
   Wide peak = -INF, total = 0;
 
   INLINE Wide lse_of(int part) const { return params.lses[part * params.rows + index]; }
-  INLINE Wide weight_of(int part) const {
-    return exp((lse_of(part) - peak) + (params.residuals ? params.residuals[part * params.rows + index] : 0));
-  }
 };
 
 KERNEL merge_forward(const Params params) {
@@ -70,8 +63,8 @@ KERNEL merge_forward(const Params params) {
   if (row.lane == 0 && params.result_lse) params.result_lse[row.index] = row.lse();
   for (int column = row.lane * WIDTH; column < params.dim; column += LANES * WIDTH) {
     Wide sum[WIDTH] = {};
-    _Pragma("unroll 4") for (int part = 0; part < params.parts; ++part) {
-      const PartItem out = row.load_part(part, column);
+    for (int part = 0; part < params.parts; ++part) {
+      const Item out = row.load_part(part, column);
       const Wide share = row.share(part);
       UNROLL for (int e = 0; e < WIDTH; ++e) sum[e] += share * out[e];
     }
@@ -88,8 +81,7 @@ KERNEL merge_backward(const Params params) {
     const Wide share = row.share(part);
     Wide dshare = 0;
     for (int column = row.lane * WIDTH; column < params.dim; column += LANES * WIDTH) {
-      const PartItem out = row.load_part(part, column);
-      const Item dout = Item::load(row.at(params.dout, column));
+      const Item out = row.load_part(part, column), dout = Item::load(row.at(params.dout, column));
       UNROLL for (int e = 0; e < WIDTH; ++e) dshare += dout[e] * out[e];
       Element* to = row.at(params.result, column) + part * params.rows * params.dim;
       if (row.writes) Item::of([&](int e) { return share * dout[e]; }).store(to);

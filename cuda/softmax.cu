@@ -3,7 +3,7 @@
 // A team of threads holds a piece of a row in registers, ITEMS packets of WIDTH elements each. It sums the piece up in
 // a Summary, and writes results once it has the summary of the whole row. The team is TEAM lanes of a warp or, when
 // TEAM is 0, the block. COLUMNS teams interleave lane by lane, for rows that lie side by side in memory.
-// A row is one piece; or a piece for each block of a CLUSTER; or, when SPLIT, any number of pieces, read twice by three
+// A row is one piece; or a piece for each block of a CLUSTER; or, when TWO_PASS, any number of pieces, read twice by three
 // kernels. Shared memory holds the summaries of warps and of blocks, each written once before its barrier, and with
 // STASH each thread's own packets of dy.
 #include "core/cluster.cuh"
@@ -47,7 +47,7 @@ struct alignas(2 * sizeof(Wide)) Summary {
 
 struct Params {
   Strided<Element> x, dy, out;  // backward: x is the forward's result
-  Summary* summaries;           // [rows, pieces] when SPLIT
+  Summary* summaries;           // [rows, pieces] when TWO_PASS
   i64 rows, length, inner;
   u32 pieces;
   int alignment;                // when RAGGED: packets of the result start at a multiple of this many elements
@@ -79,7 +79,7 @@ class Share {
   int member;
 
   INLINE explicit Share(const Params& params) {
-    const u32 pieces = SPLIT ? params.pieces : CLUSTER;
+    const u32 pieces = TWO_PASS ? params.pieces : CLUSTER;
     const int teams_abreast = TEAM > 0 ? blockDim.x / (TEAM * COLUMNS) : 1;
     team = TEAM > 0 ? TEAM : blockDim.x / COLUMNS;
     member = TEAM > 0 ? threadIdx.x / COLUMNS % team : threadIdx.x / COLUMNS;
@@ -167,7 +167,7 @@ class Share {
 };
 
 KERNEL __launch_bounds__(MAX_THREADS) softmax(const Params params) {
-  if constexpr (!SPLIT && CLUSTER == 1) {
+  if constexpr (!TWO_PASS && CLUSTER == 1) {
     Share share(params);
     share.load();
     share.store(over_team(share.summarise()));
@@ -188,7 +188,7 @@ KERNEL __launch_bounds__(MAX_THREADS) __cluster_dims__(CLUSTER, 1, 1) softmax_in
 #endif
 
 KERNEL __launch_bounds__(MAX_THREADS) summarise_pieces(const Params params) {
-  if constexpr (SPLIT) {
+  if constexpr (TWO_PASS) {
     Share share(params);
     share.load();
     const Summary summary = over_team(share.summarise());
@@ -199,7 +199,7 @@ KERNEL __launch_bounds__(MAX_THREADS) summarise_pieces(const Params params) {
 
 // A warp for each row, whose summary replaces that of its first piece. The sum of so many terms needs double.
 KERNEL merge_pieces(const Params params) {
-  if constexpr (SPLIT) {
+  if constexpr (TWO_PASS) {
     const i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
     if (row >= params.rows) return;
     Summary* summaries = params.summaries + row * params.pieces;
@@ -214,7 +214,7 @@ KERNEL merge_pieces(const Params params) {
 }
 
 KERNEL __launch_bounds__(MAX_THREADS) finish_pieces(const Params params) {
-  if constexpr (SPLIT) {
+  if constexpr (TWO_PASS) {
     Share share(params);
     share.load();
     if (share.row < params.rows) share.store(params.summaries[share.row * params.pieces]);

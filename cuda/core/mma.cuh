@@ -1,9 +1,10 @@
 // The tensor cores as one warp uses them (sm_80 and later), and the tiles in shared memory that feed them.
 #pragma once
-#include "core/slab.cuh"
+#include "core/fragment.cuh"
 
 // sum (16 x 8) += left (16 x 16) * right (16 x 8), in 4, 4 and 2 registers.
 template <class T> INLINE void mma(float* sum, const u32* left, u32 right_low, u32 right_high) {
+  static_assert(SAME<T, f16> || SAME<T, bf16>);
 #define MMA(TYPE)                                                           \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "        \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
@@ -14,30 +15,19 @@ template <class T> INLINE void mma(float* sum, const u32* left, u32 right_low, u
 #undef MMA
 }
 
-// A product takes 16 x 16 pieces. Its right operand is held turned: the piece's rows are the result's columns.
-using Piece = HalfSlab<16>;
+// A product takes 16 x 16 pieces. Its right operand is held transposed: the piece's rows are the result's columns.
+using Piece = HalfFragment<16>;
 
-// Columns `column` to `column + 15` of a slab.
-template <int N> INLINE Piece piece_of(const HalfSlab<N>& slab, int column) {
-  const u32* at = slab.at + column / 4;
+// Columns `column` to `column + 15` of a fragment.
+template <int N> INLINE Piece piece_of(const HalfFragment<N>& fragment, int column) {
+  const u32* at = fragment.at + column / 4;
   return {at[0], at[1], at[2], at[3]};
 }
 
 // Columns `column` to `column + 15` of sum += left * transpose(right).
-template <class T, int N> INLINE void multiply_add(Slab<N>& sum, int column, const Piece& left, const Piece& right) {
+template <class T, int N> INLINE void multiply_add(Fragment<N>& sum, int column, const Piece& left, const Piece& right) {
   mma<T>(sum.at + column / 2, left.at, right.at[0], right.at[2]);
   mma<T>(sum.at + column / 2 + 4, left.at, right.at[1], right.at[3]);
-}
-
-// An 8 x 8 matrix of 16-bit elements, one register in each lane.
-INLINE u32 transposed(u32 matrix) {
-  u32 turned;
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned) : "r"(matrix));
-  return turned;
-}
-
-INLINE Piece transposed(const Piece& x) {
-  return {transposed(x.at[0]), transposed(x.at[2]), transposed(x.at[1]), transposed(x.at[3])};
 }
 
 // Starts a copy of BYTES (4, 8 or 16) to shared memory. Unless `real`, nothing is read and zeros arrive. L2 fetches the
@@ -93,12 +83,12 @@ template <int ROWS, int COLUMNS> struct alignas(128) SharedTile {
     return {at[0], at[RIGHT ? 2 : 1], at[RIGHT ? 1 : 2], at[3]};
   }
 
-  // Puts a slab's first element at (row, column), multiples of 16 and 8.
-  template <int N> INLINE void store(int row, int column, const HalfSlab<N>& slab, Origin origin = {}) {
-    const u32 own = 16 * index(origin.row + slab_first_row(), origin.column / 8) + 2 * slab_first_column();
-    UNROLL for (int r = 0; r < slab.SIZE; ++r)
+  // Puts a fragment's first element at (row, column), multiples of 16 and 8.
+  template <int N> INLINE void store(int row, int column, const HalfFragment<N>& fragment, Origin origin = {}) {
+    const u32 own = 16 * index(origin.row + lane_row_offset(), origin.column / 8) + 2 * lane_column_offset();
+    UNROLL for (int r = 0; r < fragment.SIZE; ++r)
       *reinterpret_cast<u32*>(reinterpret_cast<u8*>(vectors) + moved(own, row + r % 2 * 8, column / 8 + r / 2)) =
-          slab.at[r];
+          fragment.at[r];
   }
 
   // A lane's offset in bytes, moved by a multiple of 8 rows and by some vectors. Hiding where `own` came from keeps the

@@ -1,6 +1,6 @@
 // Hand-overs between the warps of a Hopper block: barriers in shared memory, and rings of buffers guarded by them.
 #pragma once
-#include "core/slab.cuh"
+#include "core/fragment.cuh"
 
 // True in one lane of a converged warp.
 INLINE bool elected() {
@@ -51,12 +51,11 @@ template <int STAGES> struct Ring {
 };
 
 template <int STAGES> struct Cursor {
-  static constexpr bool WRAPS_ITSELF = (STAGES & STAGES - 1) == 0;
-  u32 count = 0;  // modulo an even number of laps: a barrier's phase only tells odd from even
+  u32 count = 0;  // of slots, modulo two laps: a barrier's phase only tells odd laps from even
 
   INLINE int stage() const { return count % STAGES; }
-  INLINE u32 phase() const { return WRAPS_ITSELF ? count / STAGES % 2 : count / STAGES; }
-  INLINE void advance() { count = !WRAPS_ITSELF && count + 1 == 2 * STAGES ? 0 : count + 1; }
+  INLINE u32 phase() const { return count / STAGES; }
+  INLINE void advance() { count = count + 1 == 2 * STAGES ? 0 : count + 1; }
 };
 
 template <class Slot, int STAGES> struct Writer {
@@ -92,11 +91,11 @@ template <class Slot, int STAGES> struct Reader {
   }
 };
 
-// Warpgroups take turns at the tensor cores, in a circle, so that one multiplies while the others do the rest.
-template <int WARPGROUPS> struct Turns {
+// Ping-pong scheduling: warpgroups take turns at the tensor cores, so that one multiplies while the others do the rest.
+template <int WARPGROUPS> struct PingPong {
   int mine;  // hardware barrier 1 + mine admits this warpgroup; 0 is __syncthreads's
 
-  INLINE explicit Turns(int warpgroup) : mine(warpgroup) {
+  INLINE explicit PingPong(int warpgroup) : mine(warpgroup) {
     if (mine == WARPGROUPS - 1) pass();
   }
   INLINE void wait() const {

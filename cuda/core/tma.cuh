@@ -53,14 +53,14 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
   }
 
   // A warp's 16 rows from `first_row`; if TRANSPOSED, its 16 columns from there, as rows.
-  template <int N, bool TRANSPOSED = false> INLINE HalfSlab<N> slab(int first_row) const {
-    HalfSlab<N> slab;
+  template <int N, bool TRANSPOSED = false> INLINE HalfFragment<N> fragment(int first_row) const {
+    HalfFragment<N> fragment;
     const int lane = lane_index();
     UNROLL for (int k = 0; k < N / 16; ++k) {
       const u32 at = TRANSPOSED ? address(16 * k + lane / 16 * 8 + lane % 8, first_row + lane / 8 % 2 * 8)
                                 : address(first_row + lane % 16, 16 * k + lane / 16 * 8);
-      load_matrices<TRANSPOSED>(slab.at + 4 * k, at);
+      load_matrices<TRANSPOSED>(fragment.at + 4 * k, at);
     }
-    return slab;
+    return fragment;
   }
 };

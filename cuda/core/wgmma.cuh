@@ -1,4 +1,4 @@
-// Hopper's matrix products. A warpgroup starts one on 64 rows, a slab for each warp, and later waits for it.
+// Hopper's matrix products. A warpgroup starts one on 64 rows, a fragment for each warp, and later waits for it.
 #pragma once
 #include "core/tma.cuh"
 #include "core/wgmma_operands.cuh"
@@ -19,17 +19,17 @@ template <class Tile> INLINE Descriptor columns(const Tile& tile, int k) {
 }
 template <class Tile> INLINE Descriptor rows(const Tile& tile, int k) { return describe(tile, k * 16 * 128); }
 
-struct Fragment { u32 at[4]; };
+struct Registers { u32 at[4]; };
 
-template <int N> INLINE Fragment columns(const HalfSlab<N>& slab, int k) {
-  return {slab.at[4 * k], slab.at[4 * k + 1], slab.at[4 * k + 2], slab.at[4 * k + 3]};
+template <int N> INLINE Registers columns(const HalfFragment<N>& fragment, int k) {
+  return {fragment.at[4 * k], fragment.at[4 * k + 1], fragment.at[4 * k + 2], fragment.at[4 * k + 3]};
 }
 
 // sums = a * b, plus sums if `add`. The sum runs along b's columns, or with B_BY_ROWS along its rows; likewise a's.
 // Operands that are only read are bound as outputs all the same, so that their numbers do not depend on N.
 template <class T, bool B_BY_ROWS, bool A_BY_ROWS = false, int N, class A>
-INLINE void step(Slab<N>& sums, A a, Descriptor b, u32 add) {
-  Fragment f{};
+INLINE void step(Fragment<N>& sums, A a, Descriptor b, u32 add) {
+  Registers f{};
   if constexpr (SAME<A, Descriptor>) f.at[0] = a.low;
   else f = a;
 #define ISSUE(n, type, left, flags)                                                                          \
@@ -46,6 +46,7 @@ INLINE void step(Slab<N>& sums, A a, Descriptor b, u32 add) {
 #define BY_TYPE(n)                                      \
   if constexpr (N == n && SAME<T, f16>) { BY_SOURCE(n, "f16") } \
   else if constexpr (N == n) { BY_SOURCE(n, "bf16") }
+  static_assert(SAME<T, f16> || SAME<T, bf16>);
   static_assert(N % 16 == 0 && N <= 256 && (!A_BY_ROWS || (B_BY_ROWS && SAME<A, Descriptor>)));
   FOR_EACH_WIDTH(BY_TYPE)
 #undef BY_TYPE
@@ -54,26 +55,26 @@ INLINE void step(Slab<N>& sums, A a, Descriptor b, u32 add) {
 }
 
 // The compiler does not know that a product runs on after its statement. This ties the registers to a point in time.
-template <int N> INLINE void pin(Slab<N>& slab) {
-  UNROLL for (int e = 0; e < slab.SIZE; ++e) asm volatile("" : "+f"(slab.at[e])::"memory");
+template <int N> INLINE void pin(Fragment<N>& fragment) {
+  UNROLL for (int e = 0; e < fragment.SIZE; ++e) asm volatile("" : "+f"(fragment.at[e])::"memory");
 }
-template <int N> INLINE void pin(HalfSlab<N>& slab) {
-  UNROLL for (int r = 0; r < slab.SIZE; ++r) asm volatile("" : "+r"(slab.at[r])::"memory");
+template <int N> INLINE void pin(HalfFragment<N>& fragment) {
+  UNROLL for (int r = 0; r < fragment.SIZE; ++r) asm volatile("" : "+r"(fragment.at[r])::"memory");
 }
 
 INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Starts sums = a * transposed(b), over DEPTH columns. `a` is a tile of 64 rows or a HalfSlab.
+// Starts sums = a * transposed(b), over DEPTH columns. `a` is a tile of 64 rows or a HalfFragment.
 template <class T, int DEPTH, int N, class A, class B>
-INLINE void start_times_transposed(Slab<N>& sums, const A& a, const B& b) {
+INLINE void start_times_transposed(Fragment<N>& sums, const A& a, const B& b) {
   begin();
   UNROLL for (int k = 0; k < DEPTH / 16; ++k) step<T, false>(sums, columns(a, k), columns(b, k), k > 0);
   commit();
 }
 
 // Starts sums += a * b.
-template <class T, int N, int DEPTH, class B> INLINE void start_adding(Slab<N>& sums, HalfSlab<DEPTH>& a, const B& b) {
+template <class T, int N, int DEPTH, class B> INLINE void start_adding(Fragment<N>& sums, HalfFragment<DEPTH>& a, const B& b) {
   pin(sums), pin(a);
   begin();
   UNROLL for (int k = 0; k < DEPTH / 16; ++k) step<T, true>(sums, columns(a, k), rows(b, k), true);
@@ -81,7 +82,7 @@ template <class T, int N, int DEPTH, class B> INLINE void start_adding(Slab<N>& 
 }
 
 // Waits until at most the RUNNING latest products are unfinished; `results` are those of the ones that this ends.
-template <int RUNNING, class... Slabs> INLINE void finish(Slabs&... results) {
+template <int RUNNING, class... Fragments> INLINE void finish(Fragments&... results) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
   (pin(results), ...);
 }

@@ -14,7 +14,7 @@ import pytest
 from unified_attn.backends.cuda import cache, compiler
 
 CUBIN = bytes(range(256)) * 1024
-PROBE = compiler.Module.of("attention/repack.cu", Element="float16").text(80)
+PROBE = compiler.Module.of("attention/passes/repack.cu", Element="float16").text(80)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.cuda.offline import DEVICES, build, planned, shaped, spilled_bytes
 
 
 def hopper_modules(kernels):
-    modules = [kernel.module for kernel in kernels if "hopper/" in kernel.module.source]
+    modules = [kernel.module for kernel in kernels if "sm90/" in kernel.module.source]
     assert modules
     return modules
 

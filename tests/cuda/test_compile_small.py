@@ -16,7 +16,7 @@ TABULAR = Shape(4096, 8, 8, 32, 32, 16)
 
 
 def main_kernel(kernels):
-    return next(kernel for kernel in kernels if kernel.name.startswith("small_"))
+    return next(kernel for kernel in kernels if kernel.name.startswith("decode_"))
 
 
 @both_passes

@@ -1,18 +1,32 @@
 """`merge_attention` on CUDA (`cuda/merge.cu`)."""
 
+import ctypes
 import math
 from typing import TYPE_CHECKING
 
 from ...arrays import Library
 from ...dtypes import accumulator
+from ...integers import ceil_div
 from ...problems import MergeProblem, dense_strides
 from ..base import Launch
-from .attention.parts import MergeParams, merge_kernel
+from .attention.params import Strided
+from .compiler import Module
 from .packets import packet_width, strides_of
 from .program import Program
 
 if TYPE_CHECKING:
     from .driver import Gpu
+
+_THREADS, _LANES = 256, 8  # at full width, eight lanes hold a row of 64 elements
+
+
+class MergeParams(ctypes.Structure):
+    _fields_ = (
+        *((name, Strided) for name in ("outs", "dout", "result")),
+        *((name, ctypes.c_uint64) for name in ("lses", "dlse", "result_lse")),
+        *((name, ctypes.c_int64) for name in ("part_stride", "rows", "heads", "tokens")),
+        *((name, ctypes.c_int32) for name in ("parts", "dim")),
+    )
 
 
 def prepare(problem: MergeProblem, library: Library, gpu: "Gpu") -> Launch:
@@ -32,5 +46,6 @@ def prepare(problem: MergeProblem, library: Library, gpu: "Gpu") -> Launch:
     program.bind(outs=(params.outs, "data"), lses=(params, "lses"), dout=(params.dout, "data"), dlse=(params, "dlse"))
     program.allocate(0, shape, problem.dtype, (params.result, "data"), token_major)
     program.allocate(1, shape[:-1], wide, (params, "result_lse"))
-    program.step(merge_kernel(gpu, name, params, problem.dtype, problem.dtype, width))
+    module = Module.of("merge.cu", Element=problem.dtype, WIDTH=width, LANES=_LANES)
+    program.step(gpu.kernel(module, name, ceil_div(rows * _LANES, _THREADS), _THREADS, (params,), early=True))
     return program.finish(name, wide)

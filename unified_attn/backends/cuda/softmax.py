@@ -124,7 +124,7 @@ def prepare(problem: SoftmaxProblem, library: Library, gpu: "Gpu") -> Launch:
         ITEMS=layout.items,
         TEAM=layout.team if layout.in_warp else 0,
         CLUSTER=1 if layout.split else layout.pieces,
-        SPLIT=layout.split,
+        TWO_PASS=layout.split,
         STASH=stash_bytes > 0,
     )
     params = _Params(rows=rows, length=length, inner=inner, pieces=layout.pieces)

@@ -1,4 +1,4 @@
-"""The gradient of the bias, which every kernel family leaves to `cuda/attention/bias_gradient.cu`."""
+"""The gradient of the bias, which every kernel family leaves to `cuda/attention/passes/bias_gradient.cu`."""
 
 import ctypes
 import math
@@ -36,7 +36,7 @@ def add_bias_gradient(pipeline: Pipeline) -> None:
     shares = _Shares(owned, summed, count, *bias.shape[2:])
 
     module = pipeline.module(
-        "bias_gradient.cu",
+        "passes/bias_gradient.cu",
         HEAD_DIM=problem.head_dim,
         VALUE_DIM=problem.value_dim,
         TENSOR_CORES=tensor_cores,

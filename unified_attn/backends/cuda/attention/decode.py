@@ -12,8 +12,9 @@ from ....problems import AttentionProblem
 from ...base import Launch
 from ..device import Device
 from . import short, small
+from .parts import SPLIT_GROUP
 from .pipeline import Pipeline
-from .small import RUN, BackwardTiling, ForwardTiling
+from .small import BackwardTiling, ForwardTiling
 
 _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
@@ -48,14 +49,14 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     if problem.q_len <= _DECODED_QUERIES:
         if tiling.shared_bytes(problem) >= _SATURATING_BYTES:
             room = device.sms
-        split_keys, most_splits = _DECODED_SPLIT_KEYS, RUN * max(room // (row_tiles * RUN), 1)
+        split_keys, most_splits = _DECODED_SPLIT_KEYS, SPLIT_GROUP * max(room // (row_tiles * SPLIT_GROUP), 1)
     else:
         split_keys, most_splits = _FEW_SPLIT_KEYS, max(room // teams, 1)
     splits = min(most_splits, ceil_div(problem.reach, split_keys))
-    if splits > RUN and teams >= _FULL * room * ceil_div(teams, room):
+    if splits > SPLIT_GROUP and teams >= _FULL * room * ceil_div(teams, room):
         per_team = most_splits
     else:
-        per_team = RUN if splits > 1 and teams * ceil_div(splits, RUN) >= _FULL * room else 1
+        per_team = SPLIT_GROUP if splits > 1 and teams * ceil_div(splits, SPLIT_GROUP) >= _FULL * room else 1
     return tiling._replace(split_keys=split_keys, most_splits=most_splits, per_team=per_team)
 
 
@@ -104,4 +105,4 @@ def build(pipeline: Pipeline) -> Launch:
         return pipeline.launch("decode")
     tiling = forward_tiling(problem, pipeline.gpu.device)
     small.add_forward(pipeline, tiling)
-    return pipeline.launch({1: "decode", RUN: "decode in runs"}.get(tiling.per_team, "decode whole"))
+    return pipeline.launch({1: "decode", SPLIT_GROUP: "decode in runs"}.get(tiling.per_team, "decode whole"))

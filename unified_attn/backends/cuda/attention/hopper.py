@@ -1,4 +1,4 @@
-"""16-bit attention on Hopper's TMA and wgmma (`cuda/attention/hopper/`)."""
+"""16-bit attention on Hopper's TMA and wgmma (`cuda/attention/sm90/`)."""
 
 from dataclasses import asdict
 from typing import Any
@@ -12,7 +12,7 @@ from ..device import Device
 from .bias_gradient import add_bias_gradient
 from .hopper_schedule import Schedule, rows_map, schedules_for
 from .hopper_tiles import FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
-from .parts import Parts, add_merge, reserve_parts
+from .parts import KvSplits, add_merge
 from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
 from .residuals import add_lse_residuals
@@ -29,21 +29,19 @@ def build(pipeline: Pipeline) -> Launch:
     first = kernels[0][1]  # the forward pass, which alone splits keys, has no other
     owned = [(role.owns_keys, 64 * tiling.consumers) for role, tiling in kernels]
     schedules = schedules_for(pipeline, owned, first.splits)
-    parts = reserve_parts(pipeline, first.parts)
     add_mask_spans(pipeline)
     if problem.backward:
         add_lse_residuals(pipeline)
         add_delta(pipeline)
     for (role, tiling), schedule in zip(kernels, schedules, strict=True):
-        _add_kernel(pipeline, role, tiling, schedule, parts)
-    add_merge(pipeline, parts, first.parts)
+        _add_kernel(pipeline, role, tiling, schedule)
     add_bias_gradient(pipeline)
     shapes = ", ".join(f"{role.name} {64 * tiling.consumers}x{tiling.step}" for role, tiling in kernels)
     how = ", keys split in a pair" if first.paired else f", keys split in {first.splits}" if first.splits > 1 else ""
     return pipeline.launch(f"hopper {shapes}{how}")
 
 
-def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedule, parts: Parts) -> None:
+def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedule) -> None:
     problem, device, step = pipeline.problem, pipeline.gpu.device, tiling.step
     nbytes = shared_bytes(problem, role, tiling)
 
@@ -64,11 +62,11 @@ def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedu
         maps.append(maps[0])  # never used
 
     module = pipeline.module(
-        f"hopper/{direction}.cu",
+        f"sm90/{direction}.cu",
         HEAD_DIM=ceil_div(problem.head_dim, 16) * 16,
         VALUE_DIM=ceil_div(problem.value_dim, 16) * 16,
         STAGED_BIAS=stages_bias(problem),
-        IN_PARTS=tiling.parts > 1,
+        SPLIT_KV=tiling.splits > 1,
         OWNS_KEYS=role.owns_keys,
         WITH_DS=role.with_ds,
         WITH_P=role.with_p,
@@ -76,6 +74,8 @@ def _add_kernel(pipeline: Pipeline, role: Role, tiling: Tiling, schedule: Schedu
         SHARED_BYTES=nbytes,
         **{name.upper(): value for name, value in asdict(tiling).items() if name != "splits"},
     )
-    blocks = min(schedule.tickets, device.sms)
-    arguments = (schedule, *maps) if problem.backward else (schedule, *maps, parts)
+    blocks = min(schedule.works, device.sms)
+    splits = KvSplits(most=tiling.splits, per_block=1, blocks=tiling.parts)
+    arguments = (schedule, *maps) if problem.backward else (schedule, *maps, splits)
     pipeline.kernel(module, f"attention_{direction}", blocks, tiling.threads, arguments, nbytes, early=True)
+    add_merge(pipeline, module, splits)

@@ -1,4 +1,4 @@
-"""The host's side of `cuda/attention/hopper/schedule.cuh`: the order of the work, and the maps that tiles come by."""
+"""The host's side of `cuda/attention/sm90/schedule.cuh`: the order of the work, and the maps that tiles come by."""
 
 import ctypes
 import math
@@ -23,7 +23,7 @@ _FEW_TILES = 12  # of a head. With more, enough of them run side by side to shar
 
 class Schedule(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_uint32) for name in ("tickets", "early_heads")),
+        *((name, ctypes.c_uint32) for name in ("works", "early_heads")),
         *((name, Divisor) for name in ("tail_heads", "heads", "tiles", "splits")),
         ("counter", ctypes.c_int32),
     )
@@ -70,7 +70,7 @@ def schedules_for(pipeline: Pipeline, kernels: Sequence[tuple[bool, int]], split
         divisors = map(Divisor.of, (tail_heads, problem.kv_heads if owns_keys else problem.heads, tiles, splits))
         schedules.append(Schedule(heads * tiles * splits, heads - tail_heads, *divisors, counter))
     if draws:
-        pipeline.scratch((_COUNTERS,), "int32", pipeline.params, "counters", cleared=not problem.backward)
+        pipeline.scratch((_COUNTERS,), "int32", pipeline.params, "tile_counters", cleared=not problem.backward)
     return schedules
 
 

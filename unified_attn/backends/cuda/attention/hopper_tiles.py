@@ -125,7 +125,7 @@ def _forward(problem: AttentionProblem, device: Device) -> Tiling:
         candidates.append(three)
     if problem.window == (None, None) and not problem.packed:
         candidates = [_evened(tiling, problem.kv_len) for tiling in candidates]
-    if not (problem.packed or problem.operands.sinks):  # each run would count the sink
+    if not problem.packed:
         for tiling in candidates[:]:
             most = min(device.sms // _tiles(problem, FORWARD, tiling.consumers), _MOST_SPLITS)
             candidates += [replace(tiling, splits=splits) for splits in range(2, most + 1)]

@@ -30,11 +30,11 @@ def build(pipeline: Pipeline) -> Launch:
     name = f"{'mma-split' if is_split else 'mma'} {tiles.block_q}x{tiles.block_kv}"
     if problem.backward:
         columns = mma_tiles.tile_columns(problem.head_dim)
-        return build_backward(pipeline, name, "mma_backward.cu", tiles, 1, columns, shared_bytes)
+        return build_backward(pipeline, name, "sm80/backward.cu", tiles, 1, columns, shared_bytes)
 
     add_mask_spans(pipeline)
     arguments = [order := query_order(pipeline, tiles.block_q), add_split(pipeline) if is_split else Inputs()]
-    module = pipeline.module("mma_forward.cu", **_constants(problem, tiles, shared_bytes))
+    module = pipeline.module("sm80/forward.cu", **_constants(problem, tiles, shared_bytes))
     pipeline.kernel(module, "mma_forward", order.blocks, 32 * tiles.warps, arguments, shared_bytes)
     if is_split:
         plain.add_kernel(pipeline, after_split=True)
@@ -42,13 +42,13 @@ def build(pipeline: Pipeline) -> Launch:
 
 
 def _build_wide_backward(pipeline: Pipeline) -> Launch:
-    """The sizes mirror mma_wide_backward.cu. Each panel of a head has a warp, and four more find the scores."""
+    """The sizes mirror sm80/wide_backward.cu. Each panel of a head has a warp, and four more find the scores."""
     problem, block_q, block_kv, panel = pipeline.problem, 32, 64, 64
     head, value = (ceil_div(dim, panel) * panel for dim in (problem.head_dim, problem.value_dim))
     tiles = mma_tiles.Tiles(block_q, block_kv, 4 + (head + value) // panel)
     overlaid = max(block_kv * value, block_q * (head + value))
     shared_bytes = 2 * ((block_kv + block_q) * head + overlaid + 2 * block_q * block_kv) + 128
-    return build_backward(pipeline, f"mma {block_q}x{block_kv}", "mma_wide_backward.cu", tiles, 2, head, shared_bytes)
+    return build_backward(pipeline, f"mma {block_q}x{block_kv}", "sm80/wide_backward.cu", tiles, 2, head, shared_bytes)
 
 
 def _constants(problem: AttentionProblem, tiles: mma_tiles.Tiles, shared_bytes: int) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The host's side of `cuda/attention/params.cuh`: the constants and the argument that all attention kernels share."""
+"""The constants and the argument that all attention kernels share (`cuda/attention/common/params.cuh`)."""
 
 import ctypes
 import functools
@@ -18,7 +18,7 @@ _STRIDED = ("q", "k", "v", "out", "dout", "dq", "dk", "dv", "mask", "bias", "dbi
 _POINTERS = (
     *("lse", "dlse", "delta", "lse_residuals", "alibi_slopes", "sinks", "mask_spans"),
     *("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "device_seed"),
-    *("counters", "head_notes"),
+    *("tile_counters", "head_notes"),
 )
 _AS_ARRAYS = {"q_offset": "q_offsets", "seed": "device_seed"}
 _SIZES = ("batch", "heads", "kv_heads", "group", "q_len", "kv_len", "head_dim", "value_dim")

@@ -1,4 +1,4 @@
-"""The small passes that any kernel family may put around its main kernel (`cuda/attention/passes.cu`)."""
+"""The small passes that any kernel family may put around its main kernel (`cuda/attention/passes/passes.cu`)."""
 
 import ctypes
 import math
@@ -35,11 +35,11 @@ def _delta_lanes(pipeline: Pipeline) -> int:
 
 
 def _module(pipeline: Pipeline) -> Module:
-    return pipeline.module("passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(pipeline))
+    return pipeline.module("passes/passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(pipeline))
 
 
 def add_mask_spans(pipeline: Pipeline) -> None:
-    """With a mask or bias, find the keys that each block of queries can see. `Head::keys_for` needs this."""
+    """With a mask or bias, find the keys that each block of queries can see. The tile walk needs this."""
     if name := spanned(pipeline.problem):
         batch, heads, queries, _ = getattr(pipeline.problem.operands, name).shape
         blocks, params = ceil_div(queries, _SPAN_ROWS), pipeline.params

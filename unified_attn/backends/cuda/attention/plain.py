@@ -41,8 +41,9 @@ def build(pipeline: Pipeline) -> Launch:
 def add_kernel(pipeline: Pipeline, after_split: bool = False) -> None:
     """`after_split` it does only the heads that float32's kernels on tensor cores could not."""
     problem, rows = pipeline.problem, _rows(pipeline.problem)
-    name = "plain_backward" if problem.backward else "plain_forward"
-    module = pipeline.module(f"{name}.cu", HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, ROWS=rows)
+    direction = "backward" if problem.backward else "forward"
+    name = f"simt_{direction}"
+    module = pipeline.module(f"simt/{direction}.cu", HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, ROWS=rows)
     by_query, by_key = query_order(pipeline, rows), key_order(pipeline, rows)
     tiles = by_query.blocks + 2 * by_key.blocks * problem.backward
     blocks = min(tiles, _BLOCKS_PER_SM * pipeline.gpu.device.sms) if after_split else tiles

@@ -38,7 +38,7 @@ def _copier(source: Spec, dim: int, token_major: bool, library: Library, gpu: "G
     origin, target = Strided(0, source.strides), Strided(0, dense_strides(shape, token_major))
     sizes = (ctypes.c_int64 * 5)(*shape, source.shape[3])
     blocks = min(ceil_div(math.prod(shape), _THREADS), 64 * gpu.device.sms)
-    module = Module.of("attention/repack.cu", Element=source.dtype)
+    module = Module.of("attention/passes/repack.cu", Element=source.dtype)
     launch = gpu.kernel(module, "repack", blocks, _THREADS, (origin, target, sizes))
     allocate = library.allocator(shape, source.dtype, token_major)
 

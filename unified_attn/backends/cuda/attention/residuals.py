@@ -1,4 +1,4 @@
-"""The pass that finds what rounding took off a large lse (`cuda/attention/residuals.cu`)."""
+"""The pass that finds what rounding took off a large lse (`cuda/attention/passes/lse_residuals.cu`)."""
 
 from ....dtypes import HALVES, accumulator
 from .blocks import query_order
@@ -15,7 +15,7 @@ def add_lse_residuals(pipeline: Pipeline) -> None:
     rows = 16 if problem.dtype == "float64" else 64  # to stay within 48 KB of shared memory
     threads, order = 128 if tensor_cores else 256, query_order(pipeline, rows)
     module = pipeline.module(
-        "residuals.cu",
+        "passes/lse_residuals.cu",
         HEAD_DIM=problem.head_dim,
         VALUE_DIM=problem.value_dim,
         TENSOR_CORES=tensor_cores,

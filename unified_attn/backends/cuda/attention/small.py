@@ -1,4 +1,4 @@
-"""The host's side of `small_forward.cu` and `small_backward.cu`, which the decode and short families tile."""
+"""The host's side of `decode/forward.cu` and `decode/backward.cu`, which the decode and short families tile."""
 
 import ctypes
 import math
@@ -11,12 +11,12 @@ from ..compiler import Module
 from ..device import Device
 from ..divisor import Divisor
 from .bias_gradient import add_bias_gradient
+from .parts import KvSplits, add_merge
 from .passes import add_delta, add_mask_spans
 from .pipeline import Pipeline
 from .residuals import add_lse_residuals
 
-RUN = 4  # splits that are added up among themselves first
-_COMBINE_THREADS = 128
+_SUM_THREADS = 128
 _LONE_WARPS = 4  # teams of one warp in a block
 _MOST_ROWS = 2**24  # of a call with splits: the kernels that add them up count elements in 32 bits
 
@@ -64,7 +64,7 @@ def _blocks(registers: int | None, warps: int) -> int:
 def _module(pipeline: Pipeline, source: str, teams: int, team_bytes: int, **more: int) -> Module:
     head_dim, value_dim = _dims(pipeline.problem)
     sizes = {"HEAD_DIM": head_dim, "VALUE_DIM": value_dim, "TEAMS": teams, "SHARED_BYTES": teams * team_bytes}
-    return pipeline.module(source, **sizes, COMBINE_THREADS=_COMBINE_THREADS, **more)
+    return pipeline.module(source, **sizes, **more)
 
 
 class ForwardTiling(NamedTuple):
@@ -88,21 +88,13 @@ class ForwardTiling(NamedTuple):
         return problem.kv_heads * ceil_div(problem.group * problem.q_len, 16 * self.row_warps)
 
 
-class _ForwardSplits(ctypes.Structure):
-    _fields_ = (
-        ("outs", ctypes.c_uint64),
-        ("totals", ctypes.c_uint64),
-        *((name, ctypes.c_int32) for name in ("most", "per_team", "teams")),
-    )
-
-
 def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
     problem, warps = pipeline.problem, tiling.row_warps * tiling.key_warps
     team_bytes = tiling.shared_bytes(problem)
     teams = _teams(warps, team_bytes, pipeline.gpu.device)
     module = _module(
         pipeline,
-        "small_forward.cu",
+        "decode/forward.cu",
         teams,
         team_bytes,
         BLOCKS=_blocks(tiling.registers, warps * teams),
@@ -112,23 +104,16 @@ def add_forward(pipeline: Pipeline, tiling: ForwardTiling) -> None:
         WARP_KEYS=tiling.warp_keys,
         STAGES=tiling.stages,
         SPLIT_KEYS=tiling.split_keys,
-        RUN=RUN,
     )
-    splits = _ForwardSplits(most=1, per_team=tiling.per_team)
+    splits = KvSplits(most=1, per_block=tiling.per_team)
     if tiling.split_keys:
         splits.most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys))
-    splits.teams = ceil_div(splits.most, splits.per_team)
+    splits.blocks = ceil_div(splits.most, splits.per_block)
     add_mask_spans(pipeline)
-    grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.teams
+    grid = ceil_div(problem.batch * tiling.row_tiles(problem), teams), splits.blocks
     divisors = map(Divisor.of, (tiling.row_tiles(problem) // problem.kv_heads, problem.kv_heads))
-    pipeline.kernel(module, "small_forward", grid, 32 * warps * teams, [splits, *divisors], teams * team_bytes)
-    if splits.teams > 1:
-        rows = problem.batch * problem.heads * problem.q_len
-        pipeline.scratch((rows, splits.teams, problem.value_dim), "float32", splits, "outs")
-        pipeline.scratch((rows, splits.teams, 2), "float32", splits, "totals")
-        name, warp_columns = ("combine_runs", 128) if tiling.per_team > 1 else ("combine_splits", 32)
-        blocks = ceil_div(rows * ceil_div(_dims(problem)[1], warp_columns), _COMBINE_THREADS // 32)
-        pipeline.kernel(module, name, blocks, _COMBINE_THREADS, [splits], early=True)
+    pipeline.kernel(module, "decode_forward", grid, 32 * warps * teams, [splits, *divisors], teams * team_bytes)
+    add_merge(pipeline, module, splits)
 
 
 class BackwardTiling(NamedTuple):
@@ -156,25 +141,25 @@ def add_backward(pipeline: Pipeline, tiling: BackwardTiling) -> None:
     teams = _teams(tiling.key_warps, team_bytes, pipeline.gpu.device)
     module = _module(
         pipeline,
-        "small_backward.cu",
+        "decode/backward.cu",
         teams,
         team_bytes,
         BLOCKS=_blocks(tiling.registers, tiling.key_warps * teams),
         KEY_WARPS=tiling.key_warps,
         QUERIES=tiling.queries,
         STAGES=tiling.stages,
-        SPLIT=splits.count > 1,
+        SPLIT_KV=splits.count > 1,
     )
     if problem.operands.bias:
         add_mask_spans(pipeline)
         add_lse_residuals(pipeline)
     grid = ceil_div(problem.batch * problem.kv_heads, teams), splits.count
-    pipeline.kernel(module, "small_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
+    pipeline.kernel(module, "decode_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
     if splits.count > 1:
         dq = problem.operands.q.shape
         pipeline.scratch((*dq, splits.count), "float32", splits, "dqs")
-        blocks = ceil_div(math.prod(dq), _COMBINE_THREADS)
-        pipeline.kernel(module, "sum_splits", blocks, _COMBINE_THREADS, [splits], early=True)
+        blocks = ceil_div(math.prod(dq), _SUM_THREADS)
+        pipeline.kernel(module, "sum_splits", blocks, _SUM_THREADS, [splits], early=True)
     if problem.operands.sinks or problem.wants_dbias:
         add_delta(pipeline)
     add_bias_gradient(pipeline)

@@ -1,4 +1,4 @@
-"""The pass that splits float32 operands into float16 parts for the tensor cores (`cuda/attention/split.cu`)."""
+"""The pass that converts float32 operands to f16x2 (`cuda/attention/passes/to_f16x2.cu`)."""
 
 import ctypes
 
@@ -42,7 +42,11 @@ def add_split(pipeline: Pipeline, for_wgmma: bool = False) -> Inputs:
     pipeline.scratch((1 + heads, _NOTE_WORDS), "int32", pipeline.params, "head_notes", cleared=True)
     blocks = 2 * by_key.blocks + (1 + problem.backward) * by_query.blocks
     module = pipeline.module(
-        "split.cu", HEAD_DIM=problem.head_dim, VALUE_DIM=problem.value_dim, THREADS=_THREADS, NOTES_CHANNELS=for_wgmma
+        "passes/to_f16x2.cu",
+        HEAD_DIM=problem.head_dim,
+        VALUE_DIM=problem.value_dim,
+        THREADS=_THREADS,
+        NOTES_CHANNELS=for_wgmma,
     )
-    pipeline.kernel(module, "split", blocks, _THREADS, [by_key, by_query, inputs])
+    pipeline.kernel(module, "to_f16x2", blocks, _THREADS, [by_key, by_query, inputs])
     return inputs

@@ -29,7 +29,7 @@ def _backward(pipeline: Pipeline) -> Launch:
     columns = part_columns(max(pipeline.problem.head_dim, pipeline.problem.value_dim))
     warps, stages = (4, 1) if columns == 64 else (8, 2)
     shared_bytes = 4 * 64 * (2 * (1 + stages) * columns + 2 * 64) + _BOOKKEEPING_BYTES
-    source, tiles = "hopper/split_backward.cu", Tiles(64, 64, warps)
+    source, tiles = "sm90/f16x2_backward.cu", Tiles(64, 64, warps)
     return build_backward(pipeline, "hopper-split 64x64", source, tiles, stages, columns, shared_bytes, for_wgmma=True)
 
 
@@ -50,16 +50,17 @@ def _forward(pipeline: Pipeline) -> Launch:
         rows_map(pipeline, inputs.v.parts, (*keys, 2 * value_columns), 2, SPLIT_TOKENS),
     )
     module = pipeline.module(
-        "hopper/split_forward.cu",
+        "sm90/f16x2_forward.cu",
         HEAD_DIM=problem.head_dim,
         VALUE_DIM=problem.value_dim,
         CONSUMERS=consumers,
         STAGES=stages,
         STEP=SPLIT_TOKENS,
         OWNS_KEYS=False,
+        SPLIT_KV=False,
         SHARED_BYTES=shared_bytes,
     )
-    blocks, threads = min(schedule.tickets, device.sms), 128 * (consumers + 1)
-    pipeline.kernel(module, "split_forward", blocks, threads, (schedule, inputs, *maps), shared_bytes, early=True)
+    blocks, threads = min(schedule.works, device.sms), 128 * (consumers + 1)
+    pipeline.kernel(module, "f16x2_forward", blocks, threads, (schedule, inputs, *maps), shared_bytes, early=True)
     plain.add_kernel(pipeline, after_split=True)
     return pipeline.launch(f"hopper-split {64 * consumers}x{SPLIT_TOKENS}")

@@ -1,0 +1,103 @@
+// Operands for the 16-bit tensor cores, from 16-bit elements and from float32 ones.
+//
+// float32 runs as f16x2: divided by a power of two, its `descale`, a number becomes the sum of a high and a low float16
+// part, and three products of parts give one product with 22 bits. A 16-bit operand has one part and a descale of 1.
+#pragma once
+#include "attention/common/head_notes.cuh"
+#include "attention/common/kv_source.cuh"
+#include "core/mma.cuh"
+
+constexpr bool F16X2 = SAME<Element, float>;
+constexpr int PARTS = F16X2 ? 2 : 1;
+using Half = Choose<F16X2, f16, Element>;
+
+// The descale that brings `largest` to between 2^14 and 2^15, near the top of float16's range. It and its inverse are
+// normal.
+INLINE float descale_for(float largest) { return __int_as_float(max((__float_as_int(largest) >> 23) - 14, 1) << 23); }
+INLINE float inverse_of(float descale) { return __int_as_float((254 << 23) - __float_as_int(descale)); }
+
+// The larger in magnitude, among finite numbers: an infinity or NaN then spoils only the sums that it is in.
+INLINE float larger_finite(float largest, float x) { return max(largest, abs(x) < INF ? abs(x) : 0); }
+
+// The parts of two neighbouring elements, which have been divided by their descale.
+struct PairOfParts {
+  u32 part[2];
+
+  static INLINE PairOfParts of(float first, float second) {
+    const u32 high = pack<Half>(first, second);
+    const float2 rounded = unpack<Half>(high);
+    return {high, pack<Half>(first - rounded.x, second - rounded.y)};
+  }
+};
+
+// N columns of 16 rows, in registers.
+template <int N> struct Operand {
+  HalfFragment<N> part[PARTS];
+
+  static INLINE Operand of(const Fragment<N>& fragment, float descale) { return of(fragment, {descale, descale}); }
+
+  // With a descale for each of the lane's rows.
+  static INLINE Operand of(const Fragment<N>& fragment, const float (&descales)[2]) {
+    Operand operand;
+    UNROLL for (int r = 0; r < N / 4; ++r) {
+      const float factor = F16X2 ? inverse_of(descales[fragment.half_of(2 * r)]) : 1;
+      const auto pair = PairOfParts::of(fragment.at[2 * r] * factor, fragment.at[2 * r + 1] * factor);
+      UNROLL for (int n = 0; n < PARTS; ++n) operand.part[n].at[r] = pair.part[n];
+    }
+    return operand;
+  }
+
+  INLINE Operand<16> piece(int column) const {
+    Operand<16> piece;
+    UNROLL for (int n = 0; n < PARTS; ++n) piece.part[n] = piece_of(part[n], column);
+    return piece;
+  }
+};
+
+// A warp's share of a product's result: so many fragments, each of so many pieces.
+struct ShareShape { int fragments, pieces; };
+
+// What passes/to_f16x2.cu makes of q, k, v or dout. A row of `parts` is all high parts and then all low ones. Each token
+// has its descale, which is the same throughout each SCALE_TOKENS tokens of a sequence, but negated for a row of zeros.
+constexpr int SCALE_TOKENS = 128;
+struct F16x2Array {
+  Strided<Half> parts;
+  Strided<float> descales;
+};
+struct F16x2Inputs { F16x2Array q, k, v, dout; };
+
+struct F16x2KvSource {
+  const F16x2Inputs& in;
+  const Sequence& sequence;
+  int head;
+
+  INLINE Rows<Half> keys(int j) const { return key_rows(sequence, in.k.parts, head, j); }
+  INLINE Rows<Half> values(int j) const { return key_rows(sequence, in.v.parts, head, j); }
+  INLINE float key_descale(int j) const { return abs(*sequence.key_row(in.k.descales, head, j)); }
+  INLINE float value_descale(int j) const { return abs(*sequence.key_row(in.v.descales, head, j)); }
+  INLINE float signed_value_descale(int j) const {
+    return *sequence.key_row(in.v.descales, head, min(j, sequence.kv_len - 1));
+  }
+};
+
+// The KV source of a kernel that takes 16-bit elements and float32 alike.
+template <class Inputs> INLINE auto operand_source(const Params& p, const Inputs& in, const Sequence& sequence, int head) {
+  if constexpr (F16X2) return F16x2KvSource{in, sequence, head};
+  else return KvSource{p, sequence, head};
+}
+
+// q or dout for such a kernel: the caller's array, or what the pass made of it.
+struct QueryOperand {
+  const Strided<Element>& own;
+  const F16x2Array& f16x2;
+
+  INLINE Rows<Half> rows(const Sequence& sequence, int head, int i) const {
+    return query_rows(sequence, F16X2 ? f16x2.parts : reinterpret_cast<const Strided<Half>&>(own), head, i);
+  }
+  INLINE float descale(const Sequence& sequence, int head, int i) const {
+    return F16X2 ? abs(*sequence.query_row(f16x2.descales, head, i)) : 1;
+  }
+};
+
+// Of each part of a row, padded with zeros. Beyond 32 they fill whole panels of Hopper's tiles.
+constexpr int part_columns(int dim) { return dim <= 32 ? ceil_div(dim, 8) * 8 : ceil_div(dim, 64) * 64; }

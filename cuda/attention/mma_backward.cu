@@ -1,4 +1,0 @@
-// The gradients of attention on mma.sync.
-#include "attention/mma_tiles.cuh"
-
-#include "attention/mma_backward.cuh"

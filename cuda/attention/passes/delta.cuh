@@ -1,0 +1,80 @@
+// Before a backward kernel: delta, the weighted mean of dout·v in each row, and from it the gradient of the sinks.
+#pragma once
+#include "attention/common/backward_weights.cuh"
+#if ARCH >= 80
+#include "core/mma.cuh"
+#endif
+
+// Where one key has all of a row's weight, out is its value, and the gradient of its score is dout·v - dout·out. That is
+// zero only if both products are rounded alike, so there is a way to find dout·out for each way to find dout·v.
+// DELTA_LANES lanes share a row, and the result says whether this one has the sum.
+
+// 16-bit elements on tensor cores, 16 columns at a time: the diagonal of the product of the warp's 8 rows.
+template <class T> requires(DELTA_LANES == 4) INLINE bool dot(const T* out, const T* dout, int columns, Wide& sum) {
+#if ARCH >= 80
+  float products[4] = {};
+  const bool later = lane_index() & 2;  // its vector is among the second 16 columns
+  _Pragma("unroll 4") for (int first = 0; first < columns; first += 32) {
+    const int d = first + lane_index() % 4 * 8;
+    auto in_halves = [&](const T* row) {
+      const uint4 x = d < columns ? *reinterpret_cast<const uint4*>(row + d) : uint4{};
+      const u32 low = __shfl_xor_sync(ALL_LANES, later ? x.x : x.z, 2);
+      const u32 high = __shfl_xor_sync(ALL_LANES, later ? x.y : x.w, 2);
+      return later ? uint4{low, high, x.z, x.w} : uint4{x.x, x.y, low, high};
+    };
+    const uint4 a = in_halves(dout), b = in_halves(out);
+    const u32 left[2][4] = {{a.x, 0, a.y, 0}, {a.z, 0, a.w, 0}};
+    mma<T>(products, left[0], b.x, b.y);
+    mma<T>(products, left[1], b.z, b.w);
+  }
+  sum = diagonal_of(products);
+#endif
+  return holds_diagonal();
+}
+
+// One lane adds as `SimtProducts` does. f16x2 has no exact match, and eight lanes come nearest to the truth.
+template <class T> requires(DELTA_LANES != 4) INLINE bool dot(const T* out, const T* dout, int columns, Wide& sum) {
+  constexpr int WIDTH = Vector<T>::SIZE;
+  sum = 0;
+  for (int first = 0; first < columns; first += 64) {
+    Wide part = 0;
+    _Pragma("unroll 2") for (int d = first + threadIdx.x % DELTA_LANES * WIDTH; d < min(first + 64, columns);
+                             d += DELTA_LANES * WIDTH) {
+      const auto a = Vector<T>::load(out + d), b = Vector<T>::load(dout + d);
+      UNROLL for (int e = 0; e < WIDTH; ++e) part += widen(a.at[e]) * widen(b.at[e]);
+    }
+    sum += part;
+  }
+  sum = reduce_lanes<DELTA_LANES>(sum, Sum());
+  return threadIdx.x % DELTA_LANES == 0;
+}
+
+// delta = rowsum(dout * out) - dlse. Rows past the lengths get rubbish that nothing may use.
+KERNEL __launch_bounds__(THREADS) find_delta(const __grid_constant__ Params p) {
+  wait_for_earlier_grid();
+  let_next_grid_start();
+  if (p.tile_counters && blockIdx.x == 0 && threadIdx.x < TILE_COUNTERS) p.tile_counters[threadIdx.x] = 0;  // which spares a memset
+  const i64 rows = i64(PACKED ? 1 : p.batch) * p.heads * p.q_len;
+  const i64 row = min(i64(blockIdx.x) * (THREADS / DELTA_LANES) + threadIdx.x / DELTA_LANES, rows - 1);
+  const i64 head = row / p.q_len;
+  const Element* out = p.out.row(head / p.heads, head % p.heads, row % p.q_len);
+  const Element* dout = p.dout.row(head / p.heads, head % p.heads, row % p.q_len);
+  if (Wide sum; dot(out, dout, p.value_dim, sum)) p.delta[row] = p.dlse ? sum - p.dlse[row] : sum;
+}
+
+// A sink's weight in a row is exp(sink - lse) and its value is 0, so its gradient is the sum of -weight * delta.
+// One block for each head.
+KERNEL __launch_bounds__(THREADS) sum_dsinks(const __grid_constant__ Params p, Wide* dsinks) {
+  const int head = blockIdx.x;
+  const Wide sink = SINKS ? p.sinks[head] : 0;
+  const i64 tokens = PACKED ? clamp(p.cu_seqlens_q[p.batch], 0, p.q_len) : i64(p.batch) * p.q_len;
+  double sum = 0;
+  for (i64 token = threadIdx.x; token < tokens; token += THREADS) {
+    const int batch = token / p.q_len, i = token % p.q_len;
+    if (LENGTHS && i >= Sequence::of(p, batch).q_len) continue;
+    const i64 row = (i64(batch) * p.heads + head) * p.q_len + i;
+    if (p.lse[row] != -INF) sum -= exp((sink - p.lse[row]) - (HAS_RESIDUALS ? p.lse_residuals[row] : 0)) * p.delta[row];
+  }
+  sum = reduce_block<THREADS>(sum, Sum());
+  if (threadIdx.x == 0) dsinks[head] = sum;
+}

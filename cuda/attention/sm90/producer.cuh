@@ -1,0 +1,68 @@
+// What the producer's fetching warps do: copy the consumers' own rows, and the other side's rows step by step.
+#pragma once
+#include "attention/sm90/block.cuh"
+#include "attention/sm90/kv_source.cuh"
+
+using OwnSource = Choose<OWNS_KEYS, TmaKvSource, TmaQuerySource>;
+using StepSource = Choose<OWNS_KEYS, TmaQuerySource, TmaKvSource>;
+
+// Each consumer has a ring of its own for its rows, as they finish with them at different times. A slot holds a tile
+// from each of `sources`. With one slot the copy cannot start until it is wanted soon, so L2 is asked for it ahead.
+// Own rows past the sequence's end may hold anything: they reach only their own results, which are not kept.
+template <class Slot, int STAGES, class... Sources>
+INLINE void fetch_own_rows(const Work& work, Ring<STAGES> (&rings)[CONSUMERS], Slot (&slots)[CONSUMERS][STAGES],
+                           Cursor<STAGES>& next, Sources... sources) {
+  if (work.walk.is_empty()) return;
+  auto rows = [&](OwnSource source, int consumer) {
+    return source.at(work.sequence, work.head, work.first + 64 * consumer);
+  };
+  if constexpr (STAGES == 1) UNROLL for (int c = 0; c < CONSUMERS; ++c) Slot::prefetch(rows(sources, c)...);
+  UNROLL for (int c = 0; c < CONSUMERS; ++c)
+    Writer<Slot, STAGES>{rings[c], slots[c], next}.fill(
+        [&](Slot& slot, Barrier& full) { slot.load(full, rows(sources, c)...); });
+  next.advance();
+}
+
+// A ring for the other side's rows.
+template <int STAGES> struct StepRing : Ring<STAGES> {
+  Barrier landed;  // for the fetching warp alone
+
+  INLINE void init(int writers) { Ring<STAGES>::init(writers, CONSUMER_WARPS), landed.init(1); }
+};
+
+// The other side's rows are summed over, and a weight of 0 does not cancel a NaN. So those past the sequence's end must
+// be zeros. The copy engine sees to that at the array's end; elsewhere the tile is cleared before it is handed over.
+// (Moving the map's edge onto the sequence's end would need a base outside the array, which the copy engine faults on.)
+struct StepLoader {
+  const Params& p;
+  StepSource source;
+  Barrier& landed;
+  u32 phase = 0;
+
+  template <class Tile> INLINE void load(Tile& tile, Barrier& full, const Work& work, const Step& step) {
+    const TileSource from = source.at(work.sequence, source.head_for(p, head_of(work, step)), step.first);
+    const int rows = source.length(work.sequence) - step.first;
+    if (!RAGGED || rows >= STEP) return tile.load(full, from);
+    tile.load(landed, from);
+    landed.wait(phase);
+    phase ^= 1;
+    tile.clear_from(rows);
+    fence_async_accesses();
+    __syncwarp();
+    if (elected()) full.arrive();
+  }
+};
+
+// All that a warp does which fetches one array of the other side.
+template <class Tile, int STAGES>
+INLINE void fetch_steps(const Params& p, StepSource source, WorkQueue& queue, StepRing<STAGES>& ring,
+                        Tile (&slots)[STAGES]) {
+  prefetch_map(source.map);
+  Writer<Tile, STAGES> writer{ring, slots};
+  StepLoader loader{p, source, ring.landed};
+  queue.for_each(p, [&](const Work& work) {
+    for_each_step(work, [&](const Step& step) {
+      writer.fill([&](Tile& tile, Barrier& full) { loader.load(tile, full, work, step); });
+    });
+  });
+}

@@ -1,0 +1,122 @@
+// The tile scheduler of the Hopper kernels. They are persistent: a block stays on its SM and takes one piece of work
+// after another. That is a tile of queries, which then walks keys, or (OWNS_KEYS) a tile of keys, which walks queries.
+// Each of the block's CONSUMERS warpgroups owns 64 rows of the tile, and meets the other side STEP rows at a time.
+#pragma once
+#include "attention/common/tile_walk.cuh"
+#include "attention/common/transposed_walk.cuh"
+#include "core/divisor.cuh"
+#include "core/ring.cuh"
+
+constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, FETCHING_WARPS = 3;
+
+// Steps start on a multiple of this: a tile of the bias on a 16-byte boundary, and f16x2 where its descale changes.
+constexpr int STEP_ALIGNMENT = sizeof(Element) == 2 ? 8 : STEP;
+
+struct Schedule {
+  u32 works;           // one for each KV split of each tile
+  u32 early_heads;     // the heads of the batch, or of all packed sequences together, are these and then the tail
+  Divisor tail_heads;  // whose tiles go out together, longest first
+  Divisor heads;       // of one sequence
+  Divisor tiles;       // of one head
+  Divisor splits;      // with SPLIT_KV, where tiles are too few for the SMs
+  int counter;         // which of `p.tile_counters` numbers this kernel's work. Without them, blocks take it in turn
+
+  INLINE u32 count_one(const Params& p) const {
+    return from_first_lane(lane_index() == 0 ? atomicAdd(p.tile_counters + counter, 1) : 0);
+  }
+};
+
+template <class Walk> struct WorkOn {
+  Sequence sequence;
+  int head;        // a KV head if OWNS_KEYS; negative when nothing is left
+  int first, end;  // own rows
+  int split;
+  Walk walk;
+};
+using Work = WorkOn<Choose<OWNS_KEYS, TransposedTileWalk<STEP>, TileWalk<STEP>>>;
+using Step = decltype(Work::walk.begin());
+
+// The query head that a step is for.
+INLINE int head_of(const Work& work, const KeyTile<STEP>&) { return work.head; }
+INLINE int head_of(const Work&, const QueryTile<STEP>& tile) { return tile.head; }
+
+INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<TileWalk<STEP>>& work) {
+  work.walk = TileWalk<STEP>::of<STEP_ALIGNMENT>({p, work.sequence, work.head}, work.first, work.end - work.first);
+  if (SPLIT_KV && !work.walk.is_empty()) work.walk = work.walk.splits(work.split, work.split + 1, schedule.splits.value);
+}
+INLINE void find_walk(const Params& p, const Schedule&, WorkOn<TransposedTileWalk<STEP>>& work) {
+  work.walk = TransposedTileWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);
+}
+
+// Work is numbered head by head, so that few heads are in L2 at a time and long and short tiles run side by side. Only
+// at the end does the order decide how evenly the blocks finish.
+INLINE Work work_of(const Params& p, const Schedule& schedule, u32 index) {
+  const u32 number = SPLIT_KV ? schedule.splits.quotient(index) : index;
+  const u32 early = schedule.early_heads * schedule.tiles.value;
+  const u32 head = number < early ? schedule.tiles.quotient(number)
+                                  : schedule.early_heads + schedule.tail_heads.remainder(number - early);
+  const u32 rank = number < early ? schedule.tiles.remainder(number) : schedule.tail_heads.quotient(number - early);
+  const int tile = OWNS_KEYS ? rank : schedule.tiles.value - 1 - rank;  // causal work is longest there
+
+  TilePlace place{int(schedule.heads.quotient(head)), tile * OWN_TILE};
+  if constexpr (PACKED)
+    place = locate_tile<OWN_TILE>(p, OWNS_KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, OWNS_KEYS ? p.kv_len : p.q_len, tile);
+  Work work{Sequence::of(p, place.sequence), int(schedule.heads.remainder(head)), place.first};
+  const int rows = OWNS_KEYS ? work.sequence.kv_rows : work.sequence.q_rows;
+  // Where the last queries see the most keys, it is the first tile that is left short.
+  const int spare =
+      !OWNS_KEYS && BOUND_RIGHT && work.first < rows ? (ceil_div(rows, OWN_TILE) * OWN_TILE - rows) / 64 * 64 : 0;
+  work.end = min(work.first - spare + OWN_TILE, rows);
+  work.first = max(work.first - spare, 0);
+  if constexpr (SPLIT_KV) work.split = schedule.splits.remainder(index);
+  find_walk(p, schedule, work);
+  return work;
+}
+
+// Word by word, so that the compiler knows all of it to be the same across the warp.
+template <class T> INLINE T from_first_lane_whole(const T& x) {
+  struct Words { int at[sizeof(T) / 4]; } words = __builtin_bit_cast(Words, x);
+  UNROLL for (int w = 0; w < sizeof(T) / 4; ++w) words.at[w] = from_first_lane(words.at[w]);
+  return __builtin_bit_cast(T, words);
+}
+
+// A block takes its next work only once every warp has started on the one before, so that it hoards none.
+struct WorkQueue {
+  Ring<1> ring;
+  Work slots[1];
+
+  INLINE void init() { ring.init(1, CONSUMER_WARPS + FETCHING_WARPS); }
+
+  INLINE void run_scheduler(const Params& p, const Schedule& schedule) {
+    Writer<Work, 1> writer{ring, slots};
+    bool more = true;
+    for (u32 round = 0; more; ++round)
+      writer.fill([&](Work& slot, Barrier& full) {
+        u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        if (round > 0 && p.tile_counters) index = gridDim.x + schedule.count_one(p);
+        more = index < schedule.works;
+        const Work work = more ? work_of(p, schedule, index) : Work{.head = -1};
+        if (elected()) slot = work, full.arrive();
+      });
+  }
+
+  // Every other warp goes through all of the block's work.
+  template <class Do> INLINE void for_each(const Params& p, Do body) {
+    Reader<Work, 1> reader{ring, slots};
+    while (true) {
+      Work work = from_first_lane_whole(reader.take());
+      // What follows from the kernel's arguments needs no registers.
+      if constexpr (!RAGGED && !OFFSET) work.sequence = Sequence::of(p, work.sequence.index);
+      (OWNS_KEYS ? work.sequence.kv_rows : work.sequence.q_rows) = work.end;  // nothing past the tile is written
+      reader.release();
+      if (work.head < 0) return;
+      body(work);
+    }
+  }
+};
+
+// For a producer warp: every step of a piece of work.
+template <class Do> INLINE void for_each_step(const Work& work, Do body) {
+  if (work.walk.is_empty()) return;
+  NO_UNROLL for (const Step step : work.walk) body(step);
+}
