@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from unified_attn import dispatch
-from unified_attn.backends.cuda.attention import params
+from unified_attn.backends.cuda.attention.common import params
 
 from .checks import assert_same_bits, check_attention, run_attention
 from .inputs import FLOAT16, FLOAT32, Shape, normal

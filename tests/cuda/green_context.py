@@ -10,6 +10,8 @@ import unified_attn as ua
 from tests.conformance.checks import FORWARD, GRADIENT, assert_close
 from tests.conformance.inputs import FLOAT16, FLOAT32, Shape, normal
 from unified_attn import oracle
+from unified_attn.backends.cuda import entry_points
+from unified_attn.backends.cuda.detection import open_driver
 from unified_attn.backends.cuda.driver import checked
 
 
@@ -41,18 +43,29 @@ def current():
     return int(checked(cu.cuCtxGetCurrent()))
 
 
+launches = []
+
+
+class WatchedDriver:
+    """Notes the current context and the grid of each launch."""
+
+    def __getattr__(self, name):
+        return getattr(open_driver(), name)
+
+    def cuLaunchKernelEx(self, config, *rest):
+        launches.append((current(), cu.CUlaunchConfig(_ptr=config.value).gridDimX))
+        return open_driver().cuLaunchKernelEx(config, *rest)
+
+
 def run_ops():
     """Checks their results, and that all kernels start in the caller's context. Returns the grid of the first."""
-    launches, context = [], current()
-
-    def launch(config, *rest, real=cu.cuLaunchKernelEx):
-        launches.append((current(), config.gridDimX))
-        return real(config, *rest)
+    launches.clear()
+    context = current()
 
     def on_gpu(*arrays):
         return [torch.from_numpy(x).cuda() for x in arrays]
 
-    with mock.patch.object(cu, "cuLaunchKernelEx", launch):
+    with mock.patch.object(entry_points, "_driver", WatchedDriver):
         for shape in Shape(2, 8, 8, 700, 700, 64), Shape(1, 1, 1, 128, 4096, 64), Shape(1, 4, 1, 1, 3000, 64):
             *inputs, dout = shape.arrays(FLOAT16)
             exact, results = oracle.attention(*inputs, return_lse=True), ua.attention(*on_gpu(*inputs), return_lse=True)

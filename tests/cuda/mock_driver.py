@@ -1,6 +1,8 @@
-"""The CUDA driver's contexts and streams as mocks, under the real backend and the real compiler. No kernel runs."""
+"""The CUDA driver as a mock, under the real backend and compiler. It notes what it is given: no kernel runs."""
 
 import contextlib
+import ctypes
+import importlib
 import sys
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -9,6 +11,8 @@ import pytest
 from cuda.bindings import driver as cu
 
 from unified_attn.backends import cuda as backend
+from unified_attn.backends.cuda import entry_points
+from unified_attn.backends.cuda.plan import TensorMap
 from unified_attn.problems import SoftmaxOperands, SoftmaxProblem, Spec, dense_strides
 
 PRIMARY = 100  # of GPU 0; GPU 1 has the next
@@ -27,24 +31,65 @@ class Launched(NamedTuple):
     stream: int
 
 
+class KernelCall(NamedTuple):
+    module: bytes
+    kernel: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+    stream: int
+    attributes: list[tuple[str, int]]
+    arguments: list  # the bytes of each, or what a tensor map was made from
+
+
+class MapCall(NamedTuple):
+    address: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    modes: tuple[str, ...]
+
+
+class ClearCall(NamedTuple):
+    address: int
+    byte: int
+    count: int
+    stream: int
+
+
 class Machine:
     """Two H100s, and a thread whose current context and stream a test may set."""
 
     def __init__(self):
         self.contexts = {PRIMARY: Context(), PRIMARY + 1: Context(gpu=1)}
         self.context, self.stream, self.stream_contexts, self.version = PRIMARY, 0, {}, 13000
-        self.launches, self.loaded, self._names = [], [], []
+        self.launches, self.loaded, self.calls = [], [], []
+        self.status = {}  # by name, of the functions that are to fail
+        self._kernels, self._argument_bytes, self._maps = [], {}, {}
+
+    def library(self, gpu=0):
+        """Its arrays are their addresses, which follow from shape and dtype."""
+
+        def allocator(shape, dtype, token_major=False):
+            return lambda: hash((*shape, *dtype.encode(), token_major)) % 2**24 << 36
+
+        return SimpleNamespace(index=gpu, stream=lambda: self.stream, allocator=allocator, address=int)
+
+    def calls_of(self, run, operands):
+        self.calls = []
+        run(operands)
+        return self.calls
 
     def softmax(self, length, gpu=0):
         """Plans it. Returns a function that runs the plan, and returns its first launch."""
         shape = (4, length, 1)
         problem = SoftmaxProblem(SoftmaxOperands(Spec(shape, "float32", dense_strides(shape))), False, "float32")
-        library = SimpleNamespace(index=gpu, stream=lambda: self.stream, allocator=lambda *_: object, address=id)
-        run = backend.prepare(problem, library).by_address([object])
+        run = backend.prepare(problem, self.library(gpu)).run
 
         def call():
             self.launches.clear()
-            run(SoftmaxOperands(object()))
+            run(SoftmaxOperands(16))
             return self.launches[0]
 
         return call
@@ -60,14 +105,71 @@ class Machine:
         runtime = SimpleNamespace(getDeviceProperties=lambda index: properties)
         return SimpleNamespace(cuda=SimpleNamespace(driver=driver, runtime=runtime))
 
+    def entry_points(self):
+        """They read their arguments through `cuda.bindings`, which knows the driver's layouts and enums."""
+
+        def launch(config, function, pointers, extra):
+            config, (module, name) = cu.CUlaunchConfig(_ptr=config.value), self._kernels[function.value - 1]
+            arguments = [
+                self._maps[at] if size is None else ctypes.string_at(at, size)
+                for at, size in zip(pointers, self._argument_bytes[function.value], strict=True)
+            ]
+            first = ctypes.c_uint64.from_address(config.getPtr() + 40).value  # `config.attrs` is for its own lists
+            attributes = [cu.CUlaunchAttribute(_ptr=first) for _ in range(config.numAttrs)]
+            attributes = [(x.id.name, x.value.programmaticStreamSerializationAllowed) for x in attributes]
+            grid, block = ([getattr(config, f"{kind}Dim{axis}") for axis in "XYZ"] for kind in ("grid", "block"))
+            shape, stream = (tuple(grid), tuple(block), config.sharedMemBytes), int(config.hStream)
+            self.calls.append(KernelCall(module, name, *shape, stream, attributes, arguments))
+            self.launches.append(Launched(name, self.context, stream))
+
+        def encode(at, dtype, rank, address, sizes, strides, box, element_strides, *modes):
+            assert at.value % 128 == 0
+            kinds = "DataType", "Interleave", "Swizzle", "L2promotion", "FloatOOBfill"
+            self._maps[at.value] = MapCall(
+                address.value,
+                tuple((ctypes.c_uint64 * rank).from_address(sizes.value)),
+                tuple((ctypes.c_uint64 * (rank - 1)).from_address(strides.value)),
+                tuple((ctypes.c_uint32 * rank).from_address(box.value)),
+                tuple(element_strides),
+                tuple(
+                    getattr(cu, f"CUtensorMap{kind}")(x).name for kind, x in zip(kinds, (dtype, *modes), strict=True)
+                ),
+            )
+
+        def move(at, address):
+            self._maps[at.value] = self._maps[at.value]._replace(address=address.value)
+
+        def clear(address, byte, count, stream):
+            self.calls.append(ClearCall(address.value, byte, count.value, stream.value or 0))
+
+        def with_status(name, function):
+            return lambda *arguments: self.status.get(name) or function(*arguments) or 0
+
+        functions = {
+            "cuLaunchKernelEx": launch,
+            "cuTensorMapEncodeTiled": encode,
+            "cuTensorMapReplaceAddress": move,
+            "cuMemsetD8Async": clear,
+        }
+        return SimpleNamespace(**{name: with_status(name, function) for name, function in functions.items()})
+
+    def noting_sizes(self, load):
+        """A real driver reads the sizes of a kernel's arguments from its cubin."""
+
+        def noted(index, arch, kernels):
+            handles = load(index, arch, kernels)
+            for handle, kernel in zip(handles, kernels, strict=True):
+                sizes = [None if isinstance(x, TensorMap) else x.type.size for x in kernel.arguments]
+                assert self._argument_bytes.setdefault(handle, sizes) == sizes
+            return handles
+
+        return noted
+
     def functions(self):
         def kernel_of(cubin, name):
-            assert name in cubin
-            self._names.append(name.decode())
-            return cu.CUkernel(len(self._names))
-
-        def launch(config, function, *_):
-            self.launches.append(Launched(self._names[int(function) - 1], self.context, int(config.hStream)))
+            assert name in cubin or not cubin.startswith(b"\x7fELF")
+            self._kernels.append((cubin, name.decode()))
+            return cu.CUkernel(len(self._kernels))
 
         def resource_of(context, _):
             assert self.version >= 12040
@@ -87,15 +189,17 @@ class Machine:
             "cuKernelGetAttribute": lambda *_: 0,
             "cuKernelSetAttribute": lambda *_: None,
             "cuOccupancyMaxPotentialClusterSize": lambda *_: self.contexts[self.context].cluster,
-            "cuLaunchKernelEx": launch,
         }
         return {name: lambda *args, answer=answer: (0, answer(*args)) for name, answer in answers.items()}
 
 
 @contextlib.contextmanager
-def installed():
-    """The modules that talk to the driver are imported afresh, and forgotten afterwards."""
-    machine, names = Machine(), ("driver", "contexts")
+def installed(compiles=True):
+    """The modules that talk to the driver are imported afresh, and forgotten afterwards.
+
+    Unless it `compiles`, a module's text stands for its cubin.
+    """
+    machine, names = Machine(), ("driver", "contexts", "executor", "resizing", "launches")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", machine.cupy())
         patch.delenv("UNIFIED_ATTN_CUDA_PATH", raising=False)
@@ -106,4 +210,9 @@ def installed():
         ]:
             patch.setitem(table, key, None)  # so that the entry is put back as it was, even if there was none
             del table[key]
+        driver, functions = importlib.import_module(f"{backend.__name__}.driver"), machine.entry_points()
+        patch.setattr(entry_points, "_driver", lambda: functions)
+        patch.setattr(driver, "load", machine.noting_sizes(driver.load))
+        if not compiles:
+            patch.setattr(driver, "_cubin", lambda target, text: text.encode())
         yield machine

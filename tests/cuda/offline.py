@@ -1,13 +1,14 @@
 """Planning and compiling CUDA kernels on a machine that has no GPU."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from unified_attn.backends.cuda import compiler
 from unified_attn.backends.cuda.device import Device
-from unified_attn.backends.cuda.dry_run import dry_run
+from unified_attn.backends.cuda.planning import plan_for
 from unified_attn.dtypes import numpy_dtype
 from unified_attn.plans import prepared
 from unified_attn.problems import SCALAR, Spec, dense_strides
@@ -29,12 +30,17 @@ def shaped(*shape, dtype="bfloat16"):
     return np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape)
 
 
-def planned(arch, op, *args, **options):
-    """The launch and the kernels that `op(*args, **options)` gets on a GPU of this architecture."""
+def problem_of(op, *args, **options):
+    """With dense arrays."""
     problem = prepared(op, *args, backend="cpu", **options).problem
     specs = [s if s in (None, SCALAR) else Spec(s.shape, s.dtype, dense_strides(s.shape)) for s in problem.operands]
-    problem = type(problem)(**{**vars(problem), "operands": type(problem.operands)(*specs)})
-    return dry_run(problem, DEVICES[arch])
+    return replace(problem, operands=type(problem.operands)(*specs))
+
+
+def planned(arch, op, *args, **options):
+    """The plan that `op(*args, **options)` gets on a GPU of this architecture, and its kernels."""
+    plan = plan_for(problem_of(op, *args, **options), DEVICES[arch])
+    return plan, plan.kernels
 
 
 def build(arch, module):

@@ -7,7 +7,7 @@ pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 import unified_attn as ua
 from tests.cuda.attention_calls import attention_call, both_passes
 from tests.cuda.offline import DEVICES, build, planned, shaped, spilled_bytes
-from unified_attn.backends.cuda.attention import mma_tiles
+from unified_attn.backends.cuda.attention.sm80 import tiling
 
 ARCHES = [80, 86, 89, 100, 120]
 
@@ -68,7 +68,7 @@ def test_requested_tiles_are_the_ones_built():
     launch, kernels = attention_call(86, False, "float16", 128, tiles=ua.TileConfig(48, 96))
     kernel = main_kernel(kernels)
     assert launch.kernel == "mma 48x96"
-    assert kernel.shared_bytes == mma_tiles.forward_shared_bytes(48, 96, 128, 128, "float16") == 61440
+    assert kernel.shared_bytes == tiling.forward_shared_bytes(48, 96, 128, 128, "float16") == 61440
     assert build(86, kernel.module).cubin  # the kernel asserts that its own layout has that size
 
 

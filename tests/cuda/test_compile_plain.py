@@ -27,7 +27,7 @@ def test_float64_and_wide_heads_are_served_on_every_gpu(arch, backward):
 def test_kernels_do_not_spill(arch, dtype, head_dim, backward):
     """Their shared memory is static, so ptxas itself refuses more than the 48 KB that every GPU has."""
     _, kernels = attention_call(arch, backward, dtype, head_dim, causal=True)
-    assert kernels[-1].name.startswith("plain")
+    assert kernels[-1].name.startswith("simt")
     assert spilled_bytes(build(arch, kernels[-1].module).log) == 0
 
 

@@ -17,6 +17,7 @@ from tests.conformance.inputs import FLOAT16, FLOAT32, Shape, normal
 from tests.cuda.attention_calls import plan
 from tests.cuda.processes import start, words_of
 from unified_attn import dispatch, oracle
+from unified_attn.backends.cuda.builder import PlanBuilder
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
 
@@ -129,13 +130,14 @@ def test_a_plan_survives_the_failure_of_any_of_its_allocations(gpu, monkeypatch)
 
 @pytest.mark.parametrize(("op", "count"), [("attention", 3), ("softmax", 1), ("rope", 1), ("mse_loss", 2)])
 def test_a_launch_that_the_driver_refuses_raises_and_the_next_call_works(gpu, op, count):
-    from unified_attn.backends.cuda.driver import Gpu
-
-    def too_wide(self, module, name, grid, threads, *rest, kernel=Gpu.kernel, **options):
+    def too_wide(self, module, name, grid, threads, *rest, kernel=PlanBuilder.kernel, **options):
         return kernel(self, module, name, grid, 2048, *rest, **options)
 
     arrays = normal(FLOAT16, *[(1, 4, 1, 64)] * count)
-    with mock.patch.object(Gpu, "kernel", too_wide), pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_VALUE"):
+    with (
+        mock.patch.object(PlanBuilder, "kernel", too_wide),
+        pytest.raises(RuntimeError, match="CUDA_ERROR_INVALID_VALUE"),
+    ):
         gpu.call(getattr(ua, op), *arrays)
     dispatch.clear_plans()
     assert_close(gpu.call(getattr(ua, op), *arrays), getattr(oracle, op)(*arrays), FORWARD[FLOAT16])

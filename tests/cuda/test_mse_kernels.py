@@ -17,7 +17,8 @@ def test_a_small_loss_is_one_launch_and_a_large_one_needs_little_workspace():
 
 def test_the_order_of_the_sum_is_the_same_on_every_gpu():
     plans = [planned(arch, ua.mse_loss, shaped(2**27), shaped(2**27))[1] for arch in DEVICES]
-    assert all(kernels == plans[0] for kernels in plans)
+    but_for_early = [[kernel._replace(early=False) for kernel in kernels] for kernels in plans]
+    assert all(kernels == but_for_early[0] for kernels in but_for_early)
 
 
 @pytest.mark.parametrize("arch", DEVICES)

@@ -7,7 +7,7 @@ from ..problems import AttentionOperands, AttentionProblem, Spec, dense_strides
 from ..tile_sizes import TileSizes
 from . import available_backends
 from .cuda.device import Device, as_forced
-from .cuda.dry_run import dry_run
+from .cuda.planning import plan_for
 
 _KB = 1024
 _SMS = 64  # any count gives the same kernel
@@ -77,4 +77,4 @@ def shared_bytes(tiles: TileSizes, device_name: str | None, head_dim: int, dtype
         from .metal.attention_tiling import Footprint, tiling_of
 
         return Footprint.of("forward", problem.dtype, head_dim, head_dim).shared_bytes(tiling_of("forward", problem))
-    return max(kernel.shared_bytes for kernel in dry_run(problem, device)[1])
+    return max(kernel.shared_bytes for kernel in plan_for(problem, device).kernels)

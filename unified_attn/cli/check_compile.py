@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..backends.cuda import compiler, detection
 from ..backends.cuda.device import Device
-from ..backends.cuda.dry_run import dry_run
+from ..backends.cuda.planning import plan_for
 from ..errors import BackendUnavailableError
 from .output import table, with_progress
 from .sample_calls import Sample, samples
@@ -45,8 +45,8 @@ def _architectures(names: str) -> list[int]:
 
 
 def planned_row(arch: int, sample: Sample) -> Row:
-    launch, kernels = dry_run(sample.problem, Device(f"sm_{arch}", arch, _SMS, _SHARED_KB[arch] * 1024, _L2_BYTES))
-    return Row(arch, sample, launch.kernel, [Job(arch, kernel.module) for kernel in kernels])
+    plan = plan_for(sample.problem, Device(f"sm_{arch}", arch, _SMS, _SHARED_KB[arch] * 1024, _L2_BYTES))
+    return Row(arch, sample, plan.kernel, [Job(arch, kernel.module) for kernel in plan.kernels])
 
 
 def _outcome(job: Job) -> Outcome:

@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from ...sources import KERNELS
+from .tracing import Traced
 
 SOURCES = KERNELS / "cuda"
 _TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "int64": "i64", "bool": "u8"}
@@ -19,7 +20,8 @@ class Module(NamedTuple):
 
     @classmethod
     def of(cls, source: str, **constants: int | str) -> "Module":
-        return cls(source, tuple(constants.items()))
+        """A traced integer becomes a plain one: other lengths share the module only if they give it the same."""
+        return cls(source, tuple([(name, int(x) if type(x) is Traced else x) for name, x in constants.items()]))
 
     def text(self, arch: int) -> str:
         """`ARCH` is the capability that the code may use, which a forced path sets below the GPU's own."""

@@ -5,7 +5,6 @@ context, with only some of the SMs. If no context of the GPU is current, its pri
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,6 +17,8 @@ from .device import Device
 from .driver import checked
 
 _FIRST_DRIVER_WITH_GREEN_CONTEXTS = 12040
+_get_context, _set_context = cupy.cuda.driver.ctxGetCurrent, cupy.cuda.driver.ctxSetCurrent
+_get_device = cupy.cuda.driver.ctxGetDevice
 
 
 class _Context(NamedTuple):
@@ -26,39 +27,37 @@ class _Context(NamedTuple):
     sms: int | None = None  # None for all
 
 
-def guarded(
-    index: int,
-    current_stream: Callable[[], int],
-    lock: threading.Lock,
-    run_for: Callable[[Device], Callable[[Any], Any]],
-) -> Callable[[Any], Any]:
-    """Calls `run_for(device)` with GPU `index` current, under `lock`, as a launch fills in shared arguments."""
-    primary, api = _primary(index), cupy.cuda.driver
-    get_context, set_context, get_device = api.ctxGetCurrent, api.ctxSetCurrent, api.ctxGetDevice
-    runs: dict[Device | None, Callable[[Any], Any]] = {}
+Share = Device | None  # None is that of the primary context
 
-    def run_in(context: int) -> Callable[[Any], Any]:
-        if stream := current_stream():
-            status, own = cu.cuStreamGetCtx(stream)
-            context = context if status else int(own)  # some drivers for CUDA 12 do not name a green one
-        key = None if context == primary else _share(index, _identified(context))
-        if key not in runs:
-            runs[key] = run_for(key or _share(index, _Context(primary)))
-        return runs[key]
+
+def guarded(
+    index: int, current_stream: Callable[[], int], start_for: Callable[[Share], Callable[[Any, int], Any]]
+) -> Callable[[Any], Any]:
+    """Calls `start_for(share)(operands, stream)` with GPU `index` current. It asks `start_for` once for each share."""
+    primary = _primary(index)
+    starts: dict[Share, Callable[[Any, int], Any]] = {}
 
     def run(operands: Any) -> Any:
-        with lock:
-            previous = get_context()
-            if previous == primary or (previous and get_device() == index):
-                return run_in(previous)(operands)
-            set_context(primary)
-            try:
-                return run_in(primary)(operands)
-            finally:
-                if previous or index:  # a thread without a context counts as being on GPU 0
-                    set_context(previous)
+        context = previous = _get_context()
+        if borrows := context != primary and not (context and _get_device() == index):
+            _set_context(context := primary)
+        try:
+            if stream := current_stream():
+                status, own = cu.cuStreamGetCtx(stream)
+                context = context if status else int(own)  # some drivers for CUDA 12 do not name a green one
+            share = None if context == primary else _share(index, _identified(context))
+            if (start := starts.get(share)) is None:
+                start = starts[share] = start_for(share)
+            return start(operands, stream)
+        finally:
+            if borrows and (previous or index):  # a thread without a context counts as being on GPU 0
+                _set_context(previous)
 
     return run
+
+
+def primary_share(index: int) -> Device:
+    return _share(index, _Context(_primary(index)))
 
 
 @functools.cache
@@ -85,9 +84,9 @@ def _share(index: int, context: _Context) -> Device:
 
 @functools.lru_cache(64)
 def _largest_cluster(index: int, context: _Context) -> int:
-    previous = cupy.cuda.driver.ctxGetCurrent()
-    cupy.cuda.driver.ctxSetCurrent(context.handle)
+    previous = _get_context()
+    _set_context(context.handle)
     try:
         return driver.largest_cluster(index)
     finally:
-        cupy.cuda.driver.ctxSetCurrent(previous)
+        _set_context(previous)

@@ -14,10 +14,14 @@ OLDEST_NVRTC = (12, 4)
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 
 
+def open_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+
 def _driver_version() -> int | None:
     """Such as 13000 for CUDA 13.0; None unless there is a driver and it sees a GPU that the kernels can run on."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        driver = open_driver()
     except OSError:
         return None
 

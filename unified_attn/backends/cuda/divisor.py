@@ -1,12 +1,10 @@
 """The host's side of `cuda/core/divisor.cuh`."""
 
-import ctypes
+from .structs import Struct
+
+DIVISOR = Struct("Divisor", value="u32", multiplier="u32", shift="u32")
 
 
-class Divisor(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_uint32) for name in ("value", "multiplier", "shift"))
-
-    @classmethod
-    def of(cls, value: int) -> "Divisor":
-        shift = (value - 1).bit_length()
-        return cls(value, 2**32 * (2**shift - value) // value + 1, shift)
+def divisor(value: int) -> tuple[int, int, int]:
+    shift = (value - 1).bit_length()
+    return value, (((1 << shift) - value) << 32) // value + 1, shift

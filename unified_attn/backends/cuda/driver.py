@@ -1,9 +1,8 @@
-"""Loading kernels, launching them, and describing arrays to the copy engine. A context of the GPU must be current."""
+"""Describing a GPU, and loading kernels on it."""
 
-import ctypes
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -12,114 +11,31 @@ from cuda.bindings import driver as cu
 from . import cache, compiler
 from .compiler import Module
 from .device import Device
+from .plan import Kernel
 from .threads import map_in_threads
+
+
+def error(status: int) -> RuntimeError:
+    names = {int(result): result.name for result in cu.CUresult}
+    return RuntimeError(f"the CUDA driver reported {names.get(status, f'error {status}')}")
 
 
 def checked(reply: tuple[Any, ...]) -> Any:
     if reply[0]:
-        raise RuntimeError(f"the CUDA driver reported {reply[0].name}")
+        raise error(int(reply[0]))
     return reply[-1]
 
 
-class TensorMap:
-    """A tiled view of 16-bit elements for the copy engine (TMA), with 128-byte swizzle. Innermost axis first.
-
-    `strides` are in bytes, for all axes but the first. Elements outside `sizes` read as zero.
-    """
-
-    def __init__(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> None:
-        self._address = 1 << 20  # any aligned address will do until `point_at`
-        self._map = checked(
-            cu.cuTensorMapEncodeTiled(
-                cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                len(sizes),
-                self._address,
-                [cu.cuuint64_t(size) for size in sizes],
-                [cu.cuuint64_t(stride) for stride in strides],
-                [cu.cuuint32_t(size) for size in box],
-                [cu.cuuint32_t(1) for _ in sizes],
-                cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        )
-        self.host_address: int = self._map.getPtr()
-
-    def point_at(self, address: int) -> None:
-        if address != self._address:
-            checked(cu.cuTensorMapReplaceAddress(self._map, address))
-            self._address = address
-
-
-class Gpu:
-    """One GPU, as the host code of one plan sees it."""
-
-    def __init__(self, index: int, device: Device) -> None:
-        self.index = index
-        self.device = device
-        self._wanted: list[tuple[Module, Callable[[], None]]] = []
-
-    def kernel(
-        self,
-        module: Module,
-        name: str,
-        grid: int | tuple[int, ...],
-        threads: int,
-        arguments: Sequence[Any],
-        shared_bytes: int = 0,
-        early: bool = False,
-    ) -> Callable[[int], None]:
-        """Returns `launch(stream)`, usable after `load`. It passes what `arguments` (ctypes, tensor maps) then hold.
-
-        On Hopper an `early` kernel may start while the one before it drains: it must call `wait_for_earlier_grid`.
-        """
-        function = None
-
-        def look_up() -> None:
-            nonlocal function
-            function = _function(self.index, self.device.arch, module, name, shared_bytes > 0)
-
-        self._wanted.append((module, look_up))
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = (*((grid,) if isinstance(grid, int) else grid), 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
-        if early and self.device.arch >= 90:
-            attribute = cu.CUlaunchAttribute()
-            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
-        addresses = [ctypes.addressof(x) if not hasattr(x, "host_address") else x.host_address for x in arguments]
-        pointers = (ctypes.c_void_p * len(arguments))(*addresses)
-        current_stream = 0
-
-        def launch(stream: int, _keep_alive: Any = tuple(arguments)) -> None:
-            nonlocal current_stream
-            if stream != current_stream:
-                config.hStream = current_stream = stream
-            checked(cu.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
-
-        return launch
-
-    def load(self) -> None:
-        """Get the kernels that were asked for. The modules of one call compile side by side."""
-        index, arch = self.index, self.device.arch
-        with _loading:
-            missing = list({module for module, _ in self._wanted if (index, arch, module) not in _modules})
-            if missing:
-                texts = [module.text(arch) for module in missing]
-                cubins = map_in_threads(functools.partial(_cubin, describe(index).arch), texts)
-                for module, cubin in zip(missing, cubins, strict=True):
-                    _modules[index, arch, module] = _loaded(cubin)
-        while self._wanted:
-            self._wanted.pop()[1]()
-
-    def tensor_map(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> TensorMap:
-        return TensorMap(sizes, strides, box)
-
-    def clear(self, address: int, nbytes: int, stream: int) -> None:
-        checked(cu.cuMemsetD8Async(address, 0, nbytes, stream))
+def load(index: int, arch: int, kernels: Sequence[Kernel]) -> list[int]:
+    """The handle of each kernel. Their modules compile side by side. A context of the GPU must be current."""
+    with _loading:
+        missing = list({kernel.module for kernel in kernels if (index, arch, kernel.module) not in _modules})
+        if missing:
+            texts = [module.text(arch) for module in missing]
+            cubins = map_in_threads(functools.partial(_cubin, describe(index).arch), texts)
+            for module, cubin in zip(missing, cubins, strict=True):
+                _modules[index, arch, module] = _loaded(cubin)
+    return [int(_function(index, arch, kernel.module, kernel.name, kernel.shared_bytes > 0)) for kernel in kernels]
 
 
 @functools.cache

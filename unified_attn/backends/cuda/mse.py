@@ -1,20 +1,16 @@
 """Mean squared error on CUDA (`cuda/mse.cu`)."""
 
-import ctypes
-from ctypes import c_double, c_int32, c_int64, c_uint64
-from typing import TYPE_CHECKING
+from typing import Any
 
-from ...arrays import Library
 from ...dtypes import accumulator, itemsize
 from ...integers import ceil_div
 from ...problems import MseProblem
-from ..base import Launch
+from .builder import PlanBuilder
 from .compiler import Module
+from .device import Device
 from .packets import packet_width, strides_of
-from .program import Program
-
-if TYPE_CHECKING:
-    from .driver import Gpu
+from .plan import LaunchPlan
+from .structs import Struct
 
 _THREADS = 256
 _ITEMS = 4  # packets of each input that a thread has in flight: 2 is slower, by 1%
@@ -22,22 +18,24 @@ _MAX_PARTIALS = 4096  # several waves of blocks on any GPU, and still little wor
 _ONE_BLOCK_TILES = 8  # up to here one block is done sooner than a second kernel is launched
 
 
-class _Line(ctypes.Structure):
-    _fields_ = (("data", c_uint64), ("stride", c_int64))
+def _line(element: str) -> Struct:
+    return Struct(f"Line<{element}>", data="T*", stride="i64")
 
 
-class _Params(ctypes.Structure):
-    _fields_ = (
-        *((name, _Line) for name in ("pred", "target", "dloss")),
-        ("out", c_uint64),
-        ("partials", c_uint64),
-        ("count", c_int64),
-        ("scale", c_double),
-        ("blocks", c_int32),
-    )
+_PARAMS = Struct(
+    "Params",
+    pred=_line("Pred"),
+    target=_line("Target"),
+    dloss=_line("Dloss"),
+    out="Result*",
+    partials="double*",  # one for each block of sum_squares
+    count="i64",
+    scale="double",
+    blocks="int",
+)
 
 
-def prepare(problem: MseProblem, library: Library, gpu: "Gpu") -> Launch:
+def plan(problem: MseProblem, device: Device) -> LaunchPlan:
     specs, wide = problem.operands, accumulator(problem.dtype)
     (count,) = specs.pred.shape
     sums = problem.reduction != "none" and not problem.backward
@@ -62,17 +60,20 @@ def prepare(problem: MseProblem, library: Library, gpu: "Gpu") -> Launch:
     blocks = ceil_div(count, _THREADS * _ITEMS * width)
     if sums:
         blocks = 1 if blocks <= _ONE_BLOCK_TILES else min(blocks, _MAX_PARTIALS)
-    scale = (2 if problem.backward else 1) / (count if problem.reduction == "mean" else 1)
-    params = _Params(count=count, scale=scale, blocks=blocks)
-    pred, target, dloss = params.pred, params.target, params.dloss
-    for line, spec in zip((pred, target, dloss), filter(None, specs), strict=False):
-        (line.stride,) = strides_of(spec)
+    builder, in_two_kernels = PlanBuilder(specs, 1, device), sums and blocks > 1
+    lines: dict[str, Any] = {
+        name: (builder.operand(name), *strides_of(spec)) for name, spec in specs._asdict().items() if spec
+    }
+    params = _PARAMS(
+        **lines,
+        out=builder.result(0, () if sums else (count,), dtype),
+        partials=builder.workspace((blocks,), "float64") if in_two_kernels else None,
+        count=count,
+        scale=(2 if problem.backward else 1) / (count if problem.reduction == "mean" else 1),
+        blocks=blocks,
+    )
     name = "sum_squares" if sums else "elementwise"
-    program = Program(specs, 1, library, gpu)
-    program.bind(pred=(pred, "data"), target=(target, "data"), dloss=(dloss, "data"))
-    program.allocate(0, () if sums else (count,), dtype, (params, "out"))
-    program.step(gpu.kernel(module, name, blocks, _THREADS, (params,)))
-    if sums and blocks > 1:
-        program.scratch((blocks,), "float64", params, "partials")
-        program.step(gpu.kernel(module, "sum_partials", 1, _THREADS, (params,), early=True))
-    return program.finish(f"mse_{name}", wide)
+    builder.kernel(module, name, blocks, _THREADS, [params])
+    if in_two_kernels:
+        builder.kernel(module, "sum_partials", 1, _THREADS, [params], early=True)
+    return builder.finish(f"mse_{name}", wide)

@@ -1,37 +1,35 @@
 """Softmax on CUDA (`cuda/softmax.cu`): how a row is spread over threads."""
 
-import ctypes
-from ctypes import c_int32, c_int64, c_uint32, c_uint64
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ...arrays import Library
 from ...dtypes import accumulator, itemsize
 from ...integers import ceil_div, power_of_two_from
 from ...problems import SoftmaxProblem, Spec, dense_strides
-from ..base import Launch
-from .attention.params import Strided
+from .builder import PlanBuilder
 from .compiler import Module
 from .device import Device
 from .packets import strides_of
-from .program import Program
-
-if TYPE_CHECKING:
-    from .driver import Gpu
+from .plan import LaunchPlan
+from .structs import Struct
+from .views import View, strided
 
 _WARP = 32
 _MAX_THREADS = 1024
 _SMALL_BLOCK = 128  # for teams within a warp; 256 is no faster
 _LINE_BYTES = 128  # of the cache
 
-
-class _Params(ctypes.Structure):
-    _fields_ = (
-        *((name, Strided) for name in ("x", "dy", "out")),
-        ("summaries", c_uint64),
-        *((name, c_int64) for name in ("rows", "length", "inner")),
-        ("pieces", c_uint32),
-        ("alignment", c_int32),
-    )
+_PARAMS = Struct(
+    "Params",
+    x=strided("Element"),  # backward: the forward's result
+    dy=strided("Element"),
+    out=strided("Element"),
+    summaries="Summary*",  # [rows, pieces], for two passes
+    rows="i64",
+    length="i64",
+    inner="i64",
+    pieces="u32",
+    alignment="int",  # of ragged rows: packets of the result start at a multiple of this many elements
+)
 
 
 class Layout(NamedTuple):
@@ -43,7 +41,7 @@ class Layout(NamedTuple):
     items: int
     team: int
     pieces: int = 1
-    split: bool = False
+    two_pass: bool = False
 
     @property
     def in_warp(self) -> bool:
@@ -55,7 +53,7 @@ class Layout(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "split" if self.split else "cluster" if self.pieces > 1 else "warp" if self.in_warp else "block"
+        return "split" if self.two_pass else "cluster" if self.pieces > 1 else "warp" if self.in_warp else "block"
 
 
 def _destination(problem: SoftmaxProblem) -> Spec:
@@ -91,9 +89,9 @@ def choose(problem: SoftmaxProblem, device: Device) -> Layout:
         team = lanes if ragged else min(power_of_two_from(ceil_div(packets, 2 if width > 1 else 4)), lanes)
         return Layout(width, ragged, columns, max(power_of_two_from(ceil_div(packets, team)), fewest), team)
 
-    def spread(items: int, pieces: int, split: bool = False) -> Layout:
+    def spread(items: int, pieces: int, two_pass: bool = False) -> Layout:
         team = max(ceil_div(packets, items * pieces * lanes), 2) * lanes
-        return Layout(width, ragged, columns, items, team, pieces, split)
+        return Layout(width, ragged, columns, items, team, pieces, two_pass)
 
     # Small blocks and few items come first: with many blocks on an SM, some keep memory busy while others reduce.
     usual = 4 if width > 1 else most_items
@@ -102,7 +100,7 @@ def choose(problem: SoftmaxProblem, device: Device) -> Layout:
         fits = _stash_bytes(problem, layout) < device.shared_bytes
         if fits and layout.pieces <= (device.cluster_blocks if device.arch >= 90 else 1):
             return layout
-    return spread(usual, ceil_div(packets * columns, usual * 256), split=True)
+    return spread(usual, ceil_div(packets * columns, usual * 256), two_pass=True)
 
 
 def _stash_bytes(problem: SoftmaxProblem, layout: Layout) -> int:
@@ -110,8 +108,8 @@ def _stash_bytes(problem: SoftmaxProblem, layout: Layout) -> int:
     return layout.threads * layout.items * 16 if problem.backward and layout.width > 1 and layout.items > 4 else 0
 
 
-def prepare(problem: SoftmaxProblem, library: Library, gpu: "Gpu") -> Launch:
-    layout, specs, wide = choose(problem, gpu.device), problem.operands, accumulator(problem.dtype)
+def plan(problem: SoftmaxProblem, device: Device) -> LaunchPlan:
+    layout, specs, wide = choose(problem, device), problem.operands, accumulator(problem.dtype)
     outer, length, inner = specs.x.shape
     rows, threads, stash_bytes = outer * inner, layout.threads, _stash_bytes(problem, layout)
     module = Module.of(
@@ -123,28 +121,30 @@ def prepare(problem: SoftmaxProblem, library: Library, gpu: "Gpu") -> Launch:
         COLUMNS=layout.columns,
         ITEMS=layout.items,
         TEAM=layout.team if layout.in_warp else 0,
-        CLUSTER=1 if layout.split else layout.pieces,
-        TWO_PASS=layout.split,
+        CLUSTER=1 if layout.two_pass else layout.pieces,
+        TWO_PASS=layout.two_pass,
         STASH=stash_bytes > 0,
     )
-    params = _Params(rows=rows, length=length, inner=inner, pieces=layout.pieces)
-    # Whole cache lines for each warp, where the team has a thread for each element that this leaves over.
-    params.alignment = _LINE_BYTES // itemsize(problem.dtype) if layout.team >= _LINE_BYTES else layout.width
-    x, dy, out = params.x, params.dy, params.out
-    for array, spec in ((x, specs.x), (dy, specs.dy or specs.x), (out, _destination(problem))):
-        array.strides = strides_of(spec)
+    builder = PlanBuilder(specs, 1, device)
+    params = _PARAMS(
+        x=View(builder.operand("x"), (*strides_of(specs.x), 0)),
+        dy=View(builder.operand("dy"), (*strides_of(specs.dy or specs.x), 0)),
+        out=View(builder.destination(specs.x.shape, problem.dtype), (*strides_of(_destination(problem)), 0)),
+        summaries=builder.workspace((rows, layout.pieces, 2), wide) if layout.two_pass else None,
+        rows=rows,
+        length=length,
+        inner=inner,
+        pieces=layout.pieces,
+        # Whole cache lines for each warp, where the team has a thread for each element that this leaves over.
+        alignment=_LINE_BYTES // itemsize(problem.dtype) if layout.team >= _LINE_BYTES else layout.width,
+    )
 
     blocks = ceil_div(rows, threads // layout.team) * layout.pieces
-    if layout.split:
+    if layout.two_pass:
         merging = ("merge_pieces", ceil_div(rows * _WARP, _SMALL_BLOCK), _SMALL_BLOCK)
-        steps = [("summarise_pieces", blocks, threads), merging, ("finish_pieces", blocks, threads)]
+        kernels = [("summarise_pieces", blocks, threads), merging, ("finish_pieces", blocks, threads)]
     else:
-        steps = [("softmax_in_clusters" if layout.pieces > 1 else "softmax", blocks, threads)]
-    program = Program(specs, 1, library, gpu)
-    program.bind(x=(x, "data"), dy=(dy, "data"))
-    program.destination(specs.x.shape, problem.dtype, (out, "data"))
-    if layout.split:
-        program.scratch((rows, layout.pieces, 2), wide, params, "summaries")
-    for step in steps:
-        program.step(gpu.kernel(module, *step, (params,), stash_bytes))
-    return program.finish(f"softmax_{layout.name}", wide)
+        kernels = [("softmax_in_clusters" if layout.pieces > 1 else "softmax", blocks, threads)]
+    for kernel in kernels:
+        builder.kernel(module, *kernel, [params], stash_bytes)
+    return builder.finish(f"softmax_{layout.name}", wide)

@@ -1,41 +1,36 @@
 """Attention on CUDA: which family of kernels serves a problem."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from ....arrays import Library
-from ....errors import UnsupportedError
+from ....dtypes import accumulator
 from ....problems import AttentionProblem
-from ...base import Launch
 from ..device import Device
-from . import decode, hopper, mma, plain, short, split_hopper
-from .pipeline import Pipeline
-from .repack import prepare_in_vectors
-
-if TYPE_CHECKING:
-    from ..driver import Gpu
+from ..plan import LaunchPlan
+from .common.builder import AttentionBuilder, Summary
+from .decode import few_queries, short
+from .passes import repack
+from .simt import kernels as simt
+from .sm80 import kernels as sm80
+from .sm90 import f16x2 as sm90_f16x2
+from .sm90 import kernels as sm90
 
 
 class Family(Protocol):
-    """A module of this package."""
+    """A module below this package."""
 
     def serves(self, problem: AttentionProblem, device: Device) -> bool: ...
 
-    def build(self, pipeline: Pipeline) -> Launch: ...
+    def build(self, builder: AttentionBuilder) -> Summary: ...
 
 
-# The most specialised first.
-FAMILIES: tuple[Family, ...] = (decode, short, hopper, split_hopper, mma, plain)
+# The most specialised first. The last serves anything.
+FAMILIES: tuple[Family, ...] = (few_queries, short, sm90, sm90_f16x2, sm80, simt)
 
 
-def family_for(problem: AttentionProblem, device: Device) -> Family:
-    for family in FAMILIES:
-        if family.serves(problem, device):
-            return family
-    raise UnsupportedError("no CUDA kernel serves this call: use backend='cpu'")
-
-
-def prepare(problem: AttentionProblem, library: Library, gpu: "Gpu") -> Launch:
-    def build(padded: AttentionProblem) -> Launch:
-        return family_for(padded, gpu.device).build(Pipeline(padded, library, gpu))
-
-    return prepare_in_vectors(problem, library, gpu, build)
+def plan(problem: AttentionProblem, device: Device) -> LaunchPlan:
+    """Lengths and strides may be traced (`tracing.py`): treat them as ints, and keep none beyond the plan."""
+    builder = AttentionBuilder(repack.in_vectors(problem), device)
+    family = next(family for family in FAMILIES if family.serves(builder.problem, device))
+    with repack.copies_around(builder, problem):
+        kernel, deterministic = family.build(builder)
+    return builder.finish(kernel, accumulator(problem.dtype), deterministic)

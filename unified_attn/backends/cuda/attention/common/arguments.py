@@ -1,0 +1,83 @@
+"""The structs that attention's kernels take."""
+
+import functools
+
+from ...divisor import DIVISOR
+from ...structs import Array, Struct
+from ...views import strided
+
+SIZES = ("batch", "heads", "kv_heads", "group", "q_len", "kv_len", "head_dim", "value_dim")
+_REPEAT = Struct("Repeat", times="u32", step="u32")
+
+
+@functools.cache
+def params_struct(wide: str, repeats: int) -> Struct:
+    """The first argument of every kernel. `wide` is "float" or "double"."""
+    return Struct(
+        "Params",
+        repeats=Array(_REPEAT, repeats),  # the mask's and then the bias's, outermost first
+        **dict.fromkeys(("q", "k", "v", "out", "dout", "dq", "dk", "dv"), strided("Element")),
+        mask=strided("const u8"),
+        bias=strided("const BiasElement"),
+        dbias=strided("BiasElement"),
+        **dict.fromkeys(("lse", "dlse", "delta"), "Wide*"),  # [B, H, Tq]; lse (forward) and dlse may be null
+        lse_residuals="Wide*",  # like lse, in a backward pass with a bias
+        alibi_slopes="const Wide*",
+        sinks="const Wide*",
+        mask_spans="KeySpan*",
+        **dict.fromkeys(("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k"), "const int*"),
+        device_seed="const u64*",  # if null, `seed` holds it
+        tile_counters="u32*",  # TILE_COUNTERS zeros, one for each persistent kernel; or null
+        head_notes="struct HeadNotes*",  # null unless float32 runs as f16x2
+        seed="u64",
+        span_batch_stride="i64",
+        span_head_stride="i64",
+        **dict.fromkeys(SIZES, "int"),
+        slope_batch_stride="int",
+        q_offset="int",  # if OFFSET and q_offsets is null
+        window_left="int",
+        window_right="int",
+        drop_below="u32",
+        **dict.fromkeys(("scale", "scale_log2", "softcap", "scale_over_softcap", "keep_scale"), wide),
+    )
+
+
+BLOCK_ORDER = Struct("BlockOrder", tiles="int", heads="int", together="int")
+
+SCHEDULE = Struct(
+    "Schedule",
+    works="u32",  # one for each KV split of each tile
+    early_heads="u32",  # the heads of the batch, or of all packed sequences together, are these and then the tail
+    tail_heads=DIVISOR,  # whose tiles go out together, longest first
+    heads=DIVISOR,  # of one sequence
+    tiles=DIVISOR,  # of one head
+    splits=DIVISOR,  # with SPLIT_KV, where tiles are too few for the SMs
+    counter="int",  # which of the tile counters numbers this kernel's work. Without them, blocks take it in turn
+)
+
+KV_SPLITS = Struct(
+    "KvSplits",
+    outs="float*",  # [B, H, Tq, blocks, Dv]
+    totals="RowTotal*",  # [B, H, Tq, blocks]
+    most="int",  # splits of a sequence
+    per_block="int",  # 1, SPLIT_GROUP or `most`
+    blocks="int",  # for `most` splits
+)
+DQ_SPLITS = Struct("DqSplits", dqs="float*", count="int")  # dqs: [B, H, Tq, count, D]
+
+DQ_ACCUMULATOR = Struct("DqAccumulator", data="float*")
+DQ_SEMAPHORES = Struct("DqSemaphores", counters="int*")  # zeros: the blocks that have started, then each block's mark
+
+_F16X2_ARRAY = Struct("F16x2Array", parts=strided("Half"), descales=strided("float"))
+F16X2_INPUTS = Struct("F16x2Inputs", **dict.fromkeys(("q", "k", "v", "dout"), _F16X2_ARRAY))
+
+_TILES = Struct("Tiles", batch="int", heads="int", queries="int", keys="int")
+SHARES = Struct(
+    "Shares",
+    owned=_TILES,
+    summed=_TILES,  # one of the two is 1 along each axis, except along the batch if the bias has repeats
+    count="int",
+    queries="int",  # this and the next are of the bias
+    keys="int",
+    partial="Wide*",  # [count, *dbias], if there are several
+)

@@ -1,0 +1,1 @@
+"""The kernels for few queries, as in decoding, and for short sequences."""

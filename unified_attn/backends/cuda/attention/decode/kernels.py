@@ -1,0 +1,91 @@
+"""Adds the kernels of `cuda/attention/decode/` to a plan, in the shapes that `few_queries.py` or `short.py` chose."""
+
+import math
+
+from .....integers import ceil_div
+from ...compiler import Module
+from ...device import Device
+from ...divisor import DIVISOR, divisor
+from ...structs import Argument
+from ..common.arguments import DQ_SPLITS
+from ..common.builder import AttentionBuilder
+from ..common.split_kv import add_merge, kv_splits
+from ..passes.bias_gradient import add_bias_gradient
+from ..passes.lse_residuals import add_lse_residuals
+from ..passes.spans_and_delta import add_delta, add_mask_spans
+from .tiling import BackwardTiling, ForwardTiling, padded_dims
+
+_SUM_THREADS = 128
+_LONE_WARPS = 4  # teams of one warp in a block
+
+
+def _teams(warps: int, team_bytes: int, device: Device) -> int:
+    return min(_LONE_WARPS, device.shared_bytes // team_bytes) if warps == 1 else 1
+
+
+def _blocks(registers: int | None, warps: int) -> int:
+    """For `__launch_bounds__`, so that a thread gets so many of an SM's 65,536 registers; 0 leaves it to ptxas."""
+    return 2048 // (registers * warps) if registers else 0
+
+
+def _module(builder: AttentionBuilder, source: str, teams: int, team_bytes: int, **more: int) -> Module:
+    head_dim, value_dim = padded_dims(builder.problem)
+    sizes = {"HEAD_DIM": head_dim, "VALUE_DIM": value_dim, "TEAMS": teams, "SHARED_BYTES": teams * team_bytes}
+    return builder.module(source, **sizes, **more)
+
+
+def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
+    problem, warps = builder.problem, tiling.row_warps * tiling.key_warps
+    team_bytes = tiling.shared_bytes(problem)
+    teams = _teams(warps, team_bytes, builder.device)
+    module = _module(
+        builder,
+        "decode/forward.cu",
+        teams,
+        team_bytes,
+        BLOCKS=_blocks(tiling.registers, warps * teams),
+        GROUP=problem.group,
+        ROW_WARPS=tiling.row_warps,
+        KEY_WARPS=tiling.key_warps,
+        WARP_KEYS=tiling.warp_keys,
+        STAGES=tiling.stages,
+        SPLIT_KEYS=tiling.split_keys,
+    )
+    most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
+    blocks, row_tiles = ceil_div(most, tiling.per_team), tiling.row_tiles(problem)
+    add_mask_spans(builder)
+    splits = kv_splits(builder, most, tiling.per_team, blocks)
+    grid = ceil_div(problem.batch * row_tiles, teams), blocks
+    divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles // problem.kv_heads, problem.kv_heads)]
+    builder.with_params(module, "decode_forward", grid, 32 * warps * teams, [splits, *divisors], teams * team_bytes)
+    add_merge(builder, module, splits)
+
+
+def add_backward(builder: AttentionBuilder, tiling: BackwardTiling) -> None:
+    problem, count = builder.problem, tiling.splits(builder.problem)
+    team_bytes = tiling.shared_bytes(problem)
+    teams = _teams(tiling.key_warps, team_bytes, builder.device)
+    module = _module(
+        builder,
+        "decode/backward.cu",
+        teams,
+        team_bytes,
+        BLOCKS=_blocks(tiling.registers, tiling.key_warps * teams),
+        KEY_WARPS=tiling.key_warps,
+        QUERIES=tiling.queries,
+        STAGES=tiling.stages,
+        SPLIT_KV=count > 1,
+    )
+    if problem.operands.bias:
+        add_mask_spans(builder)
+        add_lse_residuals(builder)
+    grid, splits = (ceil_div(problem.batch * problem.kv_heads, teams), count), DQ_SPLITS(count=count)
+    builder.with_params(module, "decode_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
+    if count > 1:
+        dq = problem.operands.q.shape
+        splits.value["dqs"] = builder.workspace((*dq, count), "float32")
+        blocks = ceil_div(math.prod(dq), _SUM_THREADS)
+        builder.with_params(module, "sum_splits", blocks, _SUM_THREADS, [splits], early=True)
+    if problem.operands.sinks or problem.wants_dbias:
+        add_delta(builder)
+    add_bias_gradient(builder)

@@ -1,0 +1,58 @@
+"""Short sequences: a team of warps has a whole head on the chip, and the backward pass is one kernel."""
+
+from .....integers import ceil_div, power_of_two_from
+from .....problems import AttentionProblem
+from ...device import Device
+from ..common.builder import AttentionBuilder, Summary
+from . import kernels
+from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, tile_for
+
+_WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
+
+
+def _longest(problem: AttentionProblem, device: Device) -> int:
+    """Where the general kernels catch up on Hopper. Their tiles are 128 tokens long, and on narrow heads half empty."""
+    width = key_bytes(problem)
+    is_half = problem.dtype != "float32"
+    if problem.backward:
+        if is_half and width <= 64 and not has_score_options(problem):  # 16 warps get 128 registers each
+            return 256
+        return 128 if width <= 256 else 64
+    if is_half and width <= 64:
+        return 512
+    return 128 if width <= (128 if is_half and device.arch == 90 else 256) else 64
+
+
+def forward_tiling(problem: AttentionProblem) -> ForwardTiling:
+    """Four small blocks hide each other's loads better than two large ones. One tile needs no running softmax."""
+    row_warps = tile_for(ceil_div(problem.group * problem.q_len, 16), 4)
+    roomy = problem.dtype != "float32" and problem.kv_len <= 128 and not has_score_options(problem)
+    keys = tile_for(max(problem.kv_len, 16), 128 if roomy else 64 if key_bytes(problem) <= 512 else 32)
+    registers = 80 if keys == 128 and key_bytes(problem) <= 64 else None  # a sixth block on an SM: 7% faster
+    return ForwardTiling(row_warps, 1, keys, min(ceil_div(problem.kv_len, keys), 2), registers)
+
+
+def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
+    """Steps are as long as 128 registers allow: each costs three barriers, and two blocks of 8 warps must fit an SM."""
+    key_warps = int(power_of_two_from(ceil_div(problem.kv_len, 16)))
+    width = key_bytes(problem)
+    lean = problem.dtype != "float32" and width <= 256 and not has_score_options(problem)
+    longest = 64 if lean and width <= 64 else 32 if width <= 512 else 16
+    queries = tile_for(max(problem.q_len, 16), min(16 * key_warps, longest))
+    stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
+    return BackwardTiling(key_warps, queries, stages, 128 if lean and key_warps >= 8 else None)
+
+
+def serves(problem: AttentionProblem, device: Device) -> bool:
+    if not fits(problem, device, _WIDEST) or max(problem.q_len, problem.kv_len) > _longest(problem, device):
+        return False
+    tiling = backward_tiling(problem) if problem.backward else forward_tiling(problem)
+    return tiling.shared_bytes(problem) <= device.shared_bytes
+
+
+def build(builder: AttentionBuilder) -> Summary:
+    if builder.problem.backward:
+        kernels.add_backward(builder, backward_tiling(builder.problem))
+    else:
+        kernels.add_forward(builder, forward_tiling(builder.problem))
+    return Summary("short")

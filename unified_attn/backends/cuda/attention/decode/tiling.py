@@ -1,0 +1,82 @@
+"""The shapes of the kernels that `few_queries.py` and `short.py` choose, and the shared memory that they take."""
+
+from typing import NamedTuple
+
+from .....dtypes import itemsize
+from .....integers import ceil_div, power_of_two_from
+from .....problems import AttentionProblem
+from ...device import Device
+
+_MOST_ROWS = 2**24  # of a call with splits: the kernels that add them up count elements in 32 bits
+
+
+def fits(problem: AttentionProblem, device: Device, widest: int) -> bool:
+    """What both kernels ask of any problem. `widest` is the largest head dim that the caller has registers for."""
+    return (
+        device.arch >= 80
+        and problem.dtype != "float64"
+        and problem.tiles is None
+        and not problem.packed
+        and max(problem.head_dim, problem.value_dim) <= widest
+        and problem.batch * problem.heads * problem.q_len < 2**31
+    )
+
+
+def may_split(problem: AttentionProblem) -> bool:
+    return problem.batch * problem.heads * problem.q_len < _MOST_ROWS
+
+
+def has_score_options(problem: AttentionProblem) -> bool:
+    """Whether a score takes more registers than its own."""
+    operands = problem.operands
+    return bool(operands.mask or operands.bias or operands.alibi_slopes or problem.softcap or problem.dropout)
+
+
+def tile_for(size: int, most: int) -> int:
+    """The least power of two that holds `size`, up to `most`. It is compiled in, so it need not stay traced."""
+    return int(min(power_of_two_from(size), most))
+
+
+def padded_dims(problem: AttentionProblem) -> tuple[int, int]:
+    return 16 * ceil_div(problem.head_dim, 16), 16 * ceil_div(problem.value_dim, 16)
+
+
+def key_bytes(problem: AttentionProblem) -> int:
+    """Of one key and its value in shared memory."""
+    return sum(padded_dims(problem)) * itemsize(problem.dtype)
+
+
+class ForwardTiling(NamedTuple):
+    row_warps: int  # of 16 rows each
+    key_warps: int
+    warp_keys: int
+    stages: int  # 1 only if there is never a second tile or step
+    registers: int | None = None
+    split_keys: int = 0  # a split is begun for every so many keys; 0 if the kernel never splits
+    most_splits: int = 1
+    per_team: int = 1  # splits that a team takes: one, a group or all
+
+    def shared_bytes(self, problem: AttentionProblem) -> int:
+        (head_dim, value_dim), rows = padded_dims(problem), 16 * self.row_warps
+        traded_rows = rows * self.key_warps if self.key_warps > 1 else 0
+        stage = max(self.key_warps * self.warp_keys * key_bytes(problem), 4 * traded_rows * value_dim)
+        return rows * head_dim * itemsize(problem.dtype) + self.stages * stage + 8 * traded_rows
+
+    def row_tiles(self, problem: AttentionProblem) -> int:
+        """Of one sequence."""
+        return problem.kv_heads * ceil_div(problem.group * problem.q_len, 16 * self.row_warps)
+
+
+class BackwardTiling(NamedTuple):
+    key_warps: int  # of 16 keys each
+    queries: int  # in a step
+    stages: int  # 1 only if there is never a second tile or step
+    registers: int | None = None
+
+    def shared_bytes(self, problem: AttentionProblem) -> int:
+        size = itemsize(problem.dtype)
+        stage = self.queries * (key_bytes(problem) + padded_dims(problem)[1] * size + 8)
+        return 16 * self.key_warps * (key_bytes(problem) + self.queries * size) + self.stages * stage
+
+    def splits(self, problem: AttentionProblem) -> int:
+        return ceil_div(problem.kv_len, 16 * self.key_warps)

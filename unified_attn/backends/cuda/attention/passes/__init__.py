@@ -1,0 +1,1 @@
+"""The small kernels that a family puts around its main one."""

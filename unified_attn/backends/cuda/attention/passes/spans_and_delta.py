@@ -1,0 +1,53 @@
+"""Two small passes that share a module (`cuda/attention/passes/passes.cu`): the spans of a mask, and delta."""
+
+import math
+
+from .....dtypes import accumulator
+from .....integers import ceil_div
+from ...compiler import Module
+from ...structs import scalar
+from ..common.builder import AttentionBuilder
+from ..common.f16x2 import on_tensor_cores
+from ..common.params import spanned
+
+_THREADS = 256
+_SPAN_ROWS = 64  # as in sequence.cuh
+
+
+def _delta_lanes(builder: AttentionBuilder) -> int:
+    """They choose the arithmetic, which must be that of the main kernel."""
+    problem = builder.problem
+    if not on_tensor_cores(problem, builder.device):
+        return 1
+    return 8 if problem.dtype == "float32" else 4
+
+
+def _module(builder: AttentionBuilder) -> Module:
+    return builder.module("passes/passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(builder))
+
+
+def add_mask_spans(builder: AttentionBuilder) -> None:
+    """With a mask or bias, find the keys that each block of queries can see. The tile walk needs this."""
+    if name := spanned(builder.problem):
+        batch, heads, queries, _ = getattr(builder.problem.operands, name).shape
+        blocks = ceil_div(queries, _SPAN_ROWS)
+        builder.params.update(
+            mask_spans=builder.workspace((batch, heads, blocks, 4), "int32"),
+            span_batch_stride=heads * blocks if batch > 1 else 0,
+            span_head_stride=blocks if heads > 1 else 0,
+        )
+        sizes = [scalar("int", heads), scalar("int", queries)]
+        builder.with_params(_module(builder), f"find_{name}_spans", batch * heads * blocks, _THREADS, sizes)
+
+
+def add_delta(builder: AttentionBuilder) -> None:
+    """Fill `params.delta` with `rowsum(dout * out) - dlse`, and get the gradient of the sinks from it."""
+    problem, module = builder.problem, _module(builder)
+    rows, wide = problem.operands.q.shape[:3], accumulator(problem.dtype)
+    builder.params["delta"] = builder.workspace(rows, wide)
+    builder.with_params(
+        module, "find_delta", ceil_div(math.prod(rows), _THREADS // _delta_lanes(builder)), _THREADS, early=True
+    )
+    if problem.operands.sinks:
+        dsinks = scalar("Wide*", builder.named_result("dsinks", (problem.heads,), wide))
+        builder.with_params(module, "sum_dsinks", problem.heads, _THREADS, [dsinks])

@@ -1,0 +1,1 @@
+"""The kernels on mma.sync, for GPUs from Ampere on."""

@@ -1,0 +1,1 @@
+"""The kernels on Hopper's TMA and wgmma."""

@@ -1,0 +1,66 @@
+"""float32 attention on Hopper's wgmma (`f16x2_forward.cu` and `f16x2_backward.cu` in `cuda/attention/sm90/`)."""
+
+from .....problems import AttentionProblem
+from ...device import Device
+from ..common.builder import AttentionBuilder, Summary
+from ..common.f16x2 import F16X2_TOKENS, part_columns
+from ..passes.spans_and_delta import add_mask_spans
+from ..passes.to_f16x2 import add_to_f16x2
+from ..simt import kernels as simt
+from ..sm80.kernels import build_backward
+from ..sm80.tiling import Tiles
+from .schedule import rows_map, schedules_for
+
+_BOOKKEEPING_BYTES = 1024  # barriers and the like, rounded up to the alignment of a tile
+
+
+def serves(problem: AttentionProblem, device: Device) -> bool:
+    """Narrower heads are bound by their softmax, and wider ones do not fit."""
+    fits = all(32 < dim <= 128 for dim in (problem.head_dim, problem.value_dim))
+    return device.arch == 90 and problem.dtype == "float32" and fits and not problem.tiles
+
+
+def build(builder: AttentionBuilder) -> Summary:
+    return _backward(builder) if builder.problem.backward else _forward(builder)
+
+
+def _backward(builder: AttentionBuilder) -> Summary:
+    """Two narrow blocks share an SM and fill each other's waits. A wide one is alone, and fetches further ahead."""
+    columns = part_columns(max(builder.problem.head_dim, builder.problem.value_dim))
+    warps, stages = (4, 1) if columns == 64 else (8, 2)
+    shared_bytes = 4 * 64 * (2 * (1 + stages) * columns + 2 * 64) + _BOOKKEEPING_BYTES
+    source, tiles = "sm90/f16x2_backward.cu", Tiles(64, 64, warps)
+    return build_backward(builder, "hopper-split 64x64", source, tiles, stages, columns, shared_bytes, for_wgmma=True)
+
+
+def _forward(builder: AttentionBuilder) -> Summary:
+    problem = builder.problem
+    head_columns, value_columns = part_columns(problem.head_dim), part_columns(problem.value_dim)
+    consumers, stages = 2, 2 if head_columns == value_columns == 64 else 1  # a third consumer would spill
+    elements = consumers * 64 * head_columns + stages * F16X2_TOKENS * (head_columns + value_columns)
+    shared_bytes = 4 * elements + _BOOKKEEPING_BYTES
+
+    (schedule,) = schedules_for(builder, [(False, 64 * consumers)])
+    add_mask_spans(builder)
+    inputs = add_to_f16x2(builder, for_wgmma=True)
+    keys = problem.operands.k.shape[:3]
+    maps = (
+        rows_map(builder.params["q"], problem.operands.q.shape, 4, 64),
+        rows_map(inputs.value["k"]["parts"], (*keys, 2 * head_columns), 2, F16X2_TOKENS),
+        rows_map(inputs.value["v"]["parts"], (*keys, 2 * value_columns), 2, F16X2_TOKENS),
+    )
+    module = builder.module(
+        "sm90/f16x2_forward.cu",
+        HEAD_DIM=problem.head_dim,
+        VALUE_DIM=problem.value_dim,
+        CONSUMERS=consumers,
+        STAGES=stages,
+        STEP=F16X2_TOKENS,
+        OWNS_KEYS=False,
+        SPLIT_KV=False,
+        SHARED_BYTES=shared_bytes,
+    )
+    threads, arguments = 128 * (consumers + 1), (schedule.argument, inputs, *maps)
+    builder.with_params(module, "f16x2_forward", schedule.blocks, threads, arguments, shared_bytes, early=True)
+    simt.add_kernel(builder, after_f16x2=True)
+    return Summary(f"hopper-split {64 * consumers}x{F16X2_TOKENS}")

@@ -1,0 +1,90 @@
+"""The host's side of `cuda/attention/sm90/schedule.cuh`: the order of the work, and the maps that tiles come by."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .....dtypes import itemsize
+from .....integers import ceil_div
+from .....problems import AttentionProblem, Shape
+from ...device import Device
+from ...divisor import divisor
+from ...plan import TensorMap
+from ...structs import Argument
+from ...views import View
+from ..common.arguments import SCHEDULE
+from ..common.blocks import heads_and_tiles
+from ..common.builder import AttentionBuilder
+from ..common.params import spanned
+
+# The tiles of the last heads go out longest first. Three for each SM are enough for the short ones to fill the gaps.
+_TAIL_TILES_PER_SM = 3
+_COUNTERS = 3  # as in params.cuh. In the backward pass `find_delta` clears them
+_SHORT_HEAD = 1024  # keys
+_FEW_TILES = 12  # of a head. With more, enough of them run side by side to share what they stream
+
+
+class Schedule(NamedTuple):
+    argument: Argument
+    blocks: int  # each stays on its SM, and takes one tile after another
+
+
+def _tail_heads(problem: AttentionProblem, device: Device, owns_keys: bool, tiles: int) -> int:
+    """Each wave of the tail streams the rows of all its heads. Unless L2 keeps those, short tiles wait for memory."""
+    wanted = ceil_div(_TAIL_TILES_PER_SM * device.sms, tiles)
+    if tiles > _FEW_TILES:
+        return wanted
+    rows = problem.q_len * problem.group if owns_keys else ceil_div(problem.kv_len, problem.group)
+    in_l2 = device.l2_bytes // 2 // (rows * (problem.head_dim + problem.value_dim) * itemsize(problem.dtype))
+    return min(wanted, max(in_l2, ceil_div(device.sms, tiles)))
+
+
+def _is_ragged(problem: AttentionProblem) -> bool:
+    return problem.packed or any((problem.operands.q_lengths, problem.operands.kv_lengths, spanned(problem)))
+
+
+def _is_uneven(problem: AttentionProblem) -> bool:
+    return _is_ragged(problem) or problem.window != (None, None)
+
+
+def _needs_tile_counter(problem: AttentionProblem, device: Device, heads: int, tiles: int) -> bool:
+    """A counter must be cleared first. Without one, tiles are dealt to the blocks in turn, longest first."""
+    if _is_uneven(problem):
+        is_even_slope = not _is_ragged(problem) and problem.window[0] is None and tiles > _FEW_TILES
+        return heads * tiles > (4 if is_even_slope else 2) * device.sms
+    # Short heads wait for memory. Blocks that share a counter stay on neighbouring heads, which share its pages.
+    nbytes = 4 * math.prod(problem.operands.q.shape) * itemsize(problem.dtype)
+    return problem.kv_len <= _SHORT_HEAD and nbytes > 4 * device.l2_bytes
+
+
+def schedules_for(builder: AttentionBuilder, kernels: Sequence[tuple[bool, int]], splits: int = 1) -> list[Schedule]:
+    """One for each kernel of a call, given whether it owns keys and the rows in its tile."""
+    problem, device = builder.problem, builder.device
+    sizes = [heads_and_tiles(problem, owns_keys, tile) for owns_keys, tile in kernels]
+    counts = any(_needs_tile_counter(problem, device, *size) for size in sizes)
+    schedules = []
+    for counter, ((owns_keys, _), (heads, tiles)) in enumerate(zip(kernels, sizes, strict=True)):
+        tail_heads = 1
+        if _is_uneven(problem):
+            tail_heads = min(_tail_heads(problem, device, owns_keys, tiles), heads) if counts else heads
+        argument = SCHEDULE(
+            works=heads * tiles * splits,
+            early_heads=heads - tail_heads,
+            tail_heads=divisor(tail_heads),
+            heads=divisor(problem.kv_heads if owns_keys else problem.heads),
+            tiles=divisor(tiles),
+            splits=divisor(splits),
+            counter=counter,
+        )
+        schedules.append(Schedule(argument, min(heads * tiles * splits, device.sms)))
+    if counts:
+        builder.params["tile_counters"] = builder.workspace((_COUNTERS,), "int32", cleared=not problem.backward)
+    return schedules
+
+
+def rows_map(view: View, shape: Shape, element_bytes: int, box_rows: int) -> TensorMap:
+    """A map of (16-bit column, row, head, batch)."""
+    assert view.address
+    batch, heads, tokens, dim = shape
+    strides = tuple(stride * element_bytes for stride in view.strides[2::-1])
+    return TensorMap(view.address, (dim * element_bytes // 2, tokens, heads, batch), strides, (64, box_rows, 1, 1))

@@ -1,0 +1,210 @@
+"""The shapes of the Hopper kernels, and the shared memory that they take. Nothing here needs a GPU."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .....integers import ceil_div
+from .....problems import AttentionProblem
+from ...device import Device
+from ...tracing import search
+
+_THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
+_SHORTEST_EVEN_STEP = 80
+_MOST_SPLITS = 32  # the merge reads a row's parts one after another
+
+
+class Role(NamedTuple):
+    """What one kernel computes, in the terms of `backward.cu`."""
+
+    name: str
+    owns_keys: bool = False
+    with_ds: bool = False
+    with_p: bool = False
+
+
+FORWARD = Role("out", with_p=True)
+DQ = Role("dq", with_ds=True)
+DK_DV = Role("dkdv", owns_keys=True, with_ds=True, with_p=True)
+DK = Role("dk", owns_keys=True, with_ds=True)
+DV = Role("dv", owns_keys=True, with_p=True)
+
+
+class Tiling(NamedTuple):
+    consumers: int  # warpgroups, which own 64 rows each
+    step: int  # rows of the other side in one step
+    own_stages: int = 1
+    stages: int = 2
+    value_stages: int = 2
+    take_turns: bool = True
+    splits: int = 1  # forward: KV splits, which different blocks take
+    paired: bool = False  # there are two, whose blocks merge their rows between them
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    @property
+    def parts(self) -> int:
+        """Results for each row that the kernel leaves. More than one need merging."""
+        return 1 if self.paired else self.splits
+
+
+def roles(problem: AttentionProblem) -> tuple[Role, ...]:
+    if not problem.backward:
+        return (FORWARD,)
+    both_fit = problem.head_dim + problem.value_dim <= 256  # in a consumer's registers
+    return (DK_DV, DQ) if both_fit else (DK, DQ, DV)
+
+
+def stages_bias(problem: AttentionProblem) -> bool:
+    """Whether the copy engine can fetch the bias."""
+    bias = problem.operands.bias
+    if not bias or bias.dtype != problem.dtype or not bias.aligned or bias.shape[3] == 1:
+        return False
+    *outer, (_, key_stride) = zip(bias.shape, bias.strides, strict=True)
+    return key_stride == 1 and all(size == 1 or (stride > 0 and stride % 8 == 0) for size, stride in outer)
+
+
+def _panel_bytes(rows: int, columns: int) -> int:
+    return rows * 128 * ceil_div(columns, 64)
+
+
+def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
+    """Room for the kernel's `Shared`, as it asserts."""
+    own = _panel_bytes(64, problem.head_dim) + (_panel_bytes(64, problem.value_dim) if role.with_ds else 0)
+    tiles = tiling.consumers * tiling.own_stages * own + tiling.stages * _panel_bytes(tiling.step, problem.head_dim)
+    tiles += tiling.value_stages * _panel_bytes(tiling.step, problem.value_dim)
+    if stages_bias(problem):
+        tiles += tiling.consumers * (_panel_bytes(tiling.step, 64) if role.owns_keys else _panel_bytes(64, tiling.step))
+    if tiling.paired:
+        tiles += tiling.consumers * 32 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 16)
+    notes = tiling.stages * 4 * tiling.step * (2 * role.owns_keys + bool(problem.backward and problem.dropout))
+    return tiles + ceil_div(notes + 512, 1024) * 1024  # barriers and the like take less than 512
+
+
+def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bool:
+    """Counts a thread's sums and scores; the rest is what ptxas was seen to need for addresses and options."""
+    operands = problem.operands
+    sums = (problem.head_dim * role.with_ds + problem.value_dim * role.with_p) // 2
+    per_score = 2 + bool(problem.softcap) if role.with_ds else 1.5
+    if operands.bias:
+        per_score += 0.25 if stages_bias(problem) else 0.5
+    rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
+    return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
+
+
+def _tiles(problem: AttentionProblem, role: Role, consumers: int) -> int:
+    heads, tokens = (problem.kv_heads, problem.kv_len) if role.owns_keys else (problem.heads, problem.q_len)
+    return heads * ceil_div(tokens, 64 * consumers) * (1 if problem.packed else problem.batch)
+
+
+class _Candidates(NamedTuple):
+    """The tilings of a forward pass that do not split keys, and what is needed to compare them and their splits."""
+
+    tilings: tuple[Tiling, ...]
+    pairs_fit: tuple[bool, ...]  # for each tiling, in shared memory
+    most_splits: int
+    columns: int  # of a key and its value
+    sms: int
+
+
+def _microseconds(candidates: _Candidates, tiling: Tiling, tiles: int, steps: int) -> float:
+    """A rough estimate, from an H100's speeds. Up to head dim 64 the softmax takes as long as the products, and a
+    third consumer hides it a fifth better."""
+    columns = max(candidates.columns, 128)
+    flops_per_microsecond = 5.6e6 if columns > 128 else 4.7e6 if tiling.consumers == 3 else 3.9e6  # of one SM
+    steps, waves = ceil_div(steps, tiling.splits), ceil_div(tiles * tiling.splits, candidates.sms)
+    merge = 7 + tiling.parts / 8 if tiling.parts > 1 else 1 if tiling.paired else 0
+    return waves * steps * 2 * 64 * tiling.consumers * tiling.step * columns / flops_per_microsecond + merge
+
+
+def _as_pair(tiling: Tiling) -> Tiling:
+    return tiling._replace(own_stages=1, splits=2, paired=True)
+
+
+@search
+def _fastest(candidates: _Candidates, *counts: int) -> Tiling:
+    """`counts` are, for each tiling in turn, its tiles and the steps of one tile."""
+    options = list(zip(candidates.tilings, counts[::2], counts[1::2], strict=True))
+    for (tiling, tiles, steps), pair_fits in zip(options[:], candidates.pairs_fit, strict=True):
+        most = min(candidates.sms // tiles, candidates.most_splits)
+        options += [(tiling._replace(splits=splits), tiles, steps) for splits in range(2, most + 1)]
+        if most >= 2 and pair_fits:
+            options.append((_as_pair(tiling), tiles, steps))
+    return min(options, key=lambda option: _microseconds(candidates, *option))[0]
+
+
+def _evened(tiling: Tiling, keys: int) -> Tiling:
+    """The shortest step with which the keys take no more steps. Each is a kernel to compile, so there are few."""
+    step = max(16 * ceil_div(keys, 16 * ceil_div(keys, tiling.step)), _SHORTEST_EVEN_STEP)
+    return tiling._replace(step=int(step))
+
+
+def _forward(problem: AttentionProblem, device: Device) -> Tiling:
+    """Steps are as long as shared memory allows, up to 128: beyond that causal tiles waste what the others gain."""
+    dim = max(problem.head_dim, problem.value_dim)
+    tilings = [Tiling(2, 128, own_stages=2) if dim <= 128 else Tiling(2, 96 if dim <= 192 else 80)]
+    if dim <= 64 and _fits_registers(problem, FORWARD, three := Tiling(3, 128, own_stages=2)):
+        tilings.append(three)
+    if problem.window == (None, None) and not problem.packed:
+        tilings = [_evened(tiling, problem.kv_len) for tiling in tilings]
+    candidates = _Candidates(
+        tuple(tilings),
+        tuple(shared_bytes(problem, FORWARD, _as_pair(tiling)) <= device.shared_bytes for tiling in tilings),
+        1 if problem.packed else _MOST_SPLITS,
+        problem.head_dim + problem.value_dim,
+        device.sms,
+    )
+    left, right = problem.window
+    keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + 128)
+    counts = [(_tiles(problem, FORWARD, tiling.consumers), ceil_div(keys, tiling.step)) for tiling in tilings]
+    return _fastest(candidates, *itertools.chain(*counts))
+
+
+def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
+    """The longest step whose scores and their gradients fit in registers beside the sums."""
+    dim = max(problem.head_dim, problem.value_dim)
+    if dim <= 64:
+        if role == DQ and _fits_registers(problem, DQ, three := Tiling(3, 96, own_stages=2, stages=3, value_stages=3)):
+            tall, short = (_tiles(problem, DQ, consumers) for consumers in (3, 2))
+            all_at_once = tall <= device.sms - _tiles(problem, DK_DV, 2) < short  # beside the other kernel's blocks
+            if all_at_once or 3 * ceil_div(tall, device.sms) < 2 * ceil_div(short, device.sms) * _THIRD_CONSUMER_GAIN:
+                return three
+        return Tiling(2, 128, own_stages=2, stages=3, value_stages=3, take_turns=False)  # turns cost 1% here
+    if role == DK_DV:
+        return Tiling(2, 64, own_stages=2, stages=3, value_stages=3)
+    if role == DV:
+        return Tiling(2, 80)
+    return Tiling(2, 128) if dim <= 128 else Tiling(2, 64)
+
+
+def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
+    """What to give up when options need room, cheapest first."""
+    for step in range(tiling.step, 0, -16):
+        tiling = tiling._replace(step=step)
+        single = tiling._replace(own_stages=1)
+        lean = single._replace(stages=2, value_stages=2)
+        yield from (tiling, single, lean, lean._replace(value_stages=1))
+
+
+def _requested(problem: AttentionProblem) -> Tiling | None:
+    """The caller's tiles are for the forward pass."""
+    return (
+        None if problem.backward or not problem.tiles else Tiling(problem.tiles.block_q // 64, problem.tiles.block_kv)
+    )
+
+
+def can_build(problem: AttentionProblem) -> bool:
+    if (tiling := _requested(problem)) is None:
+        return True
+    whole = problem.tiles is not None and problem.tiles.block_q in (64, 128, 192) and tiling.step % 16 == 0
+    return whole and _fits_registers(problem, FORWARD, tiling)
+
+
+def tiling_for(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
+    return _requested(problem) or next(
+        tiling
+        for tiling in _ever_smaller(_forward(problem, device) if role == FORWARD else _backward(problem, role, device))
+        if shared_bytes(problem, role, tiling) <= device.shared_bytes and _fits_registers(problem, role, tiling)
+    )
