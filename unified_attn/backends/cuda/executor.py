@@ -29,17 +29,18 @@ class Sizes(NamedTuple):
 class Executor:
     """The steps of a plan, loaded on a GPU. It owns no device memory: each call allocates results and workspace."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, plan: LaunchPlan, block: ArgumentBlock, functions: list[int], library: Library) -> None:
         self._library = library
         self._lock = threading.Lock()  # calls share the block, which the driver has copied by the time that it returns
         self._packed: tuple[Any, ...] | None = None  # the numbers that the block and the tensor maps hold
         self._workspace: tuple[int, Callable[[], Any] | None] = (0, None)  # the latest size, and its allocator
+        self._bind(plan, block, functions)
 
     @classmethod
     def load(cls, plan: LaunchPlan, library: Library, arch: int) -> tuple["Executor", Sizes]:
         """A context of the library's GPU must be current."""
-        executor, block = cls(library), ArgumentBlock()
-        executor._bind(plan, block, driver.load(library.index, arch, plan.kernels))
+        block = ArgumentBlock()  # which is not kept: its numbers may be traced
+        executor = cls(plan, block, driver.load(library.index, arch, plan.kernels), library)
         offsets = plan.workspace_offsets
         workspaces = tuple((word, offsets[index]) for word, index in block.workspaces)
         return executor, Sizes(tuple(block.numbers), plan.workspace_bytes, workspaces)

@@ -18,6 +18,15 @@ class Tiles(NamedTuple):
     blocks_per_sm: int = 1  # that registers must leave room for
 
 
+class BackwardTiling(NamedTuple):
+    """Of a kernel that includes sm80/dq.cuh."""
+
+    tiles: Tiles
+    stages: int  # of the tiles of q
+    columns: int  # of a tile of q
+    shared_bytes: int
+
+
 # By bytes in an element and then by the largest head dim served, best first; a device takes the first that fits.
 # Loads from shared memory limit these kernels, so a warp gets as many sums as its registers hold without spilling.
 # Four warps beat eight where two such blocks share an SM, as one then multiplies while the other is at its softmax.
@@ -74,6 +83,26 @@ def choose(problem: AttentionProblem, device: Device) -> Tiles:
     table = (_BACKWARD if problem.backward else _FORWARD)[itemsize(problem.dtype)]
     candidates = next(row for dim, row in table.items() if max(problem.head_dim, problem.value_dim) <= dim)
     return next(tiles for tiles in candidates if shared_bytes(problem, tiles) <= device.shared_bytes)
+
+
+def needs_wide_backward(problem: AttentionProblem) -> bool:
+    return problem.dtype != "float32" and max(problem.head_dim, problem.value_dim) > 128
+
+
+def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
+    if needs_wide_backward(problem):
+        return _wide_backward_tiling(problem)
+    tiles = choose(problem, device)
+    return BackwardTiling(tiles, 1, tile_columns(problem.head_dim), shared_bytes(problem, tiles))
+
+
+def _wide_backward_tiling(problem: AttentionProblem) -> BackwardTiling:
+    """The sizes mirror sm80/wide_backward.cu. Each panel of a head has a warp, and four more find the scores."""
+    block_q, block_kv, panel = 32, 64, 64
+    head, value = (ceil_div(dim, panel) * panel for dim in (problem.head_dim, problem.value_dim))
+    overlaid = max(block_kv * value, block_q * (head + value))
+    nbytes = 2 * ((block_kv + block_q) * head + overlaid + 2 * block_q * block_kv) + 128
+    return BackwardTiling(Tiles(block_q, block_kv, 4 + (head + value) // panel), 2, head, nbytes)
 
 
 def _requested(problem: AttentionProblem, wanted: TileSizes, device: Device) -> Tiles:

@@ -7,10 +7,11 @@ from ..common.f16x2 import F16X2_TOKENS, part_columns
 from ..passes.spans_and_delta import add_mask_spans
 from ..passes.to_f16x2 import add_to_f16x2
 from ..simt import kernels as simt
-from ..sm80.kernels import build_backward
-from ..sm80.tiling import Tiles
+from ..sm80.kernels import add_backward
+from ..sm80.tiling import BackwardTiling, Tiles
 from .schedule import rows_map, schedules_for
 
+_CONSUMERS = 2  # of the forward kernel. A third would spill
 _BOOKKEEPING_BYTES = 1024  # barriers and the like, rounded up to the alignment of a tile
 
 
@@ -21,46 +22,52 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
 
 
 def build(builder: AttentionBuilder) -> Summary:
-    return _backward(builder) if builder.problem.backward else _forward(builder)
+    problem = builder.problem
+    if problem.backward:
+        add_backward(builder, "sm90/f16x2_backward.cu", _backward_tiling(problem), for_wgmma=True)
+        return Summary("hopper-split 64x64", problem.deterministic)
+    _add_forward(builder, *_forward_tiling(problem))
+    return Summary(f"hopper-split {64 * _CONSUMERS}x{F16X2_TOKENS}")
 
 
-def _backward(builder: AttentionBuilder) -> Summary:
+def _backward_tiling(problem: AttentionProblem) -> BackwardTiling:
     """Two narrow blocks share an SM and fill each other's waits. A wide one is alone, and fetches further ahead."""
-    columns = part_columns(max(builder.problem.head_dim, builder.problem.value_dim))
+    columns = part_columns(max(problem.head_dim, problem.value_dim))
     warps, stages = (4, 1) if columns == 64 else (8, 2)
     shared_bytes = 4 * 64 * (2 * (1 + stages) * columns + 2 * 64) + _BOOKKEEPING_BYTES
-    source, tiles = "sm90/f16x2_backward.cu", Tiles(64, 64, warps)
-    return build_backward(builder, "hopper-split 64x64", source, tiles, stages, columns, shared_bytes, for_wgmma=True)
+    return BackwardTiling(Tiles(64, 64, warps), stages, columns, shared_bytes)
 
 
-def _forward(builder: AttentionBuilder) -> Summary:
-    problem = builder.problem
+def _forward_tiling(problem: AttentionProblem) -> tuple[int, int]:
+    """The stages, and the bytes of shared memory."""
     head_columns, value_columns = part_columns(problem.head_dim), part_columns(problem.value_dim)
-    consumers, stages = 2, 2 if head_columns == value_columns == 64 else 1  # a third consumer would spill
-    elements = consumers * 64 * head_columns + stages * F16X2_TOKENS * (head_columns + value_columns)
-    shared_bytes = 4 * elements + _BOOKKEEPING_BYTES
+    stages = 2 if head_columns == value_columns == 64 else 1
+    elements = _CONSUMERS * 64 * head_columns + stages * F16X2_TOKENS * (head_columns + value_columns)
+    return stages, 4 * elements + _BOOKKEEPING_BYTES
 
-    (schedule,) = schedules_for(builder, [(False, 64 * consumers)])
+
+def _add_forward(builder: AttentionBuilder, stages: int, shared_bytes: int) -> None:
+    problem = builder.problem
+    (schedule,) = schedules_for(builder, [(False, 64 * _CONSUMERS)])
     add_mask_spans(builder)
     inputs = add_to_f16x2(builder, for_wgmma=True)
     keys = problem.operands.k.shape[:3]
     maps = (
         rows_map(builder.params["q"], problem.operands.q.shape, 4, 64),
-        rows_map(inputs.value["k"]["parts"], (*keys, 2 * head_columns), 2, F16X2_TOKENS),
-        rows_map(inputs.value["v"]["parts"], (*keys, 2 * value_columns), 2, F16X2_TOKENS),
+        rows_map(inputs.value["k"]["parts"], (*keys, 2 * part_columns(problem.head_dim)), 2, F16X2_TOKENS),
+        rows_map(inputs.value["v"]["parts"], (*keys, 2 * part_columns(problem.value_dim)), 2, F16X2_TOKENS),
     )
     module = builder.module(
         "sm90/f16x2_forward.cu",
         HEAD_DIM=problem.head_dim,
         VALUE_DIM=problem.value_dim,
-        CONSUMERS=consumers,
+        CONSUMERS=_CONSUMERS,
         STAGES=stages,
         STEP=F16X2_TOKENS,
         OWNS_KEYS=False,
         SPLIT_KV=False,
         SHARED_BYTES=shared_bytes,
     )
-    threads, arguments = 128 * (consumers + 1), (schedule.argument, inputs, *maps)
+    threads, arguments = 128 * (_CONSUMERS + 1), (schedule.argument, inputs, *maps)
     builder.with_params(module, "f16x2_forward", schedule.blocks, threads, arguments, shared_bytes, early=True)
     simt.add_kernel(builder, after_f16x2=True)
-    return Summary(f"hopper-split {64 * consumers}x{F16X2_TOKENS}")
