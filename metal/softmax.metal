@@ -3,8 +3,8 @@
 // A team of threads owns a line along that axis. It summarises the line (the largest value and the sum of exponentials,
 // or the sum of y * dy), then writes it. A line that fits in the team's registers is read once, a longer one twice.
 // A thread's float4 holds four neighbours in one line, or with kColumns (inner > 1) one element of four adjacent lines.
-// When there are too few lines to fill the GPU each is cut into segments, and it takes two launches: one leaves the
-// segments' summaries (kWritesSummaries), the other merges them and writes (kReadsSummaries).
+// When there are too few lines to fill the GPU each is cut into segments, and it takes two passes: one launch leaves
+// the segments' summaries (kWritesSummaries), and another merges them and writes (kReadsSummaries).
 // Threadgroup memory holds the SIMD groups' partial results, in one array and behind one barrier for each reduction.
 
 #include "core/reduce.h"
@@ -25,7 +25,7 @@ UA_INLINE float inverse(float sum) { return sum == 0.0f ? 0.0f : precise::divide
 UA_INLINE float4 inverse(float4 sum) { return float4(inverse(sum.x), inverse(sum.y), inverse(sum.z), inverse(sum.w)); }
 
 struct Shared {
-  PerLine tops[kThreads / kLanes * (kColumns ? kLanes : 1)];
+  PerLine maxima[kThreads / kLanes * (kColumns ? kLanes : 1)];
   PerLine sums[kThreads / kLanes * (kColumns ? kLanes : 1)];
 };
 
@@ -65,42 +65,42 @@ struct Chunk {
 };
 
 struct Summary {
-  PerLine top;  // forward only; never -inf, so that subtracting it from -inf gives no NaN
+  PerLine row_max;  // forward only; never -inf, so that subtracting it from -inf gives no NaN
   PerLine sum;
 
-  UA_INLINE void raise_top(PerLine new_top) thread {
-    sum *= precise::exp(top - new_top);
-    top = new_top;
+  UA_INLINE void raise_max(PerLine new_max) thread {
+    sum *= precise::exp(row_max - new_max);
+    row_max = new_max;
   }
 
   UA_INLINE void add(const thread Chunk& chunk) thread {
     if (!kBackward) {
-      PerLine new_top = top;
-      UA_UNROLL for (int i = 0; i < kVectors; ++i) fold_max(new_top, chunk.x[i]);
-      raise_top(new_top);
+      PerLine new_max = row_max;
+      UA_UNROLL for (int i = 0; i < kVectors; ++i) fold_max(new_max, chunk.x[i]);
+      raise_max(new_max);
     }
     PerLine added = 0.0f;
     UA_UNROLL for (int i = 0; i < kVectors; ++i) {
-      fold_sum(added, kBackward ? chunk.x[i] * chunk.dy[i] : precise::exp(chunk.x[i] - top));
+      fold_sum(added, kBackward ? chunk.x[i] * chunk.dy[i] : precise::exp(chunk.x[i] - row_max));
     }
     sum += added;
   }
 
   UA_INLINE void add(Summary other) thread {
     if (!kBackward) {
-      raise_top(max(top, other.top));
-      other.raise_top(top);
+      raise_max(max(row_max, other.row_max));
+      other.raise_max(row_max);
     }
     sum += other.sum;
   }
 
   UA_INLINE void share(Team team, Thread t, threadgroup Shared& shared) thread {
-    if (!kBackward) raise_top(team.reduce<Max>(top, t, shared.tops));
+    if (!kBackward) raise_max(team.reduce<Max>(row_max, t, shared.maxima));
     sum = team.reduce<Sum>(sum, t, shared.sums);
   }
 
   UA_INLINE float4 result(float4 x, float4 dy) const thread {
-    return kBackward ? x * (dy - sum) : precise::exp(x - top) * inverse(sum);
+    return kBackward ? x * (dy - sum) : precise::exp(x - row_max) * inverse(sum);
   }
 };
 
@@ -138,7 +138,7 @@ UA_INLINE void softmax(const thread Arguments& args, Thread t, threadgroup Share
   if (kWritesSummaries) {
     device PerLine* saved = (device PerLine*)args.summaries.data;
     if (member == 0 && outer < args.outer) {
-      saved[(first_summary + t.group.x) * 2] = summary.top;
+      saved[(first_summary + t.group.x) * 2] = summary.row_max;
       saved[(first_summary + t.group.x) * 2 + 1] = summary.sum;
     }
     return;

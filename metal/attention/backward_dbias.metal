@@ -1,61 +1,77 @@
-// dbias: the gradient of the logits, summed over the axes along which the bias is broadcast, in a fixed order.
+// dbias: dS, summed over the axes along which the bias is broadcast, in a fixed order.
 //
-// A threadgroup owns one tile of the bias, in registers, and visits each tile of scores that it was added to: `terms`
-// of them, or every `slices`-th when there are too few tiles of bias to fill the GPU. Along a broadcast query or key
-// axis the tile keeps its full width. fold.metal then adds up that width and the slices.
-// Threadgroup memory holds a tile of k and one of v, guarded by `Tiles::load`.
+// A threadgroup owns one tile of dbias, in registers. Its terms are the tiles of scores that this tile of the bias was
+// added to. When there are too few tiles of bias to fill the GPU, `stripes` threadgroups take the terms in turn. Along
+// a broadcast query or key axis the tile keeps its full width. passes/dbias_sum.metal adds up that width and the
+// stripes. Threadgroup memory holds a tile of k and one of v, guarded by `Stage::load`.
 
-#include "attention/gradients.h"
+#include "attention/common/gradients.h"
+#include "attention/common/row_tile.h"
+#include "attention/common/stage.h"
 
 namespace ua {
 
-// Takes the next digit, of the given base, off a number.
-UA_INLINE int take_digit(thread int& number, int base) {
-  const int digit = number % base;
-  number /= base;
-  return digit;
+// Takes the index along the fastest axis, which has `size` elements, off a flat index.
+UA_INLINE int unravel(thread int& flat, int size) {
+  const int index = flat % size;
+  flat /= size;
+  return index;
 }
+
+// A tile's place in the bias, or in the scores.
+struct TileIndex {
+  int batch, head, first_query, first_key;
+
+  // The tile of scores that is one term of this tile of the bias. Along an axis that is summed, its own index is 0.
+  UA_INLINE TileIndex term(const thread Arguments& args, int number) const thread {
+    const int key = first_key + unravel(number, args.summed_key_tiles) * kTileColumns;
+    const int query = first_query + unravel(number, args.summed_query_tiles) * kTileRows;
+    const int score_head = head + unravel(number, args.summed_heads);
+    const int rank = batch * args.summed_batch + number;
+    return {kBiasRepeats ? int(args.sequences_by_entry[rank]) : rank, score_head, query, key};
+  }
+};
 
 template <class Element>
 UA_INLINE void store_as(device Element* p, float value) { *p = Element(value); }
 
 UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
-  const Seat seat = Seat::of(t);
-  const int own_key = int(t.group.x) * kTileColumns, own_query = int(t.group.y) * kTileRows;
-  int slice = int(t.group.z);
-  const int own_head = take_digit(slice, args.bias_heads), own_batch = take_digit(slice, args.bias_batch);
+  const Lane lane = Lane::of(t);
+  int stripe = int(t.group.z);
+  const int bias_head = unravel(stripe, args.bias_heads), bias_batch = unravel(stripe, args.bias_batch);
+  const TileIndex own = {bias_batch, bias_head, int(t.group.y) * kTileRows, int(t.group.x) * kTileColumns};
 
-  Tiles tiles = Tiles::of(shared, t);
-  Scores dbias = {};
-  for (int term = slice; term < args.terms; term += args.slices) {
-    int rest = term;  // along heads, queries and keys, either the own index or the summed one is 0
-    const int first = own_key + take_digit(rest, args.summed_key_tiles) * kTileColumns;
-    const int query = own_query + take_digit(rest, args.summed_query_tiles) * kTileRows + seat.row;
-    const int head_index = own_head + take_digit(rest, args.summed_heads), kv_head = head_index / args.group;
-    const int reader = own_batch * args.summed_batch + rest;  // among the sequences in the order of their entries
-    const Sequence sequence = Sequence::of(args, kBiasRepeats ? int(args.readers[reader]) : reader);
-    const Range keys = sequence.keys_for(query - seat.row, query - seat.row + kTileRows - 1);
-    if (first >= keys.end || first + kTileColumns <= keys.begin) continue;
+  KvStage stage = KvStage::of(shared, t);
+  Fragment dbias = {};
+  for (int number = stripe; number < args.terms; number += args.stripes) {
+    const TileIndex term = own.term(args, number);
+    const Head head = {Sequence::of(args, term.batch), term.head};
+    const TileWalk walk = TileWalk::over_keys(head.sequence, term.first_query, term.first_query + kTileRows - 1);
+    const ColumnTile tile = walk.tile_at(term.first_key);
+    if (!walk.contains(tile)) continue;
 
-    const Head head = Head::of(args, sequence, head_index);
-    const QueriesByKeys place = {query, first + seat.column};
-    const Sight sight = head.look(args, place);
-    const Rows<kHeadDim> k = sequence.key_rows<kHeadDim>(args.k, kv_head, keys.end);
-    const Rows<kValueDim> v = sequence.key_rows<kValueDim>(args.v, kv_head, keys.end);
-    if (!tiles.load(k.from(first), v.from(first), sight.any(), shared)) continue;
-    const QueryTile rows = {sequence, keys, kv_head, head_index, query};
-    const Scores scores = tiles.head.dot(rows.load<kHeadDim>(args.q, seat));
-    const Scores dweights = tiles.value.dot(rows.load<kValueDim>(args.dout, seat));
+    const QueryTile rows = {head, term.first_query + lane.row, term.head / args.group, walk};
+    const KvSource kv = KvSource::of(args, head.sequence, rows.kv_head, walk.end());
+    const ScoreFunction score_function = ScoreFunction::of(args, head);
+    const QueriesByKeys place = {rows.query, tile.first + lane.column};
+    Visibility visible = Mask::of(args, head).visibility(args, tile, place);
+    const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
+    if (!stage.load(kv.keys(tile), kv.values(tile), visible.any())) continue;
+    Fragment scores = stage.first.dot(rows.load<kHeadDim>(args.q, lane));
+    Fragment dweights = stage.second.dot(rows.load<kValueDim>(args.dout, lane));
+    const Fragment derivatives = score_function.apply(args, scores, inputs, place);
+    Dropout::of(args, head).apply(args, dweights, place);
     const RowTerms terms = RowTerms::load(args, head, place);
-    const Scores dlogits = ScoreGradients::of(args, head, place, sight, terms, scores, dweights).dlogits;
+    const Fragment dlogits = ScoreGradients::of(args, scores, derivatives, dweights, terms, visible).dlogits;
     UA_UNROLL for (int e = 0; e < kScores; ++e) dbias.at[e] += dlogits.at[e];
   }
 
-  const QueriesByKeys own = {own_query + seat.row, own_key + seat.column};
-  if (t.simdgroup % kParts != 0 || own.row >= args.dbias_rows) return;
-  const int batch = slice * args.bias_batch + own_batch;
+  const QueriesByKeys place = {own.first_query + lane.row, own.first_key + lane.column};
+  if (t.simdgroup % kDimSlices != 0 || place.row >= args.dbias_rows) return;
+  const int batch = stripe * args.bias_batch + own.batch;
   UA_UNROLL for (int e = 0; e < kScores; ++e) {
-    if (own.key(e) < args.dbias_columns) store_as(args.dbias.at(batch, own_head, own.row, own.key(e)), dbias.at[e]);
+    const int key = place.key(e);
+    if (key < args.dbias_columns) store_as(args.dbias.at(batch, own.head, place.row, key), dbias.at[e]);
   }
 }
 

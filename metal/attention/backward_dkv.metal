@@ -1,45 +1,52 @@
-// dv = weightsᵀ dout and dk = scale * dproductsᵀ q, with the weights recomputed from lse.
+// dv = Pᵀ dout and dk = scale * dSᵀ q, with the weights P recomputed from lse.
 //
 // A threadgroup owns kTileRows keys of one KV head, with k, v, dk and dv in registers. It walks over the queries that
 // may see them, one head of the group after another, so nothing is added across threadgroups and no atomics are needed.
-// Threadgroup memory holds a tile of q and one of dout, guarded by `Tiles::load`.
+// Threadgroup memory holds a tile of q and one of dout, guarded by `Stage::load`.
 
-#include "attention/gradients.h"
+#include "attention/common/gradients.h"
+#include "attention/common/row_tile.h"
+#include "attention/common/stage.h"
 
 namespace ua {
 
 UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
-  const Seat seat = Seat::of(t);
-  const TilePlace tile = locate_tile(args, args.cu_seqlens_k, 1, int(t.group.x), t);
-  const Sequence sequence = Sequence::of(args, tile.sequence);
-  const Range queries = sequence.queries_for(tile.first_row, tile.first_row + kTileRows - 1);
-  const int kv_head = int(t.group.y), key = tile.first_row + seat.row;
-  const auto k = Operand<kHeadDim>::load(sequence.key_rows<kHeadDim>(args.k, kv_head, sequence.kv_len), key, seat);
-  const auto v = Operand<kValueDim>::load(sequence.key_rows<kValueDim>(args.v, kv_head, sequence.kv_len), key, seat);
+  const Lane lane = Lane::of(t);
+  const KeyTile rows = KeyTile::of(args, int(t.group.x), t);
+  const TileWalk walk = rows.walk;
+  const KvSource kv = KvSource::of(args, rows.sequence, rows.kv_head, rows.sequence.kv_len);
+  const Operand<kHeadDim> k = kv.key(rows.key, lane);
+  const Operand<kValueDim> v = kv.value(rows.key, lane);
 
-  Tiles tiles = Tiles::of(shared, t);
+  QueryStage stage = QueryStage::of(shared, t);
   Accumulator<kHeadDim> dk = {};
   Accumulator<kValueDim> dv = {};
   for (int member = 0; member < args.group; ++member) {
-    const Head head = Head::of(args, sequence, kv_head * args.group + member);
-    const Rows<kHeadDim> q = sequence.query_rows<kHeadDim>(args.q, head.index, queries.end);
-    const Rows<kValueDim> dout = sequence.query_rows<kValueDim>(args.dout, head.index, queries.end);
-    for (int first = queries.begin; first < queries.end; first += kTileColumns) {
-      const KeysByQueries place = {key, first + seat.column};
-      const Sight sight = head.look(args, place);
-      if (!tiles.load(q.from(first), dout.from(first), sight.any(), shared)) continue;
-      const Scores scores = tiles.head.dot(k), dweights = tiles.value.dot(v);
+    const Head head = {rows.sequence, rows.kv_head * args.group + member};
+    const ScoreFunction score_function = ScoreFunction::of(args, head);
+    const Mask mask = Mask::of(args, head);
+    const Dropout dropout = Dropout::of(args, head);
+    const Tokens<kHeadDim> q = head.tokens<kHeadDim>(args.q, walk.end());
+    const Tokens<kValueDim> dout = head.tokens<kValueDim>(args.dout, walk.end());
+    for (ColumnTile tile = walk.first(); walk.contains(tile); tile = walk.next(tile)) {
+      const KeysByQueries place = {rows.key, tile.first + lane.column};
+      Visibility visible = mask.visibility(args, tile, place);
+      const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
+      if (!stage.load(q.from(tile.first), dout.from(tile.first), visible.any())) continue;
+      Fragment scores = stage.first.dot(k), dweights = stage.second.dot(v);
+      const Fragment derivatives = score_function.apply(args, scores, inputs, place);
+      dropout.apply(args, dweights, place);
       const RowTerms terms = RowTerms::load(args, head, place);
-      const ScoreGradients gradients = ScoreGradients::of(args, head, place, sight, terms, scores, dweights);
-      tiles.value.accumulate(dv, gradients.weights);
-      tiles.head.accumulate(dk, gradients.dproducts);
+      ScoreGradients gradients = ScoreGradients::of(args, scores, derivatives, dweights, terms, visible);
+      dropout.apply(args, gradients.weights, place);
+      stage.second.accumulate(dv, gradients.weights);
+      stage.first.accumulate(dk, gradients.dproducts);
     }
   }
 
-  if (key >= sequence.kv_rows) return;
-  const bool takes_part = key < sequence.kv_len;
-  dk.store(args.dk.at(sequence.batch(), kv_head, sequence.k_start + key), takes_part ? args.scale : 0.0f, seat);
-  dv.store(args.dv.at(sequence.batch(), kv_head, sequence.k_start + key), takes_part ? args.keep_scale : 0.0f, seat);
+  if (!rows.is_written()) return;
+  dk.store(rows.row_of(args.dk), rows.takes_part() ? ScoreFunction::gradient_scale(args) : 0.0f, lane);
+  dv.store(rows.row_of(args.dv), rows.takes_part() ? Dropout::keep_scale(args) : 0.0f, lane);
 }
 
 }  // namespace ua

@@ -1,34 +1,50 @@
-// dq = scale * dproducts k, with the weights recomputed from lse.
+// dq = scale * dS k, with the weights recomputed from lse.
 //
 // A threadgroup owns kTileRows queries of one KV head's group, with q, dout and dq in registers, and walks over their
-// keys as the forward pass does. Threadgroup memory holds a tile of k and one of v, guarded by `Tiles::load`.
+// keys as the forward pass does. Threadgroup memory holds a tile of k and one of v, guarded by `Stage::load`.
+// With kCorrectsDelta it also leaves a better delta for the other gradients (common/delta_error.h).
 
-#include "attention/gradients.h"
+#include "attention/common/delta_error.h"
+#include "attention/common/row_tile.h"
+#include "attention/common/stage.h"
 
 namespace ua {
 
 UA_INLINE void attention_dq(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
-  const Seat seat = Seat::of(t);
-  const QueryTile rows = QueryTile::of(args, int(t.group.x), args.tiles, t);
-  const Head head = Head::of(args, rows.sequence, rows.head);
-  const Operand<kHeadDim> q = rows.load<kHeadDim>(args.q, seat);
-  const Operand<kValueDim> dout = rows.load<kValueDim>(args.dout, seat);
-  const RowTerms terms = RowTerms::load(args, head, QueriesByKeys{rows.query, 0});
-  const Rows<kHeadDim> k = rows.sequence.key_rows<kHeadDim>(args.k, rows.kv_head, rows.keys.end);
-  const Rows<kValueDim> v = rows.sequence.key_rows<kValueDim>(args.v, rows.kv_head, rows.keys.end);
+  const Lane lane = Lane::of(t);
+  const QueryTile rows = QueryTile::of(args, int(t.group.x), t);
+  const TileWalk walk = rows.walk;
+  const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.end());
+  const ScoreFunction score_function = ScoreFunction::of(args, rows.head);
+  const Mask mask = Mask::of(args, rows.head);
+  const Dropout dropout = Dropout::of(args, rows.head);
+  const Operand<kHeadDim> q = rows.load<kHeadDim>(args.q, lane);
+  const Operand<kValueDim> dout = rows.load<kValueDim>(args.dout, lane);
+  const RowTerms terms = RowTerms::load(args, rows.head, QueriesByKeys{rows.query, 0});
 
-  Tiles tiles = Tiles::of(shared, t);
+  KvStage stage = KvStage::of(shared, t);
   Accumulator<kHeadDim> dq = {};
-  for (int first = rows.keys.begin; first < rows.keys.end; first += kTileColumns) {
-    const QueriesByKeys place = {rows.query, first + seat.column};
-    const Sight sight = head.look(args, place);
-    if (!tiles.load(k.from(first), v.from(first), sight.any(), shared)) continue;
-    const Scores scores = tiles.head.dot(q), dweights = tiles.value.dot(dout);
-    tiles.head.accumulate(dq, ScoreGradients::of(args, head, place, sight, terms, scores, dweights).dproducts);
+  RowBalance balance;
+  for (ColumnTile tile = walk.first(); walk.contains(tile); tile = walk.next(tile)) {
+    const QueriesByKeys place = {rows.query, tile.first + lane.column};
+    Visibility visible = mask.visibility(args, tile, place);
+    const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
+    if (!stage.load(kv.keys(tile), kv.values(tile), visible.any())) continue;
+    Fragment scores = stage.first.dot(q), dweights = stage.second.dot(dout);
+    const Fragment derivatives = score_function.apply(args, scores, inputs, place);
+    dropout.apply(args, dweights, place);
+    const ScoreGradients gradients = ScoreGradients::of(args, scores, derivatives, dweights, terms, visible);
+    balance.add(gradients, derivatives, place);
+    stage.first.accumulate(dq, gradients.dproducts);
   }
 
-  const bool takes_part = rows.query < rows.sequence.q_len;
-  if (rows.query < rows.sequence.q_rows) dq.store(rows.row_of(args.dq), takes_part ? args.scale : 0.0f, seat);
+  if (kCorrectsDelta) {
+    const DeltaError found = balance.finish(args, rows.head, rows.query, terms);
+    if (found.dominant_excess != 0.0f) dq.add(kv.key(found.dominant_key, lane), -found.dominant_excess);
+    if (rows.is_written() && lane.leads_row()) *rows.row_of(args.corrected_delta) = terms.delta.at[0] + found.error;
+  }
+  if (!rows.is_written()) return;
+  dq.store(rows.row_of(args.dq), rows.takes_part() ? ScoreFunction::gradient_scale(args) : 0.0f, lane);
 }
 
 }  // namespace ua

@@ -1,64 +1,54 @@
 // The forward pass: out = softmax(logits) v, and lse.
 //
-// A threadgroup owns kTileRows queries of one KV head's group, with q and out in registers (slab.h), and walks over the
-// keys that they may see. Threadgroup memory holds a tile of k and one of v, between the two barriers of `Tiles::load`.
-// For decoding (kSplit) a threadgroup takes only one segment of those keys and leaves its rows unfinished, for
-// combine.metal.
+// A threadgroup owns kTileRows queries of one KV head's group, with q and out in registers (common/fragment.h), and
+// walks over the keys that they may see. Threadgroup memory holds a tile of k and one of v, between the two barriers of
+// `Stage::load`. With kSplitKv a threadgroup takes one split of those keys, and leaves the rest to passes/merge.metal.
 
-#include "attention/options.h"
-#include "attention/softmax.h"
-#include "attention/tiles.h"
+#include "attention/common/dropout.h"
+#include "attention/common/row_tile.h"
+#include "attention/common/softmax.h"
+#include "attention/common/stage.h"
+#include "attention/decode/split_kv.h"
 
 namespace ua {
 
-// The cuts depend on the sequence's own keys alone, so neither the batch nor a cache's padding changes a bit.
-UA_INLINE Range segment_of(const thread Arguments& args, Range keys, int segment) {
-  const int count = max(keys.end, keys.begin) - keys.begin, round = args.max_segments * kTileColumns;
-  const int length = max(args.min_segment_keys, (count + round - 1) / round * kTileColumns);
-  return {keys.begin + min(segment * length, count), keys.begin + min((segment + 1) * length, count)};
-}
-
 UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
-  const int segments = kSplit ? args.segments : 1, segment = int(t.group.x) % segments;
-  const Seat seat = Seat::of(t);
-  const QueryTile rows = QueryTile::of(args, int(t.group.x) / segments, args.tiles, t);
-  Range keys = rows.keys;
-  if (kSplit) keys = segment_of(args, keys, segment);
-  const Head head = Head::of(args, rows.sequence, rows.head);
-  const Operand<kHeadDim> q = rows.load<kHeadDim>(args.q, seat);
-  const Rows<kHeadDim> k = rows.sequence.key_rows<kHeadDim>(args.k, rows.kv_head, keys.end);
-  const Rows<kValueDim> v = rows.sequence.key_rows<kValueDim>(args.v, rows.kv_head, keys.end);
+  const int splits = kSplitKv ? args.kv_splits : 1, split = int(t.group.x) % splits;
+  const Lane lane = Lane::of(t);
+  const QueryTile rows = QueryTile::of(args, int(t.group.x) / splits, t);
+  TileWalk walk = rows.walk;
+  if (kSplitKv) walk = split_kv(args, walk, split);
+  const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.end());
+  const ScoreFunction score_function = ScoreFunction::of(args, rows.head);
+  const Mask mask = Mask::of(args, rows.head);
+  const Dropout dropout = Dropout::of(args, rows.head);
+  const Operand<kHeadDim> q = rows.load<kHeadDim>(args.q, lane);
 
-  Tiles tiles = Tiles::of(shared, t);
+  KvStage stage = KvStage::of(shared, t);
   OnlineSoftmax softmax;
   Accumulator<kValueDim> out = {};
-  for (int first = keys.begin; first < keys.end; first += kTileColumns) {
-    const QueriesByKeys place = {rows.query, first + seat.column};
-    const Sight sight = head.look(args, place);
-    if (!tiles.load(k.from(first), v.from(first), sight.any(), shared)) continue;
-    Scores scores = tiles.head.dot(q);
-    head.to_logits(args, scores, sight, place);
-    sight.hide(scores, -INFINITY);
-    const float shrink = softmax.update(scores);
-    head.drop(args, scores, place);
-    tiles.value.accumulate(out, scores, shrink);
+  for (ColumnTile tile = walk.first(); walk.contains(tile); tile = walk.next(tile)) {
+    const QueriesByKeys place = {rows.query, tile.first + lane.column};
+    Visibility visible = mask.visibility(args, tile, place);
+    const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
+    if (!stage.load(kv.keys(tile), kv.values(tile), visible.any())) continue;
+    Fragment scores = stage.first.dot(q);
+    score_function.apply(args, scores, inputs, place);
+    visible.fill_hidden(scores, -INFINITY);
+    const float rescale = softmax.update(scores);
+    dropout.apply(args, scores, place);
+    stage.second.accumulate(out, scores, rescale);
   }
 
-  const float sum = row_sum(softmax.sum);
-  if (rows.query >= rows.sequence.q_rows) return;
-  if (kSplit) {
-    const int batch = rows.sequence.index, row = rows.head * args.q_len + rows.query;
-    out.store(args.out.at(batch, row, segment), sum == 0.0f ? 0.0f : args.keep_scale, seat);
-    if (seat.leads_row()) {
-      *args.summaries.at(batch, row, segment, 0) = softmax.top;
-      *args.summaries.at(batch, row, segment, 1) = sum;
-    }
-  } else {
-    const bool has_sink = kSinks && rows.sequence.index < args.batch;  // tokens past the last sequence have none
-    const RowEnd end = finish_row(softmax.top, sum, has_sink ? args.sinks[rows.head] : -INFINITY);
-    out.store(rows.row_of(args.out), end.factor * args.keep_scale, seat);
-    if (seat.leads_row()) *rows.row_of(args.lse) = end.lse();
-  }
+  // Splits follow one another along the batch axis. They leave row_max and row_sum in place of lse, in which a huge
+  // bias would absorb the sum.
+  const RowEnd end = softmax.finish(kSplitKv ? -INFINITY : rows.head.sink(args));
+  const int first_batch = split * args.batch;
+  if (!rows.is_written()) return;
+  out.store(rows.row_of(args.out, first_batch), end.factor * Dropout::keep_scale(args), lane);
+  if (!lane.leads_row()) return;
+  *rows.row_of(args.lse, first_batch) = kSplitKv ? end.row_max : end.lse();
+  if (kSplitKv) *rows.row_of(args.row_sum, first_batch) = end.row_sum;
 }
 
 }  // namespace ua

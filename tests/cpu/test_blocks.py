@@ -1,4 +1,4 @@
-"""What is particular to the cpu backend: its blocks, tiles and slabs, and its memory."""
+"""What is particular to the cpu backend: its blocks, tiles and groups of sequences, and its memory."""
 
 import tracemalloc
 from unittest import mock
@@ -11,7 +11,9 @@ from tests.conformance import targets
 from tests.conformance.checks import FORWARD, assert_close, check_attention, check_mse, check_rope, check_softmax
 from tests.conformance.inputs import FLOAT32, FLOAT64, OPTIONS, VARLEN_OPTIONS, Shape, int32, normal, option_values
 from unified_attn import oracle
-from unified_attn.backends.cpu import attention, blocks, slabs
+from unified_attn.backends.cpu import blocks
+from unified_attn.backends.cpu.attention import tiling
+from unified_attn.backends.cpu.attention.score_function import ScoreFunction
 
 
 @pytest.fixture
@@ -22,26 +24,26 @@ def cpu():
 
 @pytest.fixture(params=[1, 150, 600], ids=lambda elements: f"blocks-of-{elements}")
 def small_blocks(request, monkeypatch):
-    """From one KV head to several sequences in a slab, and many tiles in each."""
+    """From one KV head to several sequences in a group, and many tiles in each."""
     monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", request.param)
-    monkeypatch.setattr(slabs, "TILE_KEYS", 4)
-    monkeypatch.setattr(slabs, "TILE_ROWS", 6)
+    monkeypatch.setattr(tiling, "TILE_KEYS", 4)
+    monkeypatch.setattr(tiling, "TILE_ROWS", 6)
 
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("seed", range(12))
-def test_options_across_tiles_and_slabs(cpu, seed):
+def test_options_across_tiles_and_groups(cpu, seed):
     shape, rng = Shape(5, 6, 3, 11, 17, 4, 3), np.random.default_rng(seed)
     options = option_values([name for name in OPTIONS if seed == 0 or rng.random() < 0.5], shape, FLOAT64, seed)
     for name in {"q_lengths", "kv_lengths", "q_offset"} & set(options):
-        options[name] = options[name][[0, 1, 0, 0, 1]]  # alike sequences that are not neighbours share a slab
+        options[name] = options[name][[0, 1, 0, 0, 1]]  # alike sequences that are not neighbours share a group
     if "bias" in options and seed % 2:
         (options["bias"],) = normal(FLOAT64, (5, 1, 1, 17))
     check_attention(cpu, *shape.arrays(FLOAT64, seed), **options)
 
 
 @pytest.mark.usefixtures("small_blocks")
-def test_packed_sequences_across_tiles_and_slabs(cpu):
+def test_packed_sequences_across_tiles_and_groups(cpu):
     starts = int32(np.cumsum([0, 7, 2, 7, 7, 0, 2]))
     options = option_values(VARLEN_OPTIONS, Shape(6, 4, 2, 25, 7, 4), FLOAT64)
     options.update(dlse=options["dlse"][0], q_offset=1)
@@ -66,9 +68,9 @@ def test_the_other_ops_across_blocks(cpu):
 )
 def test_hidden_tiles_are_not_computed(options, share):
     (x,) = normal(FLOAT32, (4096, 4))
-    with mock.patch.object(attention.ScoreOptions, "cap", autospec=True) as cap:
+    with mock.patch.object(ScoreFunction, "apply", autospec=True) as apply:
         sizes = []
-        cap.side_effect = lambda _, scores: sizes.append(scores.size)
+        apply.side_effect = lambda _, scores, tile: sizes.append(scores.size)
         ua.attention(x, x, x, backend="cpu", **options)
     assert 0 < sum(sizes) < share * 4096**2
 

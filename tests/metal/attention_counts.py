@@ -9,7 +9,7 @@ import unified_attn as ua
 from tests import metal_standin
 from tests.conformance.inputs import FLOAT16, Shape
 from tests.metal_standin import dispatch
-from unified_attn.backends.metal.attention_tiling import Footprint, choose
+from unified_attn.backends.metal.attention.tiling import Footprint, choose
 
 from .test_standin_is_faithful import run_shipped
 
@@ -19,7 +19,7 @@ FLOPS_PER_MULTIPLY = 2 * 8**3
 
 
 def work_of(q, k, v, dout=None, **options):
-    """By kernel: "forward", "combine", and with a `dout` also "delta", "dq", "dkv" and the like."""
+    """By kernel: "forward", and with a `dout` also "delta", "dq", "dkv" and the like."""
     arrays = [mx.array(x) for x in (q, k, v)]
     options = {name: mx.array(x) if isinstance(x, np.ndarray) else x for name, x in options.items()}
     with dispatch.counted() as launches:
@@ -28,7 +28,9 @@ def work_of(q, k, v, dout=None, **options):
         if dout is not None:
             gradients = ua.attention_backward(mx.array(dout), *arrays, *results, **options)
             mx.eval([x for x in gradients if x is not None])
-    return {work.name.partition("attention_")[2].partition("_")[0]: work for work in launches}
+    return {
+        work.name.partition("attention_")[2].partition("_")[0]: work for work in launches if "attention_" in work.name
+    }
 
 
 def row(name, head_dim, tile, work, registers, streamed):
@@ -42,7 +44,7 @@ def our_row(kernel, head_dim, work, name=None, **rows):
     footprint = Footprint.of(kernel, "float16", head_dim, head_dim)
     tiling = choose(footprint, **rows)
     registers = footprint.accumulator_registers(tiling), footprint.operand_registers(tiling)
-    tile = f"{tiling.rows} x {tiling.columns}" + f", {tiling.parts} parts" * (tiling.parts > 1)
+    tile = f"{tiling.rows} x {tiling.columns}" + f", {tiling.dim_slices} slices" * (tiling.dim_slices > 1)
     streamed = ("in_q", "in_dout") if kernel == "dkv" else ("in_k", "in_v")
     return row(name or kernel, head_dim, tile, work, registers, streamed)
 

@@ -1,4 +1,4 @@
-"""What is particular to Metal's attention: each kernel through both launchers, and the seams between its paths."""
+"""What is particular to Metal's attention: each kernel through both launchers, and the borders between its paths."""
 
 import itertools
 
@@ -10,8 +10,9 @@ import unified_attn as ua
 from tests.conformance.checks import FORWARD, GRADIENT, assert_close, assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, one_head, option_values
 from tests.conformance.test_varlen import every_option, pack
-from unified_attn.backends.metal import attention_tiling, mlx_launcher
-from unified_attn.backends.metal.attention_tiling import Footprint, choose
+from unified_attn.backends.metal import mlx_launcher
+from unified_attn.backends.metal.attention.decode import MAX_KV_SPLITS
+from unified_attn.backends.metal.attention.tiling import MAX_MATRIX_DIM, Footprint, choose
 
 SMALL = Shape(2, 2, 1, 40, 70)
 
@@ -39,7 +40,7 @@ def test_more_packed_sequences_than_a_simd_group_has_lanes(metal_target, dtype, 
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (40, 1), (2, 1, 1), (70,), (40, 70), (9, 1, 40, 70)], ids=str)
-def test_dbias_summed_in_slices(metal_target, shape):
+def test_dbias_summed_in_stripes(metal_target, shape):
     """A bias that is the same for every key has a gradient only through the sinks."""
     problem = SMALL._replace(batch=9)
     options = option_values(["sinks", "causal"], problem, FLOAT32)
@@ -62,8 +63,8 @@ def test_merge_backward(metal_target):
         assert_close(metal_target.get(actual), metal_target.get(expected), GRADIENT[FLOAT32])
 
 
-def test_segments_that_grow_with_a_long_cache_ignore_its_padding(metal_target):
-    length = 128 * attention_tiling.MAX_SEGMENTS + 700
+def test_kv_splits_that_grow_with_a_long_cache_ignore_its_padding(metal_target):
+    length = 128 * MAX_KV_SPLITS + 700
     q, k, v, _ = Shape(2, 2, 1, 1, length + 3000, 16).arrays(FLOAT32)
     padded = check_attention(metal_target, q, k, v, kv_lengths=int32([length, 130]))
     for b, keys in enumerate((length, 130)):
@@ -89,11 +90,11 @@ def test_a_seed_on_the_device_drops_the_same_weights():
     assert_close(np.array(out), ua.oracle.attention(q, k, v, dropout=0.3, seed=-5), FORWARD[FLOAT16])
 
 
-def test_unsound_cu_seqlens_are_read_as_their_running_maximum():
+def test_invalid_cu_seqlens_are_read_as_their_running_maximum():
     *arrays, _, _ = pack([50], [50])
-    wild, sound = int32([4, 10, -3, 7, 30, 2**31 - 1, 20]), int32([0, 10, 10, 10, 30, 50, 50])
+    wild, clamped = int32([4, 10, -3, 7, 30, 2**31 - 1, 20]), int32([0, 10, 10, 10, 30, 50, 50])
     out = ua.varlen_attention(*map(mx.array, (*arrays[:3], wild, wild)))
-    assert_close(np.array(out), ua.oracle.varlen_attention(*arrays[:3], sound, sound), FORWARD[FLOAT16])
+    assert_close(np.array(out), ua.oracle.varlen_attention(*arrays[:3], clamped, clamped), FORWARD[FLOAT16])
 
 
 @pytest.mark.parametrize("tiles", [(8, 32), (64, 8)], ids=str)
@@ -125,7 +126,7 @@ def test_more_rows_than_a_grid_holds_are_refused():
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_every_tiling_is_within_metals_limits(dtype):
-    dims = range(16, attention_tiling.MAX_MATRIX_DIM + 1, 16)
+    dims = range(16, MAX_MATRIX_DIM + 1, 16)
     kernels = [("forward", rows) for rows in (8, 16, 32, 64)] + [(name, 32) for name in ("dq", "dkv", "dbias")]
     for (kernel, rows), head_dim, value_dim in itertools.product(kernels, dims, dims):
         footprint = Footprint.of(kernel, dtype, head_dim, value_dim)

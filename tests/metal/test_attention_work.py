@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.conformance.inputs import FLOAT16, Shape, int32, one_head
-from unified_attn.backends.metal.attention_tiling import Footprint, choose
+from unified_attn.backends.metal.attention.tiling import Footprint, choose
 
 from .attention_counts import our_decoding_row, our_rows, work_of
 from .helpers import standin_only

@@ -17,11 +17,11 @@ SOFTMAX_SHAPES = {
     "several SIMD groups for each row": ((5, 1023, 1), "softmax_rows"),
     "rows that just fit in registers": ((2, 4096, 1), "softmax_rows"),
     "rows that are read twice": ((2, 4097, 1), "softmax_rows"),
-    "rows in segments": ((2, 20011, 1), "softmax_rows_split"),
+    "rows in segments": ((2, 20011, 1), "softmax_rows_two_pass"),
     "many short columns": ((90, 3, 6), "softmax_columns"),
     "columns that are read twice": ((2, 61, 133), "softmax_columns"),
-    "columns in segments": ((2, 300, 133), "softmax_columns_split"),
-    "two columns in segments": ((1, 5000, 2), "softmax_columns_split"),
+    "columns in segments": ((2, 300, 133), "softmax_columns_two_pass"),
+    "two columns in segments": ((1, 5000, 2), "softmax_columns_two_pass"),
 }
 
 

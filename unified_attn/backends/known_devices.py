@@ -74,7 +74,7 @@ def shared_bytes(tiles: TileSizes, device_name: str | None, head_dim: int, dtype
     elif (known := named(name)).name != _APPLE:
         device = Device(known.name, known.arch, _SMS, known.shared_bytes, _KB * _KB)
     else:
-        from .metal.attention_tiling import Footprint, tiling_of
+        from .metal.attention.tiling import Footprint, tiling_of
 
         return Footprint.of("forward", problem.dtype, head_dim, head_dim).shared_bytes(tiling_of("forward", problem))
     return max(kernel.shared_bytes for kernel in plan_for(problem, device).kernels)

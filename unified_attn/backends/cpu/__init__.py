@@ -9,11 +9,13 @@ from ...arrays import NUMPY, Library
 from ...dtypes import accumulator
 from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
 from ..base import Launch
-from . import attention, merge, mse, rope, softmax
+from . import mse, rope, softmax
+from .attention import backward, forward, merge
+from .attention.tiling import workspace_bytes
 
 # Each is (problem, operands) -> results.
 _FORWARD_AND_BACKWARD: dict[type, tuple[Callable[[Any, Any], tuple[Any, ...]], ...]] = {
-    AttentionProblem: (attention.attention_forward, attention.attention_backward),
+    AttentionProblem: (forward.attention_forward, backward.attention_backward),
     MergeProblem: (merge.merge_forward, merge.merge_backward),
     SoftmaxProblem: (softmax.softmax_forward, softmax.softmax_backward),
     RopeProblem: (rope.rope, rope.rope),
@@ -40,5 +42,5 @@ def prepare(problem: Problem, library: Library) -> Launch:
         with np.errstate(all="ignore"):  # infinities and NaN are values here, as they are on a GPU
             return function(problem, operands)
 
-    workspace = attention.workspace_bytes(problem) if isinstance(problem, AttentionProblem) else 0
+    workspace = workspace_bytes(problem) if isinstance(problem, AttentionProblem) else 0
     return Launch(run, function.__name__, accumulator(problem.dtype), workspace)

@@ -29,6 +29,11 @@ def wide_dtype(dtype: str) -> np.dtype[Any]:
     return numpy_dtype(accumulator(dtype))
 
 
+def widened(x: Array, dtype: str) -> Array:
+    """In the accumulator type and dense, so that BLAS takes it and the bits of a result do not depend on strides."""
+    return np.ascontiguousarray(x, wide_dtype(dtype))
+
+
 def zeros(shape: Shape, dtype: str, token_major: bool) -> Array:
     """A `[B, H, T, D]` result."""
     if not token_major:
@@ -37,11 +42,11 @@ def zeros(shape: Shape, dtype: str, token_major: bool) -> Array:
     return np.zeros((batch, tokens, heads, dim), numpy_dtype(dtype)).swapaxes(1, 2)
 
 
-def shift(peak: Array) -> Array:
+def shift(row_max: Array) -> Array:
     """What to subtract before `exp`. A row of only -inf is shifted by 0, since -inf - -inf is NaN."""
-    return np.where(peak == -np.inf, 0, peak)
+    return np.where(row_max == -np.inf, 0, row_max)
 
 
-def divisor(total: Array) -> Array:
+def divisor(row_sum: Array) -> Array:
     """A row with nothing in it is divided by 1, and stays zero."""
-    return np.where(total == 0, 1, total)
+    return np.where(row_sum == 0, 1, row_sum)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...problems import Shape, SoftmaxOperands, SoftmaxProblem
-from .blocks import Array, divisor, shift, spans_of, wide_dtype
+from .blocks import Array, divisor, shift, spans_of, wide_dtype, widened
 
 
 def _blocks(shape: Shape) -> Iterator[tuple[slice, slice, slice]]:
@@ -35,6 +35,6 @@ def softmax_forward(problem: SoftmaxProblem, operands: SoftmaxOperands) -> tuple
 def softmax_backward(problem: SoftmaxProblem, operands: SoftmaxOperands) -> tuple[Array]:
     dx = np.empty(operands.x.shape, problem.dtype)
     for block in _blocks(dx.shape):
-        y, dy = (np.ascontiguousarray(x[block], wide_dtype(problem.dtype)) for x in (operands.x, operands.dy))
+        y, dy = (widened(x[block], problem.dtype) for x in (operands.x, operands.dy))
         dx[block] = y * (dy - _row_sums(y * dy))
     return (dx,)

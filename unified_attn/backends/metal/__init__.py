@@ -1,21 +1,15 @@
 """The Metal backend: our shaders on Apple GPUs, launched through MLX or through PyTorch."""
 
-import importlib
-from typing import cast
+import functools
 
 from ...arrays import Library
 from ...errors import UnsupportedError
 from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
 from ..base import Launch
-from . import device
-
-_MODULES = {
-    AttentionProblem: "attention",
-    MergeProblem: "attention_merge",
-    SoftmaxProblem: "softmax",
-    RopeProblem: "rope",
-    MseProblem: "mse",
-}
+from . import device, mse, rope, softmax
+from .attention import backward, forward, merge
+from .executor import Launcher, execute
+from .plan import LaunchPlan
 
 
 def absence() -> str | None:
@@ -41,11 +35,37 @@ def home() -> Library:
     return on_device(device.torch_device())
 
 
-def prepare(problem: Problem, library: Library) -> Launch:
+def choose(problem: Problem) -> LaunchPlan:
+    """A pure function: it needs no GPU and no array library."""
     for name, spec in zip(problem.operands._fields, problem.operands, strict=True):
         if spec is not None and spec.dtype == "float64":
             raise UnsupportedError(
                 f"{name} is float64, which Apple GPUs lack: use float32, float16 or bfloat16, or backend='cpu'"
             )
-    module = importlib.import_module(f"{__name__}.{_MODULES[type(problem)]}")
-    return cast(Launch, module.prepare(problem))
+    match problem:
+        case AttentionProblem():
+            return backward.plan(problem) if problem.backward else forward.plan(problem)
+        case MergeProblem():
+            return merge.plan(problem)
+        case SoftmaxProblem():
+            return softmax.plan(problem)
+        case RopeProblem():
+            return rope.plan(problem)
+        case MseProblem():
+            return mse.plan(problem)
+
+
+def prepare(problem: Problem, library: Library) -> Launch:
+    plan = choose(problem)
+    return Launch(functools.partial(execute, plan, _launcher(library)), plan.name, "float32", plan.workspace_bytes)
+
+
+def _launcher(library: Library) -> Launcher:
+    """Each imports its library, which may be the only one installed."""
+    if library.name == "mlx":
+        from . import mlx_launcher
+
+        return mlx_launcher
+    from . import torch_launcher
+
+    return torch_launcher

@@ -1,13 +1,10 @@
 """MSE and its backward pass, on `metal/mse.metal`."""
 
-from typing import Any
-
 import numpy as np
 
 from ...integers import ceil_div
 from ...problems import MseOperands, MseProblem
-from ..base import Launch
-from .launch import Kernel, Output
+from .plan import Array, Kernel, LaunchPlan, Step, operands_of
 
 _SUM = Kernel("mse.metal", "mse_sum", shared="Shared")
 _ELEMENTWISE = Kernel("mse.metal", "mse_elementwise")
@@ -17,29 +14,26 @@ _SUM_VECTORS = 16  # for each thread: chains of 16 additions keep float32 accura
 _ELEMENTWISE_VECTORS = 2  # two loads of each input are in flight at a time
 
 
-def prepare(problem: MseProblem) -> Launch:
-    (count,) = problem.operands.pred.shape
+def plan(problem: MseProblem) -> LaunchPlan:
+    operands = operands_of(problem)
+    (count,) = operands.pred.shape
     divisor = float(count) if problem.reduction == "mean" else 1.0
     if problem.backward or problem.reduction == "none":
-        return _elementwise(problem, count, divisor)
-
-    def run(operands: MseOperands) -> tuple[Any, ...]:
-        sums = _sum(operands.pred, operands.target, divisor)
-        while sums.shape[0] > 1:
-            sums = _sum(sums, None, divisor)
-        return (sums.reshape(()),)
-
-    return Launch(run, "mse_sum", "float32", workspace_bytes=4 * _groups(count, _SUM_VECTORS))
+        return _elementwise(problem, operands, divisor)
+    steps = [_sum(operands.pred, operands.target, divisor, level=0)]
+    while (sums := steps[-1].outputs[0]).shape[0] > 1:
+        steps.append(_sum(sums, None, divisor, level=len(steps)))
+    return LaunchPlan("mse_sum", tuple(steps), (sums.reshaped(),))
 
 
 def _groups(count: int, vectors: int) -> int:
     return ceil_div(count, _THREADS * vectors * 4)
 
 
-def _sum(pred: Any, target: Any, divisor: float) -> Any:
+def _sum(pred: Array, target: Array | None, divisor: float, level: int) -> Step:
     """One level of the tree. Only the last divides."""
     groups = _groups(pred.shape[0], _SUM_VECTORS)
-    return _SUM(
+    return _SUM.step(
         constants={
             "kThreads": _THREADS,
             "kVectors": _SUM_VECTORS,
@@ -47,31 +41,27 @@ def _sum(pred: Any, target: Any, divisor: float) -> Any:
             "kBackward": False,
         },
         views={"pred": pred, "target": target},
-        outputs={"result": Output((groups,), "float32")},
+        outputs={"result": Array(f"sums_{level}", (groups,), "float32")},
         scalars={"count": np.int64(pred.shape[0]), "divisor": divisor if groups == 1 else 1.0},
         groups=(1, groups, 1),
         threads=_THREADS,
-    )[0]
+    )
 
 
-def _elementwise(problem: MseProblem, count: int, divisor: float) -> Launch:
-    constants = {
-        "kThreads": _THREADS,
-        "kVectors": _ELEMENTWISE_VECTORS,
-        "kHasTarget": True,
-        "kBackward": problem.backward,
-    }
-    result = Output((count,), problem.operands.pred.dtype if problem.backward else problem.dtype)
-
-    def run(operands: MseOperands) -> tuple[Any, ...]:
-        results = _ELEMENTWISE(
-            constants=constants,
-            views=operands._asdict(),
-            outputs={"result": result},
-            scalars={"count": np.int64(count), "scale": 1 / divisor, "is_reduced": problem.reduction != "none"},
-            groups=(1, _groups(count, _ELEMENTWISE_VECTORS), 1),
-            threads=_THREADS,
-        )
-        return tuple(results)
-
-    return Launch(run, "mse_backward" if problem.backward else "mse_elementwise", "float32")
+def _elementwise(problem: MseProblem, operands: MseOperands, divisor: float) -> LaunchPlan:
+    (count,) = operands.pred.shape
+    result = Array("result", (count,), operands.pred.dtype if problem.backward else problem.dtype)
+    step = _ELEMENTWISE.step(
+        constants={
+            "kThreads": _THREADS,
+            "kVectors": _ELEMENTWISE_VECTORS,
+            "kHasTarget": True,
+            "kBackward": problem.backward,
+        },
+        views=operands._asdict(),
+        outputs={"result": result},
+        scalars={"count": np.int64(count), "scale": 1 / divisor, "is_reduced": problem.reduction != "none"},
+        groups=(1, _groups(count, _ELEMENTWISE_VECTORS), 1),
+        threads=_THREADS,
+    )
+    return LaunchPlan("mse_backward" if problem.backward else "mse_elementwise", (step,), (result,))

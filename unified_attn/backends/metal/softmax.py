@@ -1,13 +1,12 @@
 """Softmax and its backward pass: the shape of the teams of `metal/softmax.metal`, and its one or two launches."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...integers import ceil_div, power_of_two_from
-from ...problems import SoftmaxOperands, SoftmaxProblem
-from ..base import Launch
-from .launch import LANES, Kernel, Output
+from ...problems import SoftmaxProblem
+from .plan import LANES, Array, Kernel, LaunchPlan, Scalar, Step, operands_of
 
 _KERNEL = Kernel("softmax.metal", "softmax", shared="Shared")
 
@@ -40,31 +39,32 @@ def choose_teams(outer: int, length: int, inner: int) -> Teams:
     return Teams(width, depth, blocks_across, groups, ceil_div(length, segment_length), segment_length)
 
 
-def prepare(problem: SoftmaxProblem) -> Launch:
-    shape = outer, length, inner = problem.operands.x.shape
+def plan(problem: SoftmaxProblem) -> LaunchPlan:
+    operands = operands_of(problem)
+    shape = outer, length, inner = operands.x.shape
     teams = choose_teams(*shape)
-    columns, split = inner > 1, teams.segments > 1
-    summary_floats = split * outer * teams.blocks_across * teams.width * teams.segments * 2 * (4 if columns else 1)
+    columns, two_pass = inner > 1, teams.segments > 1
     constants = {"kBackward": problem.backward, "kColumns": columns, "kThreads": _THREADS, "kVectors": _VECTORS}
     sizes = {"outer": outer, "length": length, "inner": inner}
     sizes |= {"blocks_across": teams.blocks_across, "segment_length": teams.segment_length}
-    scalars: dict[str, Any] = {name: np.int64(size) for name, size in sizes.items()}
+    scalars: dict[str, Scalar] = {name: np.int64(size) for name, size in sizes.items()}
     scalars |= {"team_width": teams.width, "team_depth": teams.depth, "segments": teams.segments}
 
-    def launch(operands: SoftmaxOperands, y: Output | None, summaries: Output | None, saved: Any) -> list[Any]:
-        return _KERNEL(
-            constants={**constants, "kWritesSummaries": summaries is not None, "kReadsSummaries": saved is not None},
+    def step(y: Array | None = None, writes: Array | None = None, reads: Array | None = None) -> Step:
+        return _KERNEL.step(
+            constants={**constants, "kWritesSummaries": writes is not None, "kReadsSummaries": reads is not None},
             views={"x": operands.x, "dy": operands.dy},
-            buffers={"saved_summaries": saved},
-            outputs={"y": y, "summaries": summaries},
+            buffers={"saved_summaries": reads},
+            outputs={"y": y, "summaries": writes},
             scalars=scalars,
             groups=(teams.segments, teams.groups, 1),
             threads=_THREADS,
         )
 
-    def run(operands: SoftmaxOperands) -> tuple[Any, ...]:
-        saved = launch(operands, None, Output((summary_floats,), "float32"), None)[1] if split else None
-        return (launch(operands, Output(shape, problem.dtype, into=operands.out), None, saved)[0],)
-
-    name = f"softmax_{'columns' if columns else 'rows'}{'_split' * split}{'_backward' * problem.backward}"
-    return Launch(run, name, "float32", workspace_bytes=4 * summary_floats)
+    y = Array("y", shape, problem.dtype, into="out" if operands.out else None)
+    name = f"softmax_{'columns' if columns else 'rows'}{'_two_pass' * two_pass}{'_backward' * problem.backward}"
+    if not two_pass:
+        return LaunchPlan(name, (step(y),), (y,))
+    lines = outer * teams.blocks_across * teams.width * (4 if columns else 1)
+    summaries = Array("summaries", (2 * lines * teams.segments,), "float32")
+    return LaunchPlan(name, (step(writes=summaries), step(y, reads=summaries)), (y,))

@@ -1,13 +1,15 @@
 """Launches through `torch.mps.compile_shader`, on PyTorch's own queue."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from ...problems import dense_strides
 from . import device
-from .launch import Dispatch, Output
+from .plan import Array, Step
 from .shader import ATTRIBUTES, Shader
 
 
@@ -27,15 +29,16 @@ def compiled(shader: Shader) -> Any:
     return getattr(torch.mps.compile_shader(source), shader.function)
 
 
-def run(dispatch: Dispatch) -> list[torch.Tensor]:
-    results = [_allocate(output) if output.into is None else output.into for output in dispatch.outputs]
+def run(step: Step, inputs: list[Any], scalars: list[int], arrays: Mapping[str, Any]) -> list[torch.Tensor]:
+    results = [_allocate(output) if output.into is None else arrays[output.into] for output in step.outputs]
+    words = [stride for result in results for stride in result.stride()] + scalars
     arguments: list[Any] = []
-    for member, array in zip(dispatch.shader.inputs, dispatch.inputs, strict=True):
+    for member, array in zip(step.shader.inputs, inputs, strict=True):
         arguments.append(array if member.axes is not None else _contiguous(array))
         if member.axes:
             arguments.append(array.stride())
-    kernel = compiled(dispatch.shader)
-    kernel(*arguments, dispatch.words, *results, threads=dispatch.grid, group_size=(dispatch.threads, 1, 1))
+    kernel = compiled(step.shader)
+    kernel(*arguments, words, *results, threads=step.grid, group_size=(step.threads, 1, 1))
     return results
 
 
@@ -51,6 +54,6 @@ def _table(contents: bytes, dtype: np.dtype[Any]) -> torch.Tensor:
     return torch.tensor(np.frombuffer(contents, dtype), device=device.torch_device())
 
 
-def _allocate(output: Output) -> torch.Tensor:
-    dtype = getattr(torch, output.dtype)
-    return torch.empty_strided(output.shape, output.strides, dtype=dtype, device=device.torch_device())
+def _allocate(output: Array) -> torch.Tensor:
+    strides, dtype = dense_strides(output.shape, output.token_major), getattr(torch, output.dtype)
+    return torch.empty_strided(output.shape, strides, dtype=dtype, device=device.torch_device())

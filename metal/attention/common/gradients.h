@@ -1,0 +1,52 @@
+// The backward pass of one fragment of scores, for the kernels of dq, of dk and dv, and of dbias alike.
+#pragma once
+
+#include "attention/common/dropout.h"
+#include "attention/common/mask.h"
+#include "attention/common/softmax.h"
+
+namespace ua {
+
+// For the query of each of a fragment's scores: its lse, and what passes/lse_residual.metal and passes/delta.metal
+// found.
+struct RowTerms {
+  Fragment lse, lse_residual, delta;
+
+  // A query past the sequence's length is hidden, so any terms will do for it.
+  template <bool kKeysOnRows>
+  static UA_INLINE RowTerms load(const thread Arguments& args, Head head, Place<kKeysOnRows> place) {
+    RowTerms terms;
+    UA_UNROLL for (int e = 0; e < kScores; ++e) {
+      const long row = head.row_index(args, place.query(e));
+      terms.lse.at[e] = args.lse[row];
+      terms.lse_residual.at[e] = kLseResidual ? args.lse_residual[row] : 0.0f;
+      terms.delta.at[e] = args.delta[row];
+    }
+    return terms;
+  }
+};
+
+// All are 0 where a score is hidden.
+struct ScoreGradients {
+  Fragment weights;    // P, before dropout
+  Fragment dlogits;    // dS, which is also dbias
+  Fragment dproducts;  // the gradient of q·k, divided by `ScoreFunction::gradient_scale`
+
+  // `derivatives` come from `ScoreFunction::apply`. `dweights` are the products dout·v, after `Dropout::apply`.
+  static UA_INLINE ScoreGradients of(const thread Arguments& args, Fragment logits, Fragment derivatives,
+                                     Fragment dweights, RowTerms terms, Visibility visible) {
+    ScoreGradients g;
+    UA_UNROLL for (int e = 0; e < kScores; ++e) {
+      const float dweight = dweights.at[e] * Dropout::keep_scale(args);
+      g.weights.at[e] = weight_of(logits.at[e], terms.lse.at[e], terms.lse_residual.at[e]);
+      g.dlogits.at[e] = g.weights.at[e] * (dweight - terms.delta.at[e]);
+      g.dproducts.at[e] = g.dlogits.at[e] * derivatives.at[e];
+    }
+    visible.fill_hidden(g.weights, 0.0f);
+    visible.fill_hidden(g.dlogits, 0.0f);
+    visible.fill_hidden(g.dproducts, 0.0f);
+    return g;
+  }
+};
+
+}  // namespace ua

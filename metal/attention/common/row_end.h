@@ -1,0 +1,26 @@
+// The last step of a row's softmax, where its sink joins in.
+#pragma once
+
+#include "core/kernel.h"
+
+namespace ua {
+
+struct RowEnd {
+  float factor;  // normalises what was summed with weights of exp(logit - the keys' row_max)
+  float row_max, row_sum;
+
+  UA_INLINE float lse() const thread { return row_max + precise::log(row_sum); }
+};
+
+// `row_sum` is the sum of exp(logit - row_max): 0 if no key was visible. Without a sink, `sink` is -inf.
+UA_INLINE RowEnd finish_row(float row_max, float row_sum, float sink) {
+  if (row_sum == 0.0f) return {0.0f, sink, 1.0f};
+  const float new_max = max(row_max, sink), rescale = precise::exp(row_max - new_max);
+  const float total = row_sum * rescale + precise::exp(sink - new_max);
+  return {precise::divide(rescale, total), new_max, total};
+}
+
+// What to subtract from a row's logits. With no visible key it is 0, because -inf - -inf would be NaN.
+UA_INLINE float shift_of(float row_max) { return row_max == -INFINITY ? 0.0f : row_max; }
+
+}  // namespace ua

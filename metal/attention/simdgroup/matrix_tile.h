@@ -1,0 +1,141 @@
+// The `TokenTile` that lies in threadgroup memory and multiplies on simdgroup_matrix.
+//
+// The order of a sum's terms is free, and so is the order of a result's columns. So 16 elements of the head dim make
+// two 8 x 8 matrices in whichever way lets a lane read vectors, and a tile is stored once, as it lies in device memory,
+// for both products.
+#pragma once
+
+#include "attention/common/fragment.h"
+
+namespace ua {
+
+// Across a tile's tokens. Not kScores / 2: this file is parsed on the plain path too, and Metal has no empty arrays.
+constant constexpr int kMatrices = kTileColumns / 8;
+
+// a * b + c for 8 x 8 matrices, of which each lane gives and gets two elements.
+template <class A, class B>
+UA_INLINE float2 multiply_accumulate(A a0, A a1, B b0, B b1, float2 c) {
+  simdgroup_matrix<A, 8, 8> left;
+  simdgroup_matrix<B, 8, 8> right;
+  simdgroup_matrix<float, 8, 8> addend, sum;
+  left.thread_elements()[0] = a0;
+  left.thread_elements()[1] = a1;
+  right.thread_elements()[0] = b0;
+  right.thread_elements()[1] = b1;
+  addend.thread_elements()[0] = c.x;
+  addend.thread_elements()[1] = c.y;
+  simdgroup_multiply_accumulate(sum, left, right, addend);
+  return float2(sum.thread_elements()[0], sum.thread_elements()[1]);
+}
+
+// Of four terms, (0 + 2) + (1 + 3). It overwrites them.
+template <int Count>
+UA_INLINE float2 pairwise_sum(thread float2* terms) {
+  UA_UNROLL for (int distance = Count / 2; distance > 0; distance /= 2) {
+    UA_UNROLL for (int i = 0; i < distance; ++i) terms[i] += terms[i + distance];
+  }
+  return terms[0];
+}
+
+// Keeps the compiler from starting all the loads of an unrolled loop at once, which would spill registers.
+UA_INLINE void pace_loads() { simdgroup_barrier(mem_flags::mem_none); }
+
+constexpr int row_quads(int dim) { return quads_per_lane(dim) * kQuadStep / 4; }
+
+// 16 bytes between rows spread the eight rows that a SIMD group reads together over the memory's banks.
+constexpr int pitch_quads(int dim) { return row_quads(dim) + 16 / int(sizeof(Quad)); }
+
+template <int Dim>
+struct MatrixTileMemory {
+  Quad quads[kTileColumns * pitch_quads(Dim)];
+  float2 partial_scores[kDimSlices > 1 ? kThreads * kMatrices : 1];
+};
+
+template <int Dim, class Source>
+struct MatrixTile {
+  threadgroup MatrixTileMemory<Dim>* memory;
+  Thread t;
+
+  // All threads copy, each within one token so that it keeps one address. The caller puts a barrier on either side.
+  UA_INLINE void load(Source tokens) thread {
+    constexpr int kWidth = 4 * row_quads(Dim), kRowThreads = kThreads / kTileColumns, kStep = 4 * kRowThreads;
+    const int row = t.index / kRowThreads, first = t.index % kRowThreads * 4;
+    const auto token = tokens.token(row);
+    if (token.is_contiguous()) {
+      UA_UNROLL for (int step = 0; step < kWidth; step += kStep) {
+        if (step + kStep <= Dim || first + step < Dim) *quad(row, first + step) = token.contiguous_quad(first + step);
+        else if (first + step < kWidth) *quad(row, first + step) = Quad(T(0.0f));
+      }
+    } else {
+      for (int dim = first; dim < kWidth; dim += kStep) *quad(row, dim) = token.quad(dim);
+    }
+  }
+
+  // With kDimSlices > 1 all threads must call it, once for each `load`.
+  //
+  // Its bits depend neither on the tiling nor on which factor is the row: the head dim is dealt to four sums, 16
+  // elements at a time, and those are added by `pairwise_sum`. So every kernel finds the logits that lse was made of,
+  // and dout·v - dout·out is exactly 0 where out is v.
+  UA_INLINE Fragment dot(const thread Operand<Dim>& operand) const thread {
+    constexpr int kChains = 4 / kDimSlices;
+    const Lane lane = Lane::of(t);
+    const int first_dim = t.simdgroup % kDimSlices * 16 + lane.row % 8 * 2;
+    float2 sums[kMatrices];
+    UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
+      float2 chains[kChains] = {};
+      UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
+        if (c % 4 == 0) pace_loads();
+        const Quad own = operand.at[c];
+        const vec<T, 2> even = pair(8 * n + lane.column, first_dim + c * kQuadStep);
+        const vec<T, 2> odd = pair(8 * n + lane.column + 1, first_dim + c * kQuadStep);
+        const float2 sum = multiply_accumulate<T, T>(own[0], own[2], even[0], odd[0], chains[c % kChains]);
+        chains[c % kChains] = multiply_accumulate<T, T>(own[1], own[3], even[1], odd[1], sum);
+      }
+      sums[n] = pairwise_sum<kChains>(chains);
+    }
+    if (kDimSlices > 1) add_slices(sums);
+    Fragment scores;
+    UA_UNROLL for (int e = 0; e < kScores; ++e) scores.at[e] = sums[e / 2][e % 2];
+    return scores;
+  }
+
+  // In float32 a tile is summed apart and then added, which keeps the rounding error of a long row within tolerance.
+  UA_INLINE void accumulate(thread Accumulator<Dim>& total, Fragment weights, float rescale = 1.0f) const thread {
+    constexpr bool kApart = sizeof(T) == 4;
+    const Lane lane = Lane::of(t);
+    UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
+      pace_loads();
+      const float4 start = kApart ? float4(0.0f) : total.at[c] * rescale;
+      float2 low = start.xy, high = start.zw;
+      UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
+        const Quad values = *quad(8 * n + lane.row % 8, lane.dim + c * kQuadStep);
+        low = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[0], values[1], low);
+        high = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[2], values[3], high);
+      }
+      total.at[c] = kApart ? fma(total.at[c], float4(rescale), float4(low, high)) : float4(low, high);
+    }
+  }
+
+ private:
+  UA_INLINE threadgroup Quad* quad(int row, int dim) const thread {
+    return memory->quads + row * pitch_quads(Dim) + (dim >> 2);
+  }
+
+  UA_INLINE vec<T, 2> pair(int row, int dim) const thread {
+    return ((const threadgroup vec<T, 2>*)quad(row, 0))[dim >> 1];
+  }
+
+  // Each SIMD group that has a slice of these rows adds all slices in the same order, so all go on with the same bits.
+  UA_INLINE void add_slices(thread float2* sums) const thread {
+    UA_UNROLL for (int n = 0; n < kMatrices; ++n) memory->partial_scores[n * kThreads + t.index] = sums[n];
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const threadgroup float2* slices = memory->partial_scores + t.simdgroup / kDimSlices * kDimSlices * kLanes + t.lane;
+    UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
+      float2 terms[kDimSlices];
+      UA_UNROLL for (int slice = 0; slice < kDimSlices; ++slice) terms[slice] = slices[n * kThreads + slice * kLanes];
+      sums[n] = pairwise_sum<kDimSlices>(terms);
+    }
+  }
+};
+
+}  // namespace ua

@@ -1,0 +1,48 @@
+// The `TokenTile` of head dims whose tiles would not fit in threadgroup memory. A SIMD group holds one row and reads
+// the tokens from device memory, one at a time; lane n holds the score of token n.
+#pragma once
+
+#include "attention/common/fragment.h"
+
+namespace ua {
+
+struct PlainTileMemory {
+  float unused;
+};
+
+template <int Dim, class Source>
+struct PlainTile {
+  threadgroup PlainTileMemory* memory;
+  Thread t;
+  Source tokens;
+
+  UA_INLINE void load(Source next) thread { tokens = next; }
+
+  UA_INLINE Fragment dot(const thread Operand<Dim>& operand) const thread {
+    Fragment scores = {};
+    for (int n = 0; n < min(tokens.count, int(kTileColumns)); ++n) {
+      float4 products = 0.0f;
+      UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
+        products = fma(float4(operand.at[c]), quad(n, c), products);
+      }
+      const float score = simd_sum(sum_of(products));
+      if (n == t.lane) scores.at[0] = score;
+    }
+    return scores;
+  }
+
+  UA_INLINE void accumulate(thread Accumulator<Dim>& total, Fragment weights, float rescale = 1.0f) const thread {
+    UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
+      float4 sum = 0.0f;
+      for (int n = 0; n < min(tokens.count, int(kTileColumns)); ++n) {
+        sum = fma(float4(simd_shuffle(weights.at[0], ushort(n))), quad(n, c), sum);
+      }
+      total.at[c] = fma(total.at[c], float4(rescale), sum);
+    }
+  }
+
+ private:
+  UA_INLINE float4 quad(int n, int c) const thread { return float4(tokens.token(n).quad(4 * t.lane + c * kQuadStep)); }
+};
+
+}  // namespace ua

@@ -1,0 +1,45 @@
+"""The attention kernels leave options, the walk and the place of keys to their seams."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.metal_standin.rules import without_comments
+
+METAL = Path(__file__).parents[2] / "metal"
+SOURCES = {
+    str(path.relative_to(METAL)): path.read_text(encoding="utf-8") for path in METAL.rglob("*") if path.is_file()
+}
+WALKS = ["forward", "backward_dq", "backward_dkv", "backward_dbias", "passes/lse_residual"]
+
+
+def files_with(pattern):
+    return {
+        name for name, text in SOURCES.items() if "attention/" in name and re.search(pattern, without_comments(text))
+    }
+
+
+def test_softcap_is_named_in_at_most_three_files():
+    assert 1 <= sum("softcap" in text.lower() for text in SOURCES.values()) <= 3
+
+
+@pytest.mark.parametrize(
+    ("pattern", "owner"),
+    [
+        (r"args\.[kv]\b", "kv_source.h"),
+        (r"kSoftcap|kAlibi|kBias\b|args\.(bias|scale|softcap|alibi_slopes)\b", "score_function.h"),
+        (r"args\.mask\b", "mask.h"),
+        (r"kDropout|args\.(seed|keep_scale|drop_below)\b", "dropout.h"),
+        (r"args\.(window_left|window_right|kv_lengths)\b", "sequence.h"),
+    ],
+)
+def test_each_option_has_one_owner(pattern, owner):
+    assert files_with(pattern) == {f"attention/common/{owner}"}
+
+
+@pytest.mark.parametrize("seam", ["TileWalk", "KvSource", "ScoreFunction", "Mask"])
+def test_every_kernel_that_makes_scores_uses_each_seam(seam):
+    kernels = files_with(r"stage\.first\.dot")
+    assert kernels == {f"attention/{name}.metal" for name in WALKS}
+    assert kernels <= files_with(rf"\b{seam}\b")

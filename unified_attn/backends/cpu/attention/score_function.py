@@ -1,0 +1,51 @@
+"""The score function: how a scaled product q·k becomes a logit, and what that does to its gradient."""
+
+import numpy as np
+
+from ....problems import AttentionOperands, AttentionProblem, entries
+from ..blocks import Array
+from .sequence_group import SequenceGroup
+from .tile_walk import Tile
+
+
+class ScoreFunction:
+    """Softcap, then ALiBi, then the bias."""
+
+    def __init__(self, problem: AttentionProblem, operands: AttentionOperands, group: SequenceGroup) -> None:
+        self._softcap, self._bias, self._group = problem.softcap, operands.bias, group
+        self._bias_entries = entries(group.sequences, problem.bias_repeats) if problem.bias_repeats else None
+        self._slopes = slopes = operands.alibi_slopes
+        if slopes is not None:
+            self._slopes = slopes[group.sequences if len(slopes) > 1 else slice(None), group.heads, None, None]
+
+    def apply(self, scores: Array, tile: Tile) -> Array | None:
+        """Scores become logits, in place. Returns what `backward` needs."""
+        tanh = None
+        if self._softcap is not None:
+            tanh = np.tanh(scores / self._softcap)
+            np.multiply(tanh, self._softcap, out=scores)
+        if self._slopes is not None:
+            scores -= self._slopes * np.abs(self._group.distances(tile.queries, tile.keys)).astype(scores.dtype)
+        if self._bias is not None:
+            index = self._group.of_scores(self._bias, self._bias_entries, tile.queries, tile.keys)
+            bias = self._bias[index].astype(scores.dtype, copy=False)
+            scores += bias
+            np.copyto(scores, -np.inf, where=bias == -np.inf)  # it hides a score that is NaN or inf too
+        return tanh
+
+    def backward(self, dlogits: Array, tile: Tile, tanh: Array | None, dbias: Array | None) -> None:
+        """The gradients of logits become those of scores, in place. Adds the tile's share to `dbias`."""
+        if dbias is not None:
+            self._add_to_dbias(dbias, dlogits, tile)
+        if tanh is not None:
+            dlogits *= 1 - tanh * tanh
+
+    def _add_to_dbias(self, dbias: Array, dlogits: Array, tile: Tile) -> None:
+        shared = tuple(axis for axis, size in enumerate(dbias.shape) if size == 1)
+        if self._bias_entries is None:
+            total = dlogits.sum(shared, np.float64, keepdims=True)
+            dbias[self._group.of_scores(dbias, None, tile.queries, tile.keys)] += total
+            return
+        for entry in np.unique(self._bias_entries)[:, None]:
+            total = dlogits[self._bias_entries == entry].sum((0, *shared), np.float64, keepdims=True)
+            dbias[self._group.of_scores(dbias, entry, tile.queries, tile.keys)] += total

@@ -1,0 +1,1 @@
+"""Launch plans for the kernels of `metal/attention/`."""

@@ -1,0 +1,126 @@
+"""The constants and `Arguments` of the kernels that walk over tiles of scores: what `metal/attention/common/` reads."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ....problems import SCALAR, AttentionOperands, AttentionProblem, Repeat, entries
+from ..plan import Array, Kernel, Scalar, Step, Table, scalar_operand
+from .tiling import Tiling, row_tiles
+
+_UNBOUNDED = 2**31 - 1
+
+
+def _entries_read(problem: AttentionProblem, repeats: tuple[Repeat, ...]) -> Table | None:
+    """The entry of a mask or bias that each sequence reads. None where that is the sequence's own index."""
+    return Table.of(entries(np.arange(problem.batch, dtype=np.int32), repeats)) if repeats else None
+
+
+class TiledArguments:
+    """What the tiled kernels of one problem have in common. Each option is under the part that reads it."""
+
+    def __init__(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
+        self._problem = problem
+        self._constants: dict[str, bool | int | str] = {}
+        self._views: dict[str, Array | None] = {"q": operands.q, "dout": operands.dout}
+        self._buffers: dict[str, Array | Table | None] = {}
+        self._scalars: dict[str, Scalar] = {}
+        for add in (self._sequence, self._kv_source, self._mask, self._score_function, self._dropout):
+            add(problem, operands)
+
+    def step(
+        self,
+        kernel: Kernel,
+        tiling: Tiling,
+        *,
+        constants: Mapping[str, bool],
+        views: Mapping[str, Array | None] | None = None,
+        buffers: Mapping[str, Array | Table | None],
+        outputs: Mapping[str, Array | None],
+        scalars: Mapping[str, Scalar],
+        groups: tuple[int, int, int],
+    ) -> Step:
+        return kernel.step(
+            constants={**self._constants, **tiling.constants, **constants},
+            views={**self._views, **(views or {})},
+            buffers={**self._buffers, **buffers},
+            outputs=outputs,
+            scalars={**self._scalars, **scalars},
+            groups=groups,
+            threads=tiling.threads,
+        )
+
+    def query_grid(self, tiling: Tiling) -> tuple[int, int, int]:
+        """A threadgroup for each `QueryTile`."""
+        return self._grid(self._problem.group * self._problem.q_len, tiling)
+
+    def key_grid(self, tiling: Tiling) -> tuple[int, int, int]:
+        """A threadgroup for each `KeyTile`."""
+        return self._grid(self._problem.kv_len, tiling)
+
+    def _grid(self, rows: int, tiling: Tiling) -> tuple[int, int, int]:
+        return row_tiles(self._problem, rows, tiling), self._problem.kv_heads, self._problem.operands.q.shape[0]
+
+    def _sequence(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
+        left, right = (_UNBOUNDED if side is None else side for side in problem.window)
+        self._constants |= {
+            "T": problem.dtype,
+            "kHeadDim": problem.head_dim,
+            "kValueDim": problem.value_dim,
+            "kPacked": problem.packed,
+            "kQLengths": operands.q_lengths is not None,
+            "kKvLengths": operands.kv_lengths is not None,
+            "kQOffsets": operands.q_offset is not None,
+            "kSinks": operands.sinks is not None,
+        }
+        same_name = "q_lengths", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k", "sinks"
+        self._buffers |= {name: getattr(operands, name) for name in same_name} | {"q_offsets": operands.q_offset}
+        self._scalars |= {name: getattr(problem, name) for name in ("batch", "heads", "group", "q_len", "kv_len")}
+        self._scalars |= {
+            "window_left": left,
+            "window_right": right,
+            "has_q_offset": problem.operands.q_offset == SCALAR,
+            "q_offset": scalar_operand(problem, "q_offset", "int32"),
+        }
+
+    def _kv_source(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
+        self._views |= {"k": operands.k, "v": operands.v}
+
+    def _mask(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
+        self._constants |= {"kMask": operands.mask is not None, "kMaskRepeats": bool(problem.mask_repeats)}
+        self._views["mask"] = self._over_scores(operands.mask)
+        self._buffers["mask_entries"] = _entries_read(problem, problem.mask_repeats)
+
+    def _score_function(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
+        slopes, softcap = operands.alibi_slopes, problem.softcap or 1.0
+        self._constants |= {
+            "kBias": operands.bias is not None,
+            "kBiasRepeats": bool(problem.bias_repeats),
+            "kAlibi": slopes is not None,
+            "kSoftcap": problem.softcap is not None,
+        }
+        self._views["bias"] = self._over_scores(operands.bias)
+        self._buffers |= {"bias_entries": _entries_read(problem, problem.bias_repeats), "alibi_slopes": slopes}
+        self._scalars |= {
+            "slope_step": problem.heads if slopes and slopes.shape[0] > 1 else 0,
+            "scale": float(problem.scale),
+            "softcap": float(softcap),
+            "scale_over_softcap": problem.scale / softcap,
+        }
+
+    def _dropout(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
+        self._constants |= {"kDropout": problem.operands.seed is not None, "kDeviceSeed": operands.seed is not None}
+        self._buffers["device_seed"] = operands.seed
+        self._scalars |= {
+            "seed": scalar_operand(problem, "seed", "uint64"),
+            "keep_scale": 1 / (1 - problem.dropout),
+            "drop_below": np.uint32(problem.drop_below),
+        }
+
+    def _over_scores(self, array: Array | None) -> Array | None:
+        """A view with stride 0 along the axes that are broadcast."""
+        if array is None:
+            return None
+        problem = self._problem
+        first = problem.batch if array.shape[0] == 1 else array.shape[0]
+        return array.broadcast(first, problem.heads, problem.q_len, problem.kv_len)

@@ -1,0 +1,82 @@
+"""Attention's backward pass: each row's terms, then a launch for each of dq, dk with dv, dbias and dsinks."""
+
+from ....problems import AttentionOperands, AttentionProblem
+from ..plan import Array, Kernel, LaunchPlan, Step, operands_of
+from .arguments import TiledArguments
+from .bias_gradient import dbias_steps
+from .passes import RowTerms, clamp_cu_seqlens, delta_step, dsinks_step, lse_residual_step
+from .tiling import tiling_of
+
+_DQ = Kernel("attention/backward_dq.metal", "attention_dq", shared="Shared")
+_DKV = Kernel("attention/backward_dkv.metal", "attention_dkv", shared="Shared")
+
+
+def plan(problem: AttentionProblem) -> LaunchPlan:
+    steps, operands = clamp_cu_seqlens(problem, operands_of(problem))
+    arguments = TiledArguments(problem, operands)
+
+    def for_each_row(name: str) -> Array:
+        return Array(name, operands.lse.shape, "float32")
+
+    def gradient(of: Array) -> Array:
+        return Array(f"d{of.name}", of.shape, problem.dtype, problem.token_major)
+
+    lse_residual = None if operands.bias is None else for_each_row("lse_residual")
+    terms = RowTerms(operands.lse, lse_residual, for_each_row("delta"))
+    steps.append(delta_step(problem, operands, terms.delta))
+    if lse_residual:
+        steps.append(lse_residual_step(problem, arguments, terms))
+
+    dq, dk, dv = map(gradient, (operands.q, operands.k, operands.v))
+    # A float32 `out` is as exact as the sums that would correct it.
+    corrected_delta = None if problem.dtype == "float32" else for_each_row("corrected_delta")
+    steps.append(_dq_step(problem, arguments, terms, operands, dq, corrected_delta))
+    terms = terms._replace(delta=corrected_delta or terms.delta)
+    steps.append(_dkv_step(problem, arguments, terms, dk, dv))
+
+    dbias = dsinks = None
+    if problem.wants_dbias:
+        steps += dbias_steps(problem, arguments, terms)
+        (dbias,) = steps[-1].outputs
+    if operands.sinks:
+        dsinks = Array("dsinks", (problem.heads,), "float32")
+        steps.append(dsinks_step(operands.sinks, terms, dsinks))
+    name = f"attention_{tiling_of('dkv', problem).path}_backward"
+    return LaunchPlan(name, tuple(steps), (dq, dk, dv, dbias, dsinks))
+
+
+def _dq_step(
+    problem: AttentionProblem,
+    arguments: TiledArguments,
+    terms: RowTerms,
+    operands: AttentionOperands,
+    dq: Array,
+    corrected_delta: Array | None,
+) -> Step:
+    tiling = tiling_of("dq", problem)
+    groups = arguments.query_grid(tiling)
+    dlse = operands.dlse if corrected_delta else None
+    return arguments.step(
+        _DQ,
+        tiling,
+        constants={**terms.constants, "kCorrectsDelta": corrected_delta is not None, "kDlse": dlse is not None},
+        views={"out": operands.out},
+        buffers={**terms._asdict(), "dlse": dlse},
+        outputs={"dq": dq, "corrected_delta": corrected_delta},
+        scalars={"tiles": groups[0]},
+        groups=groups,
+    )
+
+
+def _dkv_step(problem: AttentionProblem, arguments: TiledArguments, terms: RowTerms, dk: Array, dv: Array) -> Step:
+    tiling = tiling_of("dkv", problem)
+    groups = arguments.key_grid(tiling)
+    return arguments.step(
+        _DKV,
+        tiling,
+        constants=terms.constants,
+        buffers=terms._asdict(),
+        outputs={"dk": dk, "dv": dv},
+        scalars={"tiles": groups[0]},
+        groups=groups,
+    )

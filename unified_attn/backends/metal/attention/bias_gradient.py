@@ -1,0 +1,67 @@
+"""dbias: a launch of `backward_dbias.metal`, and where that leaves partial sums, one of `passes/dbias_sum.metal`."""
+
+import math
+
+import numpy as np
+
+from ....integers import ceil_div
+from ....problems import AttentionProblem, entries
+from ..plan import LANES, Array, Kernel, Step, Table
+from .arguments import TiledArguments
+from .passes import RowTerms
+from .tiling import tiling_of
+
+_DBIAS = Kernel("attention/backward_dbias.metal", "attention_dbias", shared="Shared")
+_SUM = Kernel("attention/passes/dbias_sum.metal", "attention_sum_dbias")
+
+_BUSY_GROUPS = 256  # threadgroups that give each of the 80 cores of the largest Apple GPU a few
+_MIN_STRIPE_TERMS = 8  # with fewer tiles for a threadgroup to visit, adding up the stripes costs more than it gains
+_SUMMED = "summed_batch", "summed_heads", "summed_query_tiles", "summed_key_tiles"
+
+
+def dbias_steps(problem: AttentionProblem, arguments: TiledArguments, row_terms: RowTerms) -> list[Step]:
+    """The last step's one output is dbias."""
+    tiling, bias = tiling_of("dbias", problem), problem.operands.bias
+    batch, heads, queries, keys = bias.shape
+    bias_tiles = batch, heads, ceil_div(queries, tiling.rows), ceil_div(keys, tiling.columns)
+    tiles_of_a_head = ceil_div(problem.q_len, tiling.rows), ceil_div(problem.kv_len, tiling.columns)
+    score_tiles = problem.batch, problem.heads, *tiles_of_a_head
+    summed = [of_scores // of_bias for of_scores, of_bias in zip(score_tiles, bias_tiles, strict=True)]
+    terms = math.prod(summed)
+    stripes = max(min(_BUSY_GROUPS // math.prod(bias_tiles), terms // _MIN_STRIPE_TERMS), 1)
+    rows = min(problem.q_len, tiling.rows) if queries == 1 else queries
+    columns = min(problem.kv_len, tiling.columns) if keys == 1 else keys
+
+    partials = Array("dbias_partials", (stripes * batch, heads, rows, columns), "float32")
+    is_whole = partials.shape == bias.shape
+    dbias = Array("dbias", bias.shape, bias.dtype if is_whole else "float32")
+    sizes = {"bias_batch": batch, "bias_heads": heads, "stripes": stripes}
+    walk = {"terms": terms, **dict(zip(_SUMMED, summed, strict=True))}
+    first = arguments.step(
+        _DBIAS,
+        tiling,
+        constants=row_terms.constants,
+        buffers={**row_terms._asdict(), "sequences_by_entry": _sequences_by_entry(problem)},
+        outputs={"dbias": dbias if is_whole else partials},
+        scalars={**sizes, **walk, "tiles": bias_tiles[2], "dbias_rows": rows, "dbias_columns": columns},
+        groups=(bias_tiles[3], bias_tiles[2], stripes * batch * heads),
+    )
+    if is_whole:
+        return [first]
+    second = _SUM.step(
+        constants={},
+        views={"partials": partials},
+        outputs={"dbias": dbias},
+        scalars={**sizes, "summed_rows": rows // queries, "summed_columns": columns // keys},
+        groups=(keys, queries, batch * heads),
+        threads=LANES,
+    )
+    return [first, second]
+
+
+def _sequences_by_entry(problem: AttentionProblem) -> Table | None:
+    """The sequences in an order that puts those which read one entry of the bias side by side."""
+    if not problem.bias_repeats:
+        return None
+    read = entries(np.arange(problem.batch), problem.bias_repeats)
+    return Table.of(read.argsort(kind="stable").astype(np.int32))

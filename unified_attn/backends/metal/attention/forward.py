@@ -1,0 +1,50 @@
+"""Attention's forward pass: one launch, or for decoding one over KV splits and one to merge them."""
+
+from ....problems import AttentionProblem
+from ..plan import Array, Kernel, LaunchPlan, operands_of
+from .arguments import TiledArguments
+from .decode import MAX_KV_SPLITS, is_decoding, kv_splits, min_split_keys
+from .merge import FEW_TOKENS, KvSplits, merge_step
+from .passes import clamp_cu_seqlens
+from .tiling import tiling_of
+
+_FORWARD = Kernel("attention/forward.metal", "attention_forward", shared="Shared")
+
+
+def plan(problem: AttentionProblem) -> LaunchPlan:
+    steps, operands = clamp_cu_seqlens(problem, operands_of(problem))
+    arguments, tiling = TiledArguments(problem, operands), tiling_of("forward", problem)
+    rows = batch, heads, q_len = operands.q.shape[:3]
+    out = Array("out", (*rows, problem.value_dim), problem.dtype, problem.token_major)
+    lse = Array("lse", rows, "float32")
+    tiles, kv_heads, _ = arguments.query_grid(tiling)
+
+    def add_forward(splits: int, out: Array, lse: Array, row_sum: Array | None) -> None:
+        cuts = {"kv_splits": splits, "max_kv_splits": MAX_KV_SPLITS, "min_split_keys": min_split_keys(tiling.rows)}
+        step = arguments.step(
+            _FORWARD,
+            tiling,
+            constants={"kSplitKv": row_sum is not None},
+            buffers={},
+            outputs={"out": out, "lse": lse, "row_sum": row_sum},
+            scalars={"tiles": tiles, **cuts},
+            groups=(tiles * splits, kv_heads, batch),
+        )
+        steps.append(step)
+
+    name = f"attention_{tiling.path}"
+    if is_decoding(problem):
+        name += "_decode"
+        count = kv_splits(problem, tiling.rows)
+        split_rows = count * batch, heads, q_len
+        splits = KvSplits(
+            count,
+            Array("split_out", (*split_rows, problem.value_dim), "float32"),
+            Array("split_row_max", split_rows, "float32"),
+            Array("split_row_sum", split_rows, "float32"),
+        )
+        add_forward(*splits)
+        steps.append(merge_step(splits, operands.sinks, out, lse, FEW_TOKENS))
+    else:
+        add_forward(1, out, lse, None)
+    return LaunchPlan(name, tuple(steps), (out, lse if problem.wants_lse else None))

@@ -1,0 +1,139 @@
+"""The tiles of attention's kernels. `metal/attention/common/fragment.h` explains the terms."""
+
+from typing import NamedTuple
+
+from ....errors import UnsupportedError
+from ....integers import ceil_div
+from ....problems import AttentionProblem
+from ....tile_sizes import TileSizes, check_fit
+from ..plan import LANES
+from .decode import is_decoding
+
+MAX_THREADS = 256  # what a kernel may count on however many registers it takes
+MAX_SHARED_BYTES = 32 * 1024
+MAX_MATRIX_DIM = 256  # at 512, two float32 tiles of eight tokens are already more than threadgroup memory holds
+
+_MATRIX_ROWS = 8
+_TILE_ROWS = 32  # as in MLX's kernel: more would waste more on the diagonal and on short sequences
+_RESIDENT_REGISTERS = 64  # half of a thread's 128; scores, addresses and the matrices in flight need the rest
+_SHARED_BYTES_PER_THREAD = 104  # MLX's kernel takes 76 at head dim 64 and 116 at 128. More would cost occupancy
+_ROWS = (8, 16, 32, 64)
+_COLUMNS = (8, 16, 32)
+
+
+class Tiling(NamedTuple):
+    matrix: bool
+    rows: int
+    columns: int
+    dim_slices: int  # SIMD groups that share a row's head dim
+
+    @property
+    def path(self) -> str:
+        return "matrix" if self.matrix else "plain"
+
+    @property
+    def threads(self) -> int:
+        return self.rows // (_MATRIX_ROWS if self.matrix else 1) * self.dim_slices * LANES
+
+    @property
+    def constants(self) -> dict[str, bool | int]:
+        return {
+            "kMatrix": self.matrix,
+            "kTileRows": self.rows,
+            "kTileColumns": self.columns,
+            "kDimSlices": self.dim_slices,
+        }
+
+    def padded(self, dim: int) -> int:
+        step = 16 * self.dim_slices
+        return ceil_div(dim, step) * step
+
+
+_PLAIN = Tiling(matrix=False, rows=4, columns=LANES, dim_slices=1)
+
+
+class Footprint(NamedTuple):
+    """What a kernel on the matrix path keeps for each of its rows, and the two tiles that pass by."""
+
+    item_bytes: int
+    operands: tuple[int, ...]  # the widths of its rows of inputs
+    accumulators: tuple[int, ...]  # and of results
+    tiles: tuple[int, int]
+
+    @classmethod
+    def of(cls, kernel: str, dtype: str, head_dim: int, value_dim: int) -> "Footprint":
+        both = head_dim, value_dim
+        operands, accumulators = {
+            "forward": ((head_dim,), (value_dim,)),
+            "dq": (both, (head_dim,)),
+            "dkv": (both, both),
+            "dbias": (both, ()),
+        }[kernel]
+        return cls(4 if dtype == "float32" else 2, operands, accumulators, both)
+
+    def operand_registers(self, tiling: Tiling) -> int:
+        return sum(map(tiling.padded, self.operands)) * self.item_bytes // (16 * tiling.dim_slices)
+
+    def accumulator_registers(self, tiling: Tiling) -> int:
+        return sum(map(tiling.padded, self.accumulators)) // (4 * tiling.dim_slices)
+
+    def shared_bytes(self, tiling: Tiling) -> int:
+        """At least `sizeof(Shared)`, and within 64 bytes of it."""
+        tiles = sum(tiling.columns * (tiling.padded(dim) * self.item_bytes + 16) for dim in self.tiles)
+        partial_scores = 2 * 4 * tiling.dim_slices * tiling.rows * tiling.columns if tiling.dim_slices > 1 else 0
+        return tiles + partial_scores + 64
+
+
+def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
+    """The fewest slices that fit in registers, and then the widest tile that leaves room for other threadgroups.
+
+    A tile of few rows gets more slices, so that four SIMD groups still share the loading.
+    """
+    if max(footprint.tiles) > MAX_MATRIX_DIM:
+        return _PLAIN
+    for dim_slices in (1, 2, 4):
+        tiling = Tiling(True, min(rows, MAX_THREADS // LANES // dim_slices * _MATRIX_ROWS), _COLUMNS[0], dim_slices)
+        registers = footprint.operand_registers(tiling) + footprint.accumulator_registers(tiling)
+        if registers <= _RESIDENT_REGISTERS and tiling.threads >= 4 * LANES:
+            break
+    # Eight columns pay for a softmax step too often, so 16 are worth any memory that they fit in.
+    budgets = {32: _SHARED_BYTES_PER_THREAD * tiling.threads, 16: MAX_SHARED_BYTES}
+    wider = (tiling._replace(columns=columns) for columns in budgets)
+    return next((x for x in wider if footprint.shared_bytes(x) <= budgets[x.columns]), tiling)
+
+
+def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
+    footprint = Footprint.of(kernel, problem.dtype, problem.head_dim, problem.value_dim)
+    if kernel == "forward" and problem.tiles:
+        return _as_asked(footprint, problem.tiles)
+    if kernel == "forward" and is_decoding(problem):
+        rows = problem.group * problem.q_len
+        return choose(footprint, next((size for size in _ROWS if rows <= size), _ROWS[-1]))
+    return choose(footprint)
+
+
+def delta_tiling(problem: AttentionProblem) -> Tiling:
+    """Only the diagonal of a tile is wanted, so the tile is the smallest there is."""
+    if max(problem.head_dim, problem.value_dim) > MAX_MATRIX_DIM:
+        return _PLAIN._replace(rows=1)
+    return Tiling(True, _MATRIX_ROWS, _MATRIX_ROWS, dim_slices=1 if problem.value_dim <= 64 else 4)
+
+
+def _as_asked(footprint: Footprint, tiles: TileSizes) -> Tiling:
+    tiling = choose(footprint)._replace(rows=tiles.block_q, columns=tiles.block_kv)
+    if not tiling.matrix:
+        raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {MAX_MATRIX_DIM}: leave it out")
+    check_fit(tiles, tiling.threads, footprint.shared_bytes(tiling), "an Apple GPU", MAX_SHARED_BYTES)
+    rows = tuple(size for size in _ROWS if tiling._replace(rows=size).threads <= MAX_THREADS)
+    if tiling.rows not in rows or tiling.columns not in _COLUMNS:
+        choices = f"block_q in {rows} and block_kv in {_COLUMNS}"
+        raise UnsupportedError(f"tiles on Metal must have {choices} for this dtype and head dim, got {tiles}")
+    return tiling
+
+
+def row_tiles(problem: AttentionProblem, rows: int, tiling: Tiling) -> int:
+    """The slots that `locate_tile` deals out for so many rows of one KV head."""
+    tiles = ceil_div(rows, tiling.rows) + (problem.batch if problem.packed else 0)
+    if tiles * tiling.threads >= 2**31:
+        raise UnsupportedError(f"a KV head has {rows} rows of queries or keys, too many for one Metal grid: split them")
+    return tiles

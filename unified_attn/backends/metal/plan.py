@@ -1,0 +1,172 @@
+"""A launch plan: the kernels that a problem needs, with their grids and arguments, as plain values.
+
+Each op's module has a pure function from a problem to a `LaunchPlan`. A plan names its arrays and holds none, and
+`executor.py` runs it.
+"""
+
+import ctypes
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import UnsupportedError
+from ...problems import SCALAR, Problem, Shape, dense_strides
+from .shader import Member, Shader
+
+LANES = 32  # threads in a SIMD group
+
+
+class Array(NamedTuple):
+    """One of the problem's operands, or an output of one of the plan's steps."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    token_major: bool = False  # of an output: lay [B, H, T, D] out as [B, T, H, D]
+    into: str | None = None  # of an output: the operand that PyTorch fills instead of a new array
+    view: Literal["reshape", "broadcast"] | None = None  # how the array of that name comes to have this shape
+
+    def reshaped(self, *shape: int) -> "Array":
+        return self._replace(shape=shape, view="reshape")
+
+    def broadcast(self, *shape: int) -> "Array":
+        return self._replace(shape=shape, view="broadcast")
+
+
+class Table(NamedTuple):
+    """A few constants that the host has worked out."""
+
+    contents: bytes
+    dtype: str
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "Table":
+        return cls(values.tobytes(), values.dtype.name)
+
+
+class ScalarOperand(NamedTuple):
+    """An operand that is a Python int, and may differ from call to call."""
+
+    name: str
+    dtype: str
+
+
+Scalar = int | float | np.integer[Any] | ScalarOperand
+
+
+class Step(NamedTuple):
+    """One launch of one kernel."""
+
+    shader: Shader
+    inputs: tuple[Array | Table, ...]  # one for each of `shader.inputs`
+    outputs: tuple[Array, ...]
+    dense_strides: tuple[int, ...]  # of the outputs, one after another, where they are new arrays
+    scalars: tuple[int | ScalarOperand, ...]  # an int is the 64-bit word that carries the scalar
+    grid: tuple[int, int, int]  # in threads
+    threads: int  # in a threadgroup
+
+
+class LaunchPlan(NamedTuple):
+    name: str
+    steps: tuple[Step, ...]
+    results: tuple[Array | None, ...]
+
+    @property
+    def workspace_bytes(self) -> int:
+        results = {result.name for result in self.results if result is not None}
+        scratch = (output for step in self.steps for output in step.outputs if output.name not in results)
+        return sum(math.prod(output.shape) * _ITEM_BYTES[output.dtype] for output in scratch)
+
+
+_ITEM_BYTES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2}
+
+
+def operands_of(problem: Problem) -> Any:
+    """The problem's operands, with an `Array` in the slot of each array and None in the others."""
+    specs: Any = problem.operands
+    return specs._make(
+        None if spec in (None, SCALAR) else Array(name, spec.shape, spec.dtype)
+        for name, spec in zip(specs._fields, specs, strict=True)
+    )
+
+
+def scalar_operand(problem: Problem, name: str, dtype: str) -> Scalar:
+    """The operand of that name if it is a Python int, and otherwise a zero of the same type."""
+    return ScalarOperand(name, dtype) if getattr(problem.operands, name) == SCALAR else np.dtype(dtype).type(0)
+
+
+class Kernel(NamedTuple):
+    """The function `ua::<function>(const thread Arguments&, Thread[, threadgroup <shared>&])` of a file in `metal/`."""
+
+    file: str
+    function: str
+    shared: str | None = None  # the struct that it keeps in threadgroup memory
+
+    def step(
+        self,
+        *,
+        constants: Mapping[str, bool | int | str],
+        views: Mapping[str, Array | None],
+        buffers: Mapping[str, Array | Table | None] | None = None,
+        outputs: Mapping[str, Array | None],
+        scalars: Mapping[str, Scalar],
+        groups: tuple[int, int, int],
+        threads: int,
+    ) -> Step:
+        """A launch of `groups` threadgroups of `threads` threads.
+
+        Each of `constants` is compiled in: a bool, an int, or for the name of a dtype, a type. The rest become the
+        members of `Arguments`, and only their dtypes and numbers of axes are compiled in:
+
+        - `views` are read in place as `View<const T>`, and take two of Metal's 31 buffers each;
+        - `buffers` are made contiguous and read as `const device T*`;
+        - `outputs` are written as `View<T>`, every element of them;
+        - of `scalars`, an int is an `int` and a float a `float`; the others have a type of their own.
+
+        An array that is None is a null pointer to floats. No array may be empty.
+        """
+        buffers = buffers or {}
+        members = (
+            *(_member(name, x, len(x.shape) if x else 0, is_output=False) for name, x in views.items()),
+            *(_member(name, x, None, is_output=False) for name, x in buffers.items()),
+            *(_member(name, x, len(x.shape) if x else 0, is_output=True) for name, x in outputs.items()),
+        )
+        scalar_types = tuple((name, _dtype_of(value)) for name, value in scalars.items())
+        written = tuple(filter(None, outputs.values()))
+        return Step(
+            shader=_shader(self.file, self.function, self.shared, tuple(constants.items()), members, scalar_types),
+            inputs=tuple(filter(None, (*views.values(), *buffers.values()))),
+            outputs=written,
+            dense_strides=tuple(stride for x in written for stride in dense_strides(x.shape, x.token_major)),
+            scalars=tuple(map(_word, scalars.values())),
+            grid=(groups[0] * threads, groups[1], groups[2]),
+            threads=threads,
+        )
+
+
+# The launchers find a compiled shader by its identity, so equal ones have to be one object.
+_shader = functools.cache(Shader)
+
+
+def _member(name: str, array: Array | Table | None, axes: int | None, *, is_output: bool) -> Member:
+    return Member(name, "float32" if array is None else array.dtype, axes, is_output, is_bound=array is not None)
+
+
+def _dtype_of(value: Scalar) -> str:
+    if isinstance(value, float):
+        return "float32"
+    return "int32" if isinstance(value, int) else str(value.dtype)
+
+
+def _word(value: Scalar) -> int | ScalarOperand:
+    if isinstance(value, ScalarOperand):
+        return value
+    if isinstance(value, float):
+        return int.from_bytes(ctypes.c_float(value), "little")
+    if isinstance(value, int) and not -(2**31) <= value < 2**31:
+        raise UnsupportedError(f"a size of {value} is too large for the Metal kernels: split the call")
+    return int(value)
