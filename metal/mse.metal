@@ -19,25 +19,34 @@ UA_INLINE float4 load_at(View<const Element> array, long start, long count) {
 }
 
 struct Shared {
-  float sums[kThreads / kLanes];
+  float2 sums[kThreads / kLanes];
 };
 
-// Sums the squared errors, or without kHasTarget the sums that an earlier launch left in `pred`.
+// A sum can overflow where the mean does not. So each sum has a second beside it, of errors multiplied by this.
+constant constexpr float kShrink = 1.0f / 4294967296.0f;
+
+// Sums the squared errors, or without kHasTarget the pairs of sums that an earlier launch left in `pred`.
 template <class Args>
 UA_INLINE void mse_sum(const thread Args& args, Thread t, threadgroup Shared& shared) {
-  float4 sums = 0.0f;
+  float4 sums = 0.0f, shrunk_sums = 0.0f;
   for (int vector = 0; vector < kVectors && start_of(t, vector) < args.count; ++vector) {
-    const float4 pred = load_at(args.pred, start_of(t, vector), args.count);
+    const long start = start_of(t, vector);
+    const float4 pred = load_at(args.pred, start, args.count);
     if (kHasTarget) {
-      const float4 error = pred - load_at(args.target, start_of(t, vector), args.count);
+      const float4 error = pred - load_at(args.target, start, args.count), shrunk = error * kShrink;
       sums += error * error;
+      shrunk_sums += shrunk * shrunk;
     } else {
       sums += pred;
+      shrunk_sums += load_at(args.shrunk_sums, start, args.count);
     }
   }
   const Team everyone = {1, kThreads};
-  const float sum = everyone.reduce<Sum>(sum_of(sums), t, shared.sums);
-  if (t.index == 0) *args.result.at(t.group.y) = precise::divide(sum, args.divisor);
+  const float2 total = everyone.reduce<Sum>(float2(sum_of(sums), sum_of(shrunk_sums)), t, shared.sums);
+  if (t.index != 0) return;
+  const float regrown = precise::divide(total.y, args.divisor) * (1.0f / (kShrink * kShrink));
+  *args.result.at(t.group.y) = isinf(total.x) ? regrown : precise::divide(total.x, args.divisor);
+  if (!kIsLastLevel) *args.shrunk_result.at(t.group.y) = total.y;
 }
 
 // Writes the squared errors, or with kBackward their gradient. A reduced loss has just one `dloss`.

@@ -8,21 +8,49 @@
 
 namespace ua {
 
-// A frequency is a 64-bit fraction of a turn per position. Its product with a position wraps around as the angle does,
+// A frequency as a 96-bit fraction of a turn per position. Its product with a position wraps around as the angle does,
 // so the angle is as accurate at position 10^7 as at 10.
-template <class Word>
-UA_INLINE ulong turns_of(const device Word* table, int pair) { return ulong(table[2 * pair]); }
+struct Turns {
+  ulong high;
+  uint low;
 
-// The same from radians per position, without rounding: their 24-bit significand times a 64-bit 1 / 2pi.
-UA_INLINE ulong turns_of(const device float* radians, int pair) {
-  constexpr ulong kTurnsPerRadian = 0x28be60db9391054aul;
-  const uint bits = as_type<uint>(radians[pair]);
+  // In radians, from -pi to pi.
+  UA_INLINE float angle_at(long position) const thread {
+    const ulong turns = ulong(position) * high + ulong((position >> 32) * long(low));
+    return float(int(turns >> 32)) * (M_PI_F / 2147483648.0f);
+  }
+};
+
+// From a table that the host has made (angles.py).
+template <class Word>
+UA_INLINE float angle_of(const device Word* table, int pair, long position) {
+  return Turns{ulong(table[2 * pair]), uint(ulong(table[2 * pair + 1]) >> 32)}.angle_at(position);
+}
+
+// The binary fraction of 1 / 2pi, as far as the largest float needs it.
+constant constexpr uint kTurnsPerRadian[8] = {0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u,
+                                              0x36d8a566u, 0x4f10e410u, 0x7f9458eau, 0u};
+
+// 32 bits of that fraction, from bit `first` on. Those before its point are zeros.
+UA_INLINE ulong bits_of_turns_per_radian(int first) {
+  const int word = first >> 5;
+  const ulong high = word < 0 ? 0u : kTurnsPerRadian[word], low = word < -1 ? 0u : kTurnsPerRadian[word + 1];
+  return ((high << 32 | low) << (first & 31)) >> 32;
+}
+
+// From radians per position, which are significand * 2^exponent. The first `exponent` bits of 1 / 2pi would only add
+// whole turns, so the significand is multiplied by the 128 bits after those.
+UA_INLINE float angle_of(const device float* radians, int pair, long position) {
+  const float frequency = radians[pair];
+  if (!isfinite(frequency)) return NAN;
+  const uint bits = as_type<uint>(frequency);
   const ulong significand = (bits & 0x7fffffu) | 0x800000u;
-  const int exponent = int(bits >> 23 & 0xffu) - 126;  // radians = significand / 2^24 * 2^exponent
-  const ulong high = significand * (kTurnsPerRadian >> 32), low = significand * (kTurnsPerRadian & 0xfffffffful);
-  const ulong scaled = (high << 8) + (low >> 24);
-  const ulong turns = abs(exponent) > 63 ? 0ul : exponent < 0 ? scaled >> -exponent : scaled << exponent;
-  return bits >> 31 ? 0ul - turns : turns;
+  const int exponent = int(bits >> 23 & 0xffu) - 150;
+  ulong products[4];
+  UA_UNROLL for (int i = 0; i < 4; ++i) products[i] = significand * bits_of_turns_per_radian(exponent + 32 * i);
+  const ulong low = products[2] + (products[3] >> 32);
+  const float angle = Turns{(products[0] << 32) + products[1] + (low >> 32), uint(low)}.angle_at(position);
+  return frequency < 0.0f ? -angle : angle;
 }
 
 struct Rotation {
@@ -39,8 +67,7 @@ UA_INLINE Rotation rotation_of(const thread Arguments& args, long batch, long to
                         (kHasOffsets ? long(*args.offsets.at(batch)) : args.offset);
   float4 angles = 0.0f;
   UA_UNROLL for (int i = 0; i < 4; ++i) {
-    const ulong turns = i < count ? ulong(position) * turns_of(args.freqs, pair + i) : 0ul;
-    angles[i] = float(int(turns >> 32)) * (M_PI_F / 2147483648.0f);
+    if (i < count) angles[i] = angle_of(args.freqs, pair + i, position);
   }
   return {precise::cos(angles), precise::sin(angles)};
 }

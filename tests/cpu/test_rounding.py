@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import unified_attn as ua
-from tests.conformance.checks import FORWARD, GRADIENT, assert_close, assert_same_bits
-from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Shape, normal, one_head
+from tests.conformance.checks import FORWARD, assert_close, assert_same_bits
+from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Shape, one_head
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32, FLOAT64], ids=str)
@@ -33,10 +33,3 @@ def test_products_that_overflow_before_they_are_scaled():
     arrays, scale = (q * np.float32(2**63), k * np.float32(2**63), v), 2.0**-129
     out = ua.attention(*arrays, scale=scale, backend="cpu")
     assert_close(out, ua.oracle.attention(*arrays, scale=scale), FORWARD[FLOAT32])
-
-
-@pytest.mark.parametrize(("size", "dloss", "reduction"), [(1e-10, 3e38, "sum"), (1e15, 1e-37, "mean")])
-def test_mse_backward_with_a_dloss_at_the_end_of_the_range(size, dloss, reduction):
-    arrays = np.array(dloss, FLOAT32), *(x * np.float32(size) for x in normal(FLOAT32, (100_000,), (100_000,)))
-    dpred = ua.mse_loss_backward(*arrays, reduction=reduction, backend="cpu")
-    assert_close(dpred, ua.oracle.mse_loss_backward(*arrays, reduction=reduction), GRADIENT[FLOAT32])

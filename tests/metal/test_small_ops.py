@@ -64,10 +64,26 @@ def test_rope(metal_target, shape, rotary_dim, interleaved):
 
 
 def test_rope_turns_frequencies_on_the_device_into_exact_angles():
-    freqs = np.array([0, 1e-30, 1e-7, 0.001, 0.3, 1, -2.5, 100], np.float32)
-    x, positions = normal((4, 16)), [-(10**7), 1, 2**24 + 1, 10**7]
+    freqs = np.array([0, 1e-30, 1e-7, 0.001, 0.3, 1, -2.5, 100, 3e9, -1e20, 1e30, -1e33], np.float32)
+    x, positions = normal((4, 24)), [-(10**7), 1, 2**24 + 1, 10**7]
     got = ua.rope(mx.array(x), positions, freqs=mx.array(freqs), backend="metal")
     assert_close(got, ua.oracle.rope(x, positions, freqs=freqs))
+
+
+def test_rope_by_the_largest_frequency():
+    x, freqs = normal((100, 2)), np.array([np.finfo(np.float32).max])
+    assert_close(ua.rope(mx.array(x), freqs=mx.array(freqs), backend="metal"), ua.oracle.rope(x, freqs=freqs))
+
+
+@pytest.mark.parametrize("freqs", [None, np.geomspace(7, 1e-12, 8, dtype=np.float32)], ids=["base", "array"])
+def test_rope_at_the_farthest_positions(metal_target, freqs):
+    x, positions = normal((4, 16)), np.array([-(2**60) - 12345, 10**15, 2**55 + 1, 2**60 + 2**31])
+    assert_close(metal_target.call(ua.rope, x, positions, freqs=freqs), ua.oracle.rope(x, positions, freqs=freqs))
+
+
+def test_rope_by_a_frequency_that_is_not_finite_gives_nan():
+    y = ua.rope(mx.ones((2, 6)), freqs=mx.array([np.inf, 1, np.nan]), backend="metal")
+    np.testing.assert_array_equal(np.isnan(y), [[True, True, False, False, True, True]] * 2)
 
 
 @pytest.mark.parametrize("count", [1, 2047, 16384, 16385, 100_003])

@@ -20,29 +20,35 @@ def plan(problem: MseProblem) -> LaunchPlan:
     divisor = float(count) if problem.reduction == "mean" else 1.0
     if problem.backward or problem.reduction == "none":
         return _elementwise(problem, operands, divisor)
-    steps = [_sum(operands.pred, operands.target, divisor, level=0)]
-    while (sums := steps[-1].outputs[0]).shape[0] > 1:
-        steps.append(_sum(sums, None, divisor, level=len(steps)))
-    return LaunchPlan("mse_sum", tuple(steps), (sums.reshaped(),))
+    steps = [_sum(0, divisor, operands.pred, target=operands.target)]
+    while len(steps[-1].outputs) > 1:
+        sums, shrunk_sums = steps[-1].outputs
+        steps.append(_sum(len(steps), divisor, sums, shrunk_sums=shrunk_sums))
+    return LaunchPlan("mse_sum", tuple(steps), (steps[-1].outputs[0].reshaped(),))
 
 
 def _groups(count: int, vectors: int) -> int:
     return ceil_div(count, _THREADS * vectors * 4)
 
 
-def _sum(pred: Array, target: Array | None, divisor: float, level: int) -> Step:
-    """One level of the tree. Only the last divides."""
+def _sum(
+    level: int, divisor: float, pred: Array, target: Array | None = None, shrunk_sums: Array | None = None
+) -> Step:
+    """One level of the tree. The last divides, and the others leave two sums for each threadgroup."""
     groups = _groups(pred.shape[0], _SUM_VECTORS)
+    is_last = groups == 1
+    sums, shrunk = (Array(f"{name}_{level}", (groups,), "float32") for name in ("sums", "shrunk_sums"))
     return _SUM.step(
         constants={
             "kThreads": _THREADS,
             "kVectors": _SUM_VECTORS,
             "kHasTarget": target is not None,
+            "kIsLastLevel": is_last,
             "kBackward": False,
         },
-        views={"pred": pred, "target": target},
-        outputs={"result": Array(f"sums_{level}", (groups,), "float32")},
-        scalars={"count": np.int64(pred.shape[0]), "divisor": divisor if groups == 1 else 1.0},
+        views={"pred": pred, "target": target, "shrunk_sums": shrunk_sums},
+        outputs={"result": sums, "shrunk_result": None if is_last else shrunk},
+        scalars={"count": np.int64(pred.shape[0]), "divisor": divisor if is_last else 1.0},
         groups=(1, groups, 1),
         threads=_THREADS,
     )
@@ -56,6 +62,7 @@ def _elementwise(problem: MseProblem, operands: MseOperands, divisor: float) -> 
             "kThreads": _THREADS,
             "kVectors": _ELEMENTWISE_VECTORS,
             "kHasTarget": True,
+            "kIsLastLevel": True,
             "kBackward": problem.backward,
         },
         views=operands._asdict(),
