@@ -90,7 +90,8 @@ KERNEL __launch_bounds__(THREADS) elementwise(const Params params) {
   if constexpr (!SUMS) for_tile(params, blockIdx.x, [&]<int N>(const Inputs<N>& inputs, i64 index) {
     const auto result = [&](int e) {
       const Wide dloss = DLOSS_VARIES ? inputs.dloss[e] : uniform_dloss;
-      return inputs.difference(e) * (BACKWARD ? dloss * scale : inputs.difference(e));
+      // The scale is at most 2. In this order no step overflows or underflows unless the result does.
+      return BACKWARD ? inputs.difference(e) * (scale / 2) * dloss * 2 : inputs.difference(e) * inputs.difference(e);
     };
     Packet<Result, N>::of(result).store(params.out + index);
   });

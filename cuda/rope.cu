@@ -40,7 +40,10 @@ INLINE Rotation by_half_turns(Wide angle) {
 // Whole turns drop out as the product wraps around.
 INLINE Rotation rotation_at(i64 position, const Turns& turns) {
   const u64 fraction = position * turns.high;
-  if constexpr (SAME<Wide, float>) return by_half_turns(int(fraction >> 32) * 0x1p-31f);
+  if constexpr (SAME<Wide, float>) {
+    const u64 rough_carry = (position >> 32) * (turns.low >> 32);  // it shows from positions of 2^40 on
+    return by_half_turns(int((fraction + rough_carry) >> 32) * 0x1p-31f);
+  }
   const u64 carry = __umul64hi(position, turns.low) - (position < 0 ? turns.low : 0);
   return by_half_turns(i64(fraction + carry) * 0x1p-63);
 }

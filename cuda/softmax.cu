@@ -3,9 +3,9 @@
 // A team of threads holds a piece of a row in registers, ITEMS packets of WIDTH elements each. It sums the piece up in
 // a Summary, and writes results once it has the summary of the whole row. The team is TEAM lanes of a warp or, when
 // TEAM is 0, the block. COLUMNS teams interleave lane by lane, for rows that lie side by side in memory.
-// A row is one piece; or a piece for each block of a CLUSTER; or, when TWO_PASS, any number of pieces, read twice by three
-// kernels. Shared memory holds the summaries of warps and of blocks, each written once before its barrier, and with
-// STASH each thread's own packets of dy.
+// A row is one piece; or a piece for each block of a CLUSTER; or, when TWO_PASS, any number of pieces, read twice by
+// three kernels. Shared memory holds the summaries of warps and of blocks, each written once before its barrier, and
+// with STASH each thread's own packets of dy.
 #include "core/cluster.cuh"
 #include "core/math.cuh"
 #include "core/mma.cuh"

@@ -15,7 +15,9 @@ template <int N> struct Fragment {
 
   // The lane's elements of columns 8n to 8n + 7.
   INLINE float4 four(int n) const { return {at[4 * n], at[4 * n + 1], at[4 * n + 2], at[4 * n + 3]}; }
-  INLINE void set_four(int n, float4 x) { at[4 * n] = x.x, at[4 * n + 1] = x.y, at[4 * n + 2] = x.z, at[4 * n + 3] = x.w; }
+  INLINE void set_four(int n, float4 x) {
+    at[4 * n] = x.x, at[4 * n + 1] = x.y, at[4 * n + 2] = x.z, at[4 * n + 3] = x.w;
+  }
 
   INLINE void fill(float value) { UNROLL for (int e = 0; e < SIZE; ++e) at[e] = value; }
   INLINE void scale_rows(const float (&factor)[2]) {
@@ -26,7 +28,8 @@ template <int N> struct Fragment {
 INLINE int lane_row_offset() { return lane_index() / 4; }
 INLINE int lane_column_offset() { return lane_index() % 4 * 2; }
 
-// Of an 8 x 8 block of a fragment, one lane of each quad has the diagonal element of its row, in its `pair` of elements.
+// Of an 8 x 8 block of a fragment, one lane of each quad has the diagonal element of its row, in its `pair` of
+// elements.
 INLINE bool holds_diagonal() { return lane_row_offset() / 2 == lane_index() % 4; }
 INLINE float diagonal_of(const float* pair) { return lane_row_offset() % 2 ? pair[1] : pair[0]; }
 

@@ -20,7 +20,8 @@ INLINE void add_product(Fragment<N>& sum, int column, const Piece& left, const P
   else multiply_add<T>(sum, column, left, right);
 }
 
-// DEPTH columns of a fragment, to be multiplied with a `transposed_piece`. In float32 both take the even terms before the odd.
+// DEPTH columns of a fragment, to be multiplied with a `transposed_piece`. In float32 both take the even terms before
+// the odd.
 template <class T, int N> INLINE Piece narrowed_piece(const Fragment<N>& fragment, int column) {
   const float* x = fragment.at + column / 2;
   if constexpr (SAME<T, float>)
@@ -79,7 +80,8 @@ template <class T, int ROWS, int COLUMNS> struct SharedMatrix {
     if constexpr (SAME<T, float>) {
       UNROLL for (int e = 0; e < fragment.SIZE; e += 2) {
         const int column = lane_column_offset() + fragment.column_of(e);
-        uint4* to = tile.vectors + (row + fragment.row_of(e)) * Tile::VECTORS + Tile::index(lane_row_offset(), column / 4);
+        uint4* to =
+            tile.vectors + (row + fragment.row_of(e)) * Tile::VECTORS + Tile::index(lane_row_offset(), column / 4);
         reinterpret_cast<float2*>(to)[column / 2 % 2] = {fragment.at[e], fragment.at[e + 1]};
       }
     } else {

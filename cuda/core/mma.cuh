@@ -25,7 +25,8 @@ template <int N> INLINE Piece piece_of(const HalfFragment<N>& fragment, int colu
 }
 
 // Columns `column` to `column + 15` of sum += left * transpose(right).
-template <class T, int N> INLINE void multiply_add(Fragment<N>& sum, int column, const Piece& left, const Piece& right) {
+template <class T, int N>
+INLINE void multiply_add(Fragment<N>& sum, int column, const Piece& left, const Piece& right) {
   mma<T>(sum.at + column / 2, left.at, right.at[0], right.at[2]);
   mma<T>(sum.at + column / 2 + 4, left.at, right.at[1], right.at[3]);
 }

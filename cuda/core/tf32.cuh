@@ -1,7 +1,8 @@
 // 3xTF32: a float32 is the sum of two tf32 numbers, and a product is three products of those.
 //
 // tf32 has float32's exponent, so nothing needs scaling and operands can be converted where they are used. That suits
-// kernels that use each element a few times only. For the others f16x2 has twice the speed (attention/common/f16x2.cuh).
+// kernels that use each element a few times only. For the others f16x2 has twice the speed
+// (attention/common/f16x2.cuh).
 #pragma once
 #include "core/mma.cuh"
 

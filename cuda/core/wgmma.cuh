@@ -74,7 +74,8 @@ INLINE void start_times_transposed(Fragment<N>& sums, const A& a, const B& b) {
 }
 
 // Starts sums += a * b.
-template <class T, int N, int DEPTH, class B> INLINE void start_adding(Fragment<N>& sums, HalfFragment<DEPTH>& a, const B& b) {
+template <class T, int N, int DEPTH, class B>
+INLINE void start_adding(Fragment<N>& sums, HalfFragment<DEPTH>& a, const B& b) {
   pin(sums), pin(a);
   begin();
   UNROLL for (int k = 0; k < DEPTH / 16; ++k) step<T, true>(sums, columns(a, k), rows(b, k), true);

@@ -51,6 +51,9 @@ def sink(draw):
     """One key takes nearly all the weight and has next to no value, so the result is made of the lightest weights."""
     key = draw.in_turn(0, 0, draw.shape.keys // 2)
     draw.add_to_logits(draw.size(10, 40, in_float16=14) * (np.arange(draw.shape.keys) == key))
+    # The sink's logit differs by row and head. One number's rounding would favour either kernel by chance.
+    draw.q[..., 0] *= draw.rng.uniform(0.9, 1, draw.q.shape[:-1])
+    draw.k[..., 0] *= draw.rng.uniform(0.9, 1, (*draw.k.shape[:-2], 1))
     draw.v[..., key, :] *= draw.in_turn(0, 1e-3)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tests.cuda.tensor_cores import TensorCores, tf32
 
-_LOG2_E = np.log2(np.e)
+_LOG2_E = np.float32(np.log2(np.e))
 
 
 def _rounded(x):
@@ -31,30 +31,42 @@ def _runs(x, length):
 
 
 class Float16Pairs(NamedTuple):
-    """`attention/operands.cuh`, and `multiply_add` and `add_product` of `attention/mma_tiles.cuh`."""
+    """`attention/common/f16x2.cuh`, and `multiply_add` and `add_product` of `attention/sm80/tiles.cuh`."""
 
     cores: TensorCores
     block_q: int
     block_kv: int
 
     @staticmethod
-    def _parts(x):
-        unit = np.ldexp(np.float32(1), np.frexp(np.abs(x).max())[1] - 15)
-        high = (x / unit).astype(np.float16)
-        return high, (x / unit - high).astype(np.float16), unit
+    def _parts(x, axis=None):
+        descale = np.ldexp(np.float32(1), np.frexp(np.abs(x).max(axis, keepdims=True))[1] - 15)
+        high = (x / descale).astype(np.float16)
+        return high, (x / descale - high).astype(np.float16), descale
 
-    def _product(self, left, right):
-        (left_high, left_low, left_unit), (right_high, right_low, right_unit) = self._parts(left), self._parts(right)
-        depth, sums = left.shape[-1], {"large": _zeros(left, right), "small": _zeros(left, right)}
-        low = "small" if depth > 32 else "large"
+    def _product(self, left, right, stepwise=False, left_axis=None):
+        left_high, left_low, left_descale = self._parts(left, left_axis)
+        right_high, right_low, right_descale = self._parts(right)
+        depth, zeros = left.shape[-1], _zeros(left, right)
+        sums = {"large": zeros, "small": zeros}
+        low = "small" if depth > (16 if stepwise else 32) else "large"
         steps = (low, left_low, right_high), (low, left_high, right_low), ("large", left_high, right_high)
         for first in range(0, depth, 16):
             for name, a, b in steps:
-                sums[name] = self.cores.multiply_add(sums[name], a[..., first : first + 16], b[..., first : first + 16])
-        return (sums["large"] + sums["small"]) * left_unit * right_unit
+                terms = a[..., first : first + 16], b[..., first : first + 16]
+                if stepwise and first and name == "large":
+                    sums[name] = sums[name] + self.cores.multiply_add(zeros, *terms)
+                else:
+                    sums[name] = self.cores.multiply_add(sums[name], *terms)
+        return (sums["large"] + sums["small"]) * left_descale * right_descale
+
+    def scores(self, q, k):
+        return self._product(q, k, stepwise=True)
 
     def over_channels(self, left, right):
         return self._product(left, right)
+
+    def weighted_values(self, weights, values):
+        return _in_order(self._product(_runs(weights, self.block_kv), _runs(values, self.block_kv), left_axis=-1))
 
     def over_keys(self, left, right):
         return _in_order(self._product(_runs(left, self.block_kv), _runs(right, self.block_kv)))
@@ -64,7 +76,7 @@ class Float16Pairs(NamedTuple):
 
 
 class Tf32Triples(NamedTuple):
-    """`add_product` of `core/matrix.cuh`. Kernels that share the keys among warps or blocks have shorter chains."""
+    """`core/tf32.cuh` and `row_products`. Kernels that share the keys among warps or blocks have shorter chains."""
 
     cores: TensorCores
 
@@ -80,25 +92,33 @@ class Tf32Triples(NamedTuple):
             terms = self.cores.multiply_add(terms, a, b)
         return _in_order(terms)
 
-    over_channels = over_keys = over_queries = _product
+    def over_channels(self, left, right):
+        parts = [np.s_[:, first : first + 32] for first in range(0, left.shape[1], 32)]
+        return _in_order([self._product(left[part], right[part]) for part in parts])
+
+    scores = over_channels
+    weighted_values = over_keys = over_queries = _product
 
 
-def _weights(scores, scale, shift):
-    """One FMA, then `exp2`."""
-    return _rounded(np.exp2(_rounded(scores * np.float64(_rounded(scale * _LOG2_E)) - shift), dtype=np.float64))
+def _exp2(x):
+    return _rounded(np.exp2(_rounded(x), dtype=np.float64))
+
+
+def _logits(products, q, k):
+    return products.scores(q, k) * _rounded(q.shape[1] ** -0.5)
 
 
 def forward(products, q, k, v):
-    scale, scores = q.shape[1] ** -0.5, products.over_channels(q, k)
-    top = scores.max(axis=1, keepdims=True)
-    weights = _weights(scores, scale, top * _rounded(scale * _LOG2_E))
+    logits = _logits(products, q, k)
+    row_max = logits.max(axis=1, keepdims=True)
+    weights = _exp2(logits * np.float64(_LOG2_E) - row_max * _LOG2_E)  # one FMA
     total = weights.sum(axis=1, keepdims=True)
-    return products.over_keys(weights, v.T) * (1 / total), (top * _rounded(scale) + np.log(total))[:, 0]
+    return products.weighted_values(weights, v.T) * (1 / total), (row_max + np.log(total))[:, 0]
 
 
 def backward(products, dout, q, k, v, out, lse):
     scale = q.shape[1] ** -0.5
-    weights = _weights(products.over_channels(q, k), scale, lse[:, None] * _rounded(_LOG2_E))
+    weights = _exp2((_logits(products, q, k) - lse[:, None]) * _LOG2_E)
     dscores = weights * (products.over_channels(dout, v) - (dout * out).sum(axis=1, keepdims=True))
     dq, dk = products.over_keys(dscores, k.T), products.over_queries(dscores.T, q.T)
     return dq * _rounded(scale), dk * _rounded(scale), products.over_queries(weights.T, dout.T)

@@ -13,10 +13,9 @@ constexpr bool MAY_REBASE = HAS_RESIDUALS || !SCALED_LOGITS;
 
 INLINE bool needs_rebase(Wide lse) { return MAY_REBASE && abs(lse) > LARGE_LSE && lse != -INF; }
 
-// It is +inf for a row without weights, and minus zero for a rebased one.
-INLINE Wide weight_shift(Wide lse) {
-  return lse == -INF ? INF : needs_rebase(lse) ? -0.f : SCALED_LOGITS ? lse : lse * Wide(LOG2_E);
-}
+// The shift is +inf for a row without weights, and minus zero for a rebased one.
+INLINE Wide plain_shift(Wide lse) { return lse == -INF ? INF : SCALED_LOGITS ? lse : lse * Wide(LOG2_E); }
+INLINE Wide weight_shift(Wide lse) { return needs_rebase(lse) ? -0.f : plain_shift(lse); }
 INLINE bool is_rebased(float shift) { return MAY_REBASE && __float_as_uint(shift) == 0x80000000; }
 
 // What a row takes off its logits, before its shift.
@@ -28,9 +27,9 @@ struct Rebase {
   }
 
   INLINE Wide operator()(const Params& p, Wide logit) const {
-    if (!needs_rebase(lse)) return logit;
     const Wide exponent = (rounded_product(logit, logit_scale(p)) - lse) - residual;
-    return exponent > 0 ? 0 : SCALED_LOGITS ? exponent : exponent * fast_reciprocal(p.scale);
+    const Wide rebased = exponent > 0 ? 0 : SCALED_LOGITS ? exponent : exponent * fast_reciprocal(p.scale);
+    return needs_rebase(lse) ? rebased : logit;
   }
 };
 

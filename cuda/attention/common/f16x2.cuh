@@ -57,12 +57,24 @@ template <int N> struct Operand {
 // A warp's share of a product's result: so many fragments, each of so many pieces.
 struct ShareShape { int fragments, pieces; };
 
-// What passes/to_f16x2.cu makes of q, k, v or dout. A row of `parts` is all high parts and then all low ones. Each token
-// has its descale, which is the same throughout each SCALE_TOKENS tokens of a sequence, but negated for a row of zeros.
+// A token's descale, which is the same throughout each SCALE_TOKENS tokens of a sequence. As it is a positive power of
+// two, its sign can say that the token's row is all zeros, and its last bit that one of those tokens' is.
 constexpr int SCALE_TOKENS = 128;
+struct TokenNote {
+  u32 bits;
+
+  static INLINE TokenNote of(float descale, bool is_zero, bool is_near_zeros) {
+    return {__float_as_uint(descale) | u32(is_zero) << 31 | is_near_zeros};
+  }
+  INLINE float descale() const { return __uint_as_float(bits & 0x7f800000); }
+  INLINE bool is_zero() const { return bits >> 31; }
+  INLINE bool is_near_zeros() const { return bits & 1; }
+};
+
+// What passes/to_f16x2.cu makes of q, k, v or dout. A row of `parts` is all high parts and then all low ones.
 struct F16x2Array {
   Strided<Half> parts;
-  Strided<float> descales;
+  Strided<TokenNote> descales;  // dense, and laid out alike for k and v
 };
 struct F16x2Inputs { F16x2Array q, k, v, dout; };
 
@@ -70,18 +82,18 @@ struct F16x2KvSource {
   const F16x2Inputs& in;
   const Sequence& sequence;
   int head;
+  i64 first_note = sequence.key_row(in.k.descales, head, 0) - in.k.descales.data;
 
   INLINE Rows<Half> keys(int j) const { return key_rows(sequence, in.k.parts, head, j); }
   INLINE Rows<Half> values(int j) const { return key_rows(sequence, in.v.parts, head, j); }
-  INLINE float key_descale(int j) const { return abs(*sequence.key_row(in.k.descales, head, j)); }
-  INLINE float value_descale(int j) const { return abs(*sequence.key_row(in.v.descales, head, j)); }
-  INLINE float signed_value_descale(int j) const {
-    return *sequence.key_row(in.v.descales, head, min(j, sequence.kv_len - 1));
-  }
+  INLINE float key_descale(int j) const { return in.k.descales.data[first_note + j].descale(); }
+  INLINE float value_descale(int j) const { return value_note(j).descale(); }
+  INLINE TokenNote value_note(int j) const { return in.v.descales.data[first_note + j]; }
 };
 
 // The KV source of a kernel that takes 16-bit elements and float32 alike.
-template <class Inputs> INLINE auto operand_source(const Params& p, const Inputs& in, const Sequence& sequence, int head) {
+template <class Inputs>
+INLINE auto operand_source(const Params& p, const Inputs& in, const Sequence& sequence, int head) {
   if constexpr (F16X2) return F16x2KvSource{in, sequence, head};
   else return KvSource{p, sequence, head};
 }
@@ -95,7 +107,7 @@ struct QueryOperand {
     return query_rows(sequence, F16X2 ? f16x2.parts : reinterpret_cast<const Strided<Half>&>(own), head, i);
   }
   INLINE float descale(const Sequence& sequence, int head, int i) const {
-    return F16X2 ? abs(*sequence.query_row(f16x2.descales, head, i)) : 1;
+    return F16X2 ? sequence.query_row(f16x2.descales, head, i)->descale() : 1;
   }
 };
 

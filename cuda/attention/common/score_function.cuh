@@ -21,8 +21,8 @@ struct ScoreFunction {
   static constexpr bool RISES_WITH_KEYS = ALIBI;
   static constexpr bool CHANGES_WEIGHTS = DROPOUT;
 
-  // Whether a logit is the bare product, and the scale joins the multiplication that the exponential needs anyway. Wider
-  // elements cannot afford that: lse holds a rounded logit, and a weight of 1 needs that very number subtracted.
+  // Whether a logit is the bare product, and the scale joins the multiplication that the exponential needs anyway.
+  // Wider elements cannot afford that: lse holds a rounded logit, and a weight of 1 needs that very number subtracted.
   static constexpr bool DEFERS_SCALE = ONLY_SCALES && POSITIVE_SCALE && sizeof(Element) == 2;
 
   Head head;

@@ -6,7 +6,8 @@
 // off lse. Under a huge bias that is the whole logarithm of the sum.
 struct RowEnd { Wide factor, lse, residual; };
 
-// `sum` adds up `weight_at_max * exp(logit - row_max)`, and is 0 if no key was visible. `weight_at_max` is a power of two.
+// `sum` adds up `weight_at_max * exp(logit - row_max)`, and is 0 if no key was visible. `weight_at_max` is a power of
+// two.
 INLINE RowEnd finish_row(const Head& head, Wide row_max, Wide sum, Wide weight_at_max = 1) {
   Wide factor = ScoreFunction::weight_factor(head.p) * (1 / weight_at_max);
   if (sum == 0) return {0, head.sink(), 0};
@@ -25,14 +26,16 @@ INLINE RowEnd finish_row(const Head& head, Wide row_max, Wide sum, Wide weight_a
   return {factor, lse, (row_max - lse) + log_sum};
 }
 
+// Weights are rounded for their product with 16-bit values, and only the one at `row_max` stays exact. Where another
+// key dominates its row, its error would pass whole into the output, and the backward pass would magnify it. A weight
+// of up to 2^SAFE_HEADROOM times the rest of its row leaves so much to the rest that rounding the output costs as much.
+constexpr int SAFE_HEADROOM = 3;
+
 // The state of a lane's two rows. Rescaling is lazy: `row_max` lags behind the largest logit until a key would weigh
-// 2^HEADROOM times as much as it does.
-//
-// Weights are rounded for their product with 16-bit values, and only the one at `row_max` stays exact. Where another key
-// dominates its row, its error would pass whole into the output, and the backward pass would magnify it. So the rounding
-// of such weights is added up, and `correction` takes it out again.
+// 2^HEADROOM times as much as it does. Where that is not safe, the rounding of dominant weights is added up, and
+// `correction` takes it out again.
 template <int HEADROOM> struct OnlineSoftmax {
-  static constexpr bool IN_16_BITS = sizeof(Element) == 2, COUNTS_ROUNDING = IN_16_BITS && HEADROOM > 0;
+  static constexpr bool IN_16_BITS = sizeof(Element) == 2, COUNTS_ROUNDING = IN_16_BITS && HEADROOM > SAFE_HEADROOM;
 
   // 16-bit weights are scaled so that the heaviest is 2^15 in float16, which keeps light ones from going subnormal, and
   // 1 in bfloat16, so that their products with the values overflow no sooner than under the true maximum.
@@ -42,8 +45,9 @@ template <int HEADROOM> struct OnlineSoftmax {
   // Just short of the headroom, so that `update_max` is sure to leave `row_max` alone for a weight up to this.
   static constexpr float HEAVIEST = 0.99f * power_of_two(EXPONENT_AT_MAX + HEADROOM);
 
-  // exp2(logit * scale - row_max * scale) takes one FMA, but the rounding of row_max * scale shifts the whole row. Beyond
-  // this size the shift would show in the elements' precision, and at last overflow, so `row_max` is subtracted first.
+  // exp2(logit * scale - row_max * scale) takes one FMA, but the rounding of row_max * scale shifts the whole row.
+  // Beyond this size the shift would show in the elements' precision, and at last overflow, so `row_max` is subtracted
+  // first.
   static constexpr float LARGEST_FUSED_MAX = IN_16_BITS ? 4096 : 32;
 
   float row_max[2] = {-INF, -INF};
@@ -79,16 +83,15 @@ template <int HEADROOM> struct OnlineSoftmax {
   }
 
   INLINE float weight_of(const Params& p, int half, float logit) const {
-    const float scale = logit_scale_log2(p);
-    const float shift = is_fused(p, half) ? fmaf(-row_max[half], scale, EXPONENT_AT_MAX) : EXPONENT_AT_MAX;
-    return fast_exp2(fmaf(logit, scale, shift));
+    return fast_exp2(fmaf(logit, logit_scale_log2(p), shift_of(p, half)));
   }
 
   // Also adds the weights to `totals`.
   template <int N> INLINE Fragment<N> weights_of(const Params& p, const Fragment<N>& logits, float (&totals)[2]) const {
+    const float shifts[2] = {shift_of(p, 0), shift_of(p, 1)};
     Fragment<N> weights;
     UNROLL for (int e = 0; e < logits.SIZE; ++e) {
-      weights.at[e] = weight_of(p, logits.half_of(e), logits.at[e]);
+      weights.at[e] = fast_exp2(fmaf(logits.at[e], logit_scale_log2(p), shifts[logits.half_of(e)]));
       totals[logits.half_of(e)] += weights.at[e];
     }
     return weights;
@@ -136,12 +139,19 @@ template <int HEADROOM> struct OnlineSoftmax {
     return abs(row_max[half] * logit_scale_log2(p)) <= LARGEST_FUSED_MAX;
   }
 
+  INLINE float shift_of(const Params& p, int half) const {
+    const float fused = fmaf(-row_max[half], logit_scale_log2(p), EXPONENT_AT_MAX);
+    return is_fused(p, half) ? fused : EXPONENT_AT_MAX;
+  }
+
   INLINE bool outgrows(const Params& p, int half, float logit) const {
     return (logit - row_max[half]) * logit_scale_log2(p) > HEADROOM;
   }
 
-  // Any other weight leaves enough to the rest of its row that rounding the output costs as much as rounding the weight.
-  INLINE bool dominates(int half, float weight) const { return weight > fmaf(sum[half], 8, 8 * WEIGHT_AT_MAX); }
+  INLINE bool dominates(int half, float weight) const {
+    constexpr float TIMES = power_of_two(SAFE_HEADROOM);
+    return weight > fmaf(sum[half], TIMES, TIMES * WEIGHT_AT_MAX);
+  }
 
   template <int N> INLINE void move_max(const Params& p, Fragment<N>& logits, float (&rescale)[2]) {
     float base[2];

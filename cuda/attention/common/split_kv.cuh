@@ -1,6 +1,6 @@
 // Merging results over KV splits, which are disjoint sets of a row's keys: between warps, between the two blocks of a
-// cluster, and through global memory in a second kernel. A result keeps its maximum and its sum apart, as their lse would
-// lose the sum under a huge bias.
+// cluster, and through global memory in a second kernel. A result keeps its maximum and its sum apart, as their lse
+// would lose the sum under a huge bias.
 #pragma once
 #include "attention/common/softmax.cuh"
 #include "attention/common/store.cuh"
@@ -60,7 +60,9 @@ template <class Softmax, int N> struct PartialOutput {
     UNROLL for (int e = 0; e < out.SIZE; ++e) mergers[out.half_of(e)](out.at[e], other.out.at[e]);
   }
 
-  INLINE RowEnd finish(const Head& head, int half, int i) const { return totals[half].template finish<Softmax>(head, i); }
+  INLINE RowEnd finish(const Head& head, int half, int i) const {
+    return totals[half].template finish<Softmax>(head, i);
+  }
 
   // Leaves the lane's row `half`, which is `row` in the order of lse, as columns from `column` on of `block`'s result.
   INLINE void store(const Params& p, const KvSplits& splits, int block, int half, i64 row, bool exists,

@@ -18,10 +18,10 @@ template <int LANES> INLINE void transpose_among_lanes(u32 (&x)[LANES]) {
 
 // If the lane's row `half` exists, stores its first `columns` times `factor`, and zeros if that is 0, whatever the row
 // holds. The whole warp calls it. A lane has only two neighbouring columns of every eight, so for 16-bit elements the
-// lanes of a quad trade pairs first, and each writes 16 bytes, or 8 of the last 16 columns.
-template <int FIRST = 0, class T, int N>
+// lanes of a quad trade pairs first, until each has BYTES in a row, 8 or 16. 16 take twice the shuffles.
+template <int BYTES = 8, int FIRST = 0, class T, int N>
 INLINE void store_row(T* to, bool exists, int columns, const Fragment<N>& fragment, int half, float factor) {
-  constexpr int LANES = SAME<T, float> ? 1 : N - FIRST >= 32 ? 4 : 2, WORDS = SAME<T, float> ? 2 : LANES;
+  constexpr int LANES = SAME<T, float> ? 1 : BYTES == 16 && N - FIRST >= 32 ? 4 : 2, WORDS = SAME<T, float> ? 2 : LANES;
   struct alignas(4 * WORDS) { u32 at[WORDS]; } words;
   const float* x = fragment.at + FIRST / 2 + 2 * half;
   UNROLL for (int n = 0; n < WORDS; ++n) {
@@ -33,15 +33,15 @@ INLINE void store_row(T* to, bool exists, int columns, const Fragment<N>& fragme
   const int lane = lane_index() % 4, own = FIRST + lane % LANES * 8 + lane / LANES * 2 * LANES;
   using Bits = Choose<WORDS == 4, uint4, uint2>;
   if (exists && own < columns) *reinterpret_cast<Bits*>(to + own) = __builtin_bit_cast(Bits, words);
-  if constexpr (FIRST + 8 * LANES < N) store_row<FIRST + 8 * LANES>(to, exists, columns, fragment, half, factor);
+  if constexpr (FIRST + 8 * LANES < N) store_row<BYTES, FIRST + 8 * LANES>(to, exists, columns, fragment, half, factor);
 }
 
 // A whole fragment, whose first row is the first of `to`. `factors` are for the lane's two rows.
-template <class T, int N>
+template <int BYTES = 8, class T, int N>
 INLINE void store_rows(Rows<T> to, int columns, const Fragment<N>& fragment, const float (&factors)[2]) {
   to = to.from_row(lane_row_offset());
   UNROLL for (int half = 0; half < 2; ++half)
-    store_row(to[8 * half], 8 * half < to.count, columns, fragment, half, factors[half]);
+    store_row<BYTES>(to[8 * half], 8 * half < to.count, columns, fragment, half, factors[half]);
 }
 
 // Where the output of a warp's 16 queries goes, once they have met all their keys.
@@ -65,7 +65,7 @@ struct OutputRows {
     return rows;
   }
 
-  template <int N> INLINE void store(const Params& p, const Fragment<N>& out, int columns) const {
-    store_rows(Rows<Element>{first, p.out.strides[2], count}, columns, out, factors);
+  template <int BYTES = 8, int N> INLINE void store(const Params& p, const Fragment<N>& out, int columns) const {
+    store_rows<BYTES>(Rows<Element>{first, p.out.strides[2], count}, columns, out, factors);
   }
 };

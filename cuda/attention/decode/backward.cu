@@ -42,27 +42,36 @@ struct Stage {
     }
   }
 
-  // delta = rowsum(dout * out) - dlse. passes/delta.cuh has the reason for the two ways.
+  // delta = rowsum(dout * out) - dlse, by the same product as dout·v: passes/delta.cuh has the reason.
   INLINE void prepare_rows() {
-    auto note = [&](int row, float product) { shift[row] = weight_shift(shift[row]), delta[row] = product - delta[row]; };
-    if constexpr (SAME<Element, float>) {
-      constexpr int LANES = THREADS / QUERIES, VECTORS = VALUE_DIM / Vector<Element>::SIZE;
-      const int row = Warps::thread() / LANES, lane = Warps::thread() % LANES;
-      float sum = 0;
-      UNROLL for (int n = 0; n < VECTORS; n += LANES) {
-        if (n + LANES > VECTORS && n + lane >= VECTORS) break;
-        const auto a = dout.vector(row, n + lane), b = out.vector(row, n + lane);
-        UNROLL for (int e = 0; e < a.SIZE; ++e) sum = fmaf(widen(a.at[e]), widen(b.at[e]), sum);
+    static_assert(QUERIES <= 16 * KEY_WARPS);
+    const int first = 16 * Warps::warp();
+    if (first >= QUERIES) return;
+    const Fragment<16> products = row_products<16>(out, first, dout, first);
+    if (holds_diagonal())
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int row = first + lane_row_offset() + 8 * half;
+        const float product = is_tiny(row) ? plain_product(row) : diagonal_of(products.at + 6 * half);
+        shift[row] = weight_shift(shift[row]), delta[row] = product - delta[row];
       }
-      sum = reduce_lanes<LANES>(sum, Sum());
-      if (lane == 0) note(row, sum);
-    } else if (const int first = 16 * Warps::warp(); first < QUERIES) {
-      static_assert(QUERIES <= 16 * KEY_WARPS);
-      const Fragment<16> products = row_products<16>(out, first, dout, first);
-      if (holds_diagonal())
-        UNROLL for (int half = 0; half < 2; ++half)
-          note(first + lane_row_offset() + 8 * half, diagonal_of(products.at + 6 * half));
+  }
+
+  // Whether a row of out, by its first elements, is so small that its low tf32 parts would be subnormal and lose bits.
+  INLINE bool is_tiny(int row) const {
+    if (!SAME<Element, float>) return false;
+    const auto first = out.vector(row, 0);
+    float largest = 0;
+    UNROLL for (const Element x : first.at) largest = max(largest, abs(widen(x)));
+    return largest > 0 && largest < 0x1p-100f;
+  }
+
+  INLINE float plain_product(int row) const {
+    float sum = 0;
+    NO_UNROLL for (int n = 0; n < VALUE_DIM / Vector<Element>::SIZE; ++n) {
+      const auto a = dout.vector(row, n), b = out.vector(row, n);
+      UNROLL for (int e = 0; e < a.SIZE; ++e) sum = fmaf(widen(a.at[e]), widen(b.at[e]), sum);
     }
+    return sum;
   }
 
   // For the whole warp.
@@ -81,8 +90,10 @@ struct Shared {
 };
 
 // dq = transpose(dscores) * k. A warp takes 16 queries, and as many columns as leaves work for the others.
-INLINE void write_dq(const Params& p, const DqSplits& splits, const Sequence& sequence, Step step, const Shared& shared) {
-  constexpr int FRAGMENTS = QUERIES / 16, SHARES = even_shares(HEAD_DIM, KEY_WARPS / FRAGMENTS), COLUMNS = HEAD_DIM / SHARES;
+INLINE void write_dq(const Params& p, const DqSplits& splits, const Sequence& sequence, Step step,
+                     const Shared& shared) {
+  constexpr int FRAGMENTS = QUERIES / 16, SHARES = even_shares(HEAD_DIM, KEY_WARPS / FRAGMENTS);
+  constexpr int COLUMNS = HEAD_DIM / SHARES;
   if (Warps::warp() >= FRAGMENTS * SHARES) return;
   const int row = Warps::warp() % FRAGMENTS * 16, column = SHARES > 1 ? Warps::warp() / FRAGMENTS * COLUMNS : 0;
   Fragment<COLUMNS> dq;
@@ -105,8 +116,8 @@ INLINE void write_dq(const Params& p, const DqSplits& splits, const Sequence& se
 }
 
 // Adds a step to the dk and dv of the warp's 16 keys, which start at key j, and returns its dscores.
-INLINE Fragment<QUERIES> differentiate(const Head& head, const Step& step, int j, const Shared& shared, const Stage& stage,
-                                       Fragment<HEAD_DIM>& dk, Fragment<VALUE_DIM>& dv) {
+INLINE Fragment<QUERIES> differentiate(const Head& head, const Step& step, int j, const Shared& shared,
+                                       const Stage& stage, Fragment<HEAD_DIM>& dk, Fragment<VALUE_DIM>& dv) {
   const auto score_function = ScoreFunction::of(head);
   const auto place = KeysByQueries::of(j, step.first);
   auto weights = row_products<QUERIES, true>(shared.k, 16 * Warps::warp(), stage.q, 0);

@@ -153,13 +153,13 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   if constexpr (SPLIT_KV) let_next_grid_start();
   const u32 kv_head = row_tiles.quotient(Warps::index()), batch = kv_heads.quotient(kv_head);
   if (TEAMS > 1 && batch >= p.batch) return;
-  const auto rows =
-      PackedRows::of(p, Sequence::of(p, batch), kv_heads.remainder(kv_head), row_tiles.remainder(Warps::index()) * ROWS);
+  const int first_row = row_tiles.remainder(Warps::index()) * ROWS;
+  const auto rows = PackedRows::of(p, Sequence::of(p, batch), kv_heads.remainder(kv_head), first_row);
   const Sequence& sequence = rows.sequence;
   const int split_count = rows.count_splits(splits), first_split = SPLIT_KV ? blockIdx.y * splits.per_block : 0;
   if (first_split >= split_count) return;
-  const Walk walk =
-      SPLIT_KV ? rows.walk.splits(first_split, min(first_split + splits.per_block, split_count), split_count) : rows.walk;
+  const int end_split = min(first_split + splits.per_block, split_count);
+  const Walk walk = SPLIT_KV ? rows.walk.splits(first_split, end_split, split_count) : rows.walk;
 
   Shared& shared = Warps::shared<Shared>();
   const KvSource kv{p, sequence, rows.kv_head};

@@ -5,8 +5,8 @@
 #include "core/mma.cuh"
 #endif
 
-// Where one key has all of a row's weight, out is its value, and the gradient of its score is dout·v - dout·out. That is
-// zero only if both products are rounded alike, so there is a way to find dout·out for each way to find dout·v.
+// Where one key has all of a row's weight, out is its value, and the gradient of its score is dout·v - dout·out. That
+// is zero only if both products are rounded alike, so there is a way to find dout·out for each way to find dout·v.
 // DELTA_LANES lanes share a row, and the result says whether this one has the sum.
 
 // 16-bit elements on tensor cores, 16 columns at a time: the diagonal of the product of the warp's 8 rows.
@@ -53,7 +53,8 @@ template <class T> requires(DELTA_LANES != 4) INLINE bool dot(const T* out, cons
 KERNEL __launch_bounds__(THREADS) find_delta(const __grid_constant__ Params p) {
   wait_for_earlier_grid();
   let_next_grid_start();
-  if (p.tile_counters && blockIdx.x == 0 && threadIdx.x < TILE_COUNTERS) p.tile_counters[threadIdx.x] = 0;  // which spares a memset
+  // Clearing the main kernels' counters here spares a memset.
+  if (p.tile_counters && blockIdx.x == 0 && threadIdx.x < TILE_COUNTERS) p.tile_counters[threadIdx.x] = 0;
   const i64 rows = i64(PACKED ? 1 : p.batch) * p.heads * p.q_len;
   const i64 row = min(i64(blockIdx.x) * (THREADS / DELTA_LANES) + threadIdx.x / DELTA_LANES, rows - 1);
   const i64 head = row / p.q_len;

@@ -43,8 +43,8 @@ struct Census {
   INLINE bool has_many_faint() const { return 3 * faint > clear; }
 };
 
-// Products of smaller descales would underflow.
-constexpr float SMALLEST_TILE = 0x1p-60f;
+// Products of smaller descales would underflow, and larger values could overflow under the softmax's headroom.
+constexpr float SMALLEST_TILE = 0x1p-60f, LARGEST_TILE = 0x1p100f;
 
 // By one warp. Each thread of the block has the same 4 channels of all its tokens.
 template <int VECTORS> INLINE void note_largest(const float* by_thread, float* by_channels) {
@@ -63,8 +63,8 @@ enum class Role { OPERAND, GRADIENT, JUDGED_ONLY };
 // Whether the tile fits f16x2. Rows outside `used` become zeros, so that rubbish in them, as in the unused end of a
 // cache, cannot set the descale.
 template <int DIM>
-INLINE bool convert_tile(Rows<float> from, Rows<Half> parts, Rows<float> descales, Role role, float* largest_by_channels,
-                       Range used = {0, SCALE_TOKENS}) {
+INLINE bool convert_tile(Rows<float> from, Rows<Half> parts, Rows<TokenNote> notes, Role role,
+                         float* largest_by_channels, Range used = {0, SCALE_TOKENS}) {
   constexpr int VECTORS = part_columns(DIM) / 4, TURNS = ceil_div(SCALE_TOKENS * VECTORS, THREADS);
   const int rows = min(from.count, SCALE_TOKENS);
   auto each = [&](auto visit) {
@@ -104,7 +104,7 @@ INLINE bool convert_tile(Rows<float> from, Rows<Half> parts, Rows<float> descale
       *reinterpret_cast<uint2*>(parts[row] + n * part_columns(DIM) + d) = {left.part[n], right.part[n]};
   });
 
-  bool is_zero = false, loses_bits = false;
+  bool is_zero = false, has_zeros = false, loses_bits = false;
   if (__syncthreads_or(suspect)) {
     each([&](int turn, int row, int) {
       const Census census = Census::of(values[turn], largest);
@@ -114,11 +114,13 @@ INLINE bool convert_tile(Rows<float> from, Rows<Half> parts, Rows<float> descale
     __syncthreads();
     const Census own = threadIdx.x < SCALE_TOKENS ? tokens[threadIdx.x] : Census{};
     is_zero = own.is_zero();
+    has_zeros = __syncthreads_or(is_zero && int(threadIdx.x) < rows);
     loses_bits = role == Role::GRADIENT ? reduce_block<THREADS>(own.faint - 7 * own.clear, Sum()) > 0
                                         : own.has_many_faint();
   }
-  if (role != Role::JUDGED_ONLY && int(threadIdx.x) < rows) *descales[threadIdx.x] = is_zero ? -descale : descale;
-  return !loses_bits && (largest == 0 || largest >= SMALLEST_TILE);
+  if (role != Role::JUDGED_ONLY && int(threadIdx.x) < rows)
+    *notes[threadIdx.x] = TokenNote::of(descale, is_zero, has_zeros);
+  return !loses_bits && (largest == 0 || (largest >= SMALLEST_TILE && largest <= LARGEST_TILE));
 }
 
 // The blocks for k come first, then those for v, q and dout. The grid ends after the last array that is wanted.
@@ -148,7 +150,8 @@ KERNEL __launch_bounds__(THREADS) to_f16x2(const __grid_constant__ Params p, Blo
     if (number < query_blocks)
       fits = convert_tile<HEAD_DIM>(rows(p.q), rows(in.q.parts), rows(in.q.descales), q_role, notes.largest[0]);
     else
-      fits = convert_tile<VALUE_DIM>(rows(p.dout), rows(in.dout.parts), rows(in.dout.descales), Role::GRADIENT, nullptr);
+      fits = convert_tile<VALUE_DIM>(rows(p.dout), rows(in.dout.parts), rows(in.dout.descales), Role::GRADIENT,
+                                     nullptr);
   }
   if (!fits) atomicOr(&notes.needs_simt, 1), atomicOr(&p.head_notes->needs_simt, 1);
 }

@@ -51,11 +51,6 @@ struct DqSemaphores {
   // Called by one thread of each block.
   INLINE int number_block() const { return ORDERED ? atomicAdd(counters, 1) : blockIdx.x; }
 
-  // Whether another block adds to the walk's tile before this one.
-  static INLINE bool must_wait(const Block& block, const Walk& tile) {
-    return ORDERED && tile.sees_later_keys && block.earlier >= 0;
-  }
-
   // Between all threads' additions and this there must be a barrier.
   INLINE void publish(int block, int mark) const {
     if constexpr (ORDERED)
@@ -70,20 +65,32 @@ struct DqSemaphores {
   }
 };
 
-// Adds a warp's share of a tile of dq when its turn has come. It starts at the tile's `row` and at `column`.
-template <int FRAGMENTS, int N>
-INLINE void add_to_dq(const Params& p, const Block& block, const Walk& tile, int row, int column,
-                      const Fragment<N> (&dq)[FRAGMENTS], DqAccumulator accumulator, DqSemaphores semaphores, int& seen) {
-  const int i = tile.first + row, rows = block.sequence.q_len - i;
-  const i64 first_row = block.sequence.row_index(p, tile.head(p, block), i);
-  const bool waits = semaphores.must_wait(block, tile);
-  if (waits) semaphores.wait_for(block.earlier, tile.number(p), seen);
-  if (ORDERED && !waits) accumulator.add<true>(first_row, rows, column, dq);
-  else accumulator.add<false>(first_row, rows, column, dq);
-}
+// A block's turn at one tile of dq, from the tile's `row` on.
+struct DqTurn {
+  i64 first_row;
+  int rows, earlier_block, mark;
+  bool waits;  // for another block to add first
+
+  static INLINE DqTurn of(const Params& p, const Block& block, const Walk& tile, int row) {
+    const int i = tile.first + row;
+    return {block.sequence.row_index(p, tile.head(p, block), i), block.sequence.q_len - i, block.earlier,
+            tile.number(p), ORDERED && tile.sees_later_keys && block.earlier >= 0};
+  }
+
+  INLINE void wait(DqSemaphores semaphores, int& seen) const {
+    if (waits) semaphores.wait_for(earlier_block, mark, seen);
+  }
+
+  template <int FRAGMENTS, int N>
+  INLINE void add(DqAccumulator accumulator, int column, const Fragment<N> (&dq)[FRAGMENTS]) const {
+    if (ORDERED && !waits) accumulator.add<true>(first_row, rows, column, dq);
+    else accumulator.add<false>(first_row, rows, column, dq);
+  }
+};
 
 // dq from its sums, or zeros where no block has been. A block takes the queries of one step, and a quad one of them.
-KERNEL __launch_bounds__(4 * BLOCK_Q) finish_dq(const __grid_constant__ Params p, BlockOrder order, DqAccumulator dq_accumulator) {
+KERNEL __launch_bounds__(4 * BLOCK_Q)
+finish_dq(const __grid_constant__ Params p, BlockOrder order, DqAccumulator dq_accumulator) {
   const Block block = query_block<BLOCK_Q>(p, order, blockIdx.x);
   const int i = block.first + threadIdx.x / 4;
   if (i >= block.sequence.q_rows) return;

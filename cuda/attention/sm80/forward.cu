@@ -12,7 +12,7 @@
 
 constexpr int THREADS = 32 * WARPS, FRAGMENTS = BLOCK_Q / WARPS / 16;
 constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
-using Softmax = OnlineSoftmax<8>;
+using Softmax = OnlineSoftmax<SAFE_HEADROOM>;
 
 struct Shared {
   OperandTile<BLOCK_Q, HEAD_COLUMNS> q;
@@ -45,7 +45,7 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
 
     for (const auto tile : walk) {
       const float descale = q_descale * kv.key_descale(tile.first);
-      const auto forward_weights = ForwardWeights<BLOCK_KV>::of(kv, tile.first);
+      const auto forward_weights = ForwardWeights<BLOCK_KV, decltype(kv)>::of(kv, tile.first);
       wait_for_all_copies();
       shared.v.fetch<THREADS>(kv.values(tile.first), VALUE_DIM);
       Fragment<BLOCK_KV> scores[FRAGMENTS];
@@ -71,5 +71,6 @@ mma_forward(const __grid_constant__ Params p, BlockOrder order, const __grid_con
   }
 
   UNROLL for (int s = 0; s < FRAGMENTS; ++s)
-    OutputRows::finish(head, softmax[s], block.first + 16 * (warp_index() * FRAGMENTS + s)).store(p, out[s], VALUE_DIM);
+    OutputRows::finish(head, softmax[s], block.first + 16 * (warp_index() * FRAGMENTS + s))
+        .store<16>(p, out[s], VALUE_DIM);
 }

@@ -52,8 +52,8 @@ constexpr ShareShape share_shape(int rows, int columns, int warps) {
   for (int fragments = 1; fragments <= rows / 16; ++fragments)
     for (int pieces = 1; pieces <= columns / 16; ++pieces) {
       const bool covers = rows * columns <= 256 * fragments * pieces * warps;
-      if (covers && divides(fragments, rows / 16) && divides(pieces, columns / 16) && cost({fragments, pieces}) < cost(best))
-        best = {fragments, pieces};
+      const bool fits = divides(fragments, rows / 16) && divides(pieces, columns / 16);
+      if (covers && fits && cost({fragments, pieces}) < cost(best)) best = {fragments, pieces};
     }
   return best;
 }
@@ -91,9 +91,9 @@ INLINE void multiply_add(Fragment<N> (&sum)[FRAGMENTS], Left left, Right right) 
       UNROLL for (int e = 0; e < N / 2; ++e) sum[s].at[e] += small[s].at[e];
 }
 
-// The same for factors that have descales, whose product is in `descales` for each of the lane's rows. Tensor cores round
-// their sums towards zero, which over many tiles would cost float32 its accuracy, so each f16x2 product is summed apart,
-// a few columns at a time.
+// The same for factors that have descales, whose product is in `descales` for each of the lane's rows. Tensor cores
+// round their sums towards zero, which over many tiles would cost float32 its accuracy, so each f16x2 product is summed
+// apart, a few columns at a time.
 template <int DEPTH, int FRAGMENTS, int N, class Left, class Right>
 INLINE void add_product(Fragment<N> (&sum)[FRAGMENTS], Left left, Right right, const float (&descales)[FRAGMENTS][2]) {
   if constexpr (F16X2) {

@@ -128,7 +128,7 @@ struct Consumer {
     const auto derivatives = data_reader.to_logits(score_function, scores, place);
     if (is_partial) {
       tile.hide(head, scores, place);
-      if (MAY_REBASE && queries.any_rebased(notes)) rebase(head, scores, place);
+      if constexpr (MAY_REBASE) queries.rebase_logits(head, notes, scores, place);
     }
     UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] = weight_of(p, scores.at[e], queries.shift(notes, e));
 

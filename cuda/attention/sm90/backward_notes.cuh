@@ -20,8 +20,8 @@ constexpr bool HAS_NOTES = OWNS_KEYS || ScoreFunction::CHANGES_WEIGHTS;
 struct alignas(8) StepNotes {
   float shift[OWNS_KEYS ? STEP : 2], delta[OWNS_KEYS ? STEP : 2];
   WeightNotes weights;
-  Range unmasked;  // OWNS_KEYS: the keys that all of the step's queries see; none if any of those is `rebased`
-  bool rebased;
+  Range unmasked;    // OWNS_KEYS: the keys that all of the step's queries see; none if any of those is rebased
+  int rebased_head;  // OWNS_KEYS: the step's head in that case, and otherwise -1
 };
 
 // As `fetch_steps`. Each lane also arrives on the tile's barrier, once it has written its notes.
@@ -54,7 +54,8 @@ INLINE void fetch_steps_with_notes(const Params& p, StepSource source, WorkQueue
           if constexpr (OWNS_KEYS) notes.shift[column] = rows[n].shift, notes.delta[column] = rows[n].delta;
           notes.weights.write(score_function, column, step.first + column);
         }
-        if (OWNS_KEYS && lane_index() == 0) notes.unmasked = unmasked, notes.rebased = rebased;
+        if (OWNS_KEYS && lane_index() == 0)
+          notes.unmasked = unmasked, notes.rebased_head = rebased ? head_of(work, step) : -1;
         full.arrive();
       });
     });
@@ -75,7 +76,10 @@ struct QueriesOnColumns {
   INLINE bool is_partial(const QueryTile<STEP>&, const StepNotes& notes) const {
     return !from_first_lane(own_keys >= notes.unmasked.begin & own_keys + 64 <= notes.unmasked.end);
   }
-  INLINE bool any_rebased(const StepNotes& notes) const { return notes.rebased; }
+  INLINE void rebase_logits(const Head& head, const StepNotes& notes, Fragment<STEP>& logits,
+                            KeysByQueries place) const {
+    if (notes.rebased_head >= 0) rebase({head.p, head.sequence, notes.rebased_head}, logits, place);
+  }
   INLINE float shift(const StepNotes& notes, int e) const { return of_column(notes.shift, e); }
   INLINE float delta(const StepNotes& notes, int e) const { return of_column(notes.delta, e); }
 };
@@ -92,8 +96,12 @@ struct QueriesOnRows {
     if (any_rebased()) tile.make_walk_partial();
   }
   INLINE bool is_partial(const KeyTile<STEP>& tile, const StepNotes&) const { return tile.is_partial(); }
-  INLINE bool any_rebased(const StepNotes&) const { return any_rebased(); }
-  INLINE bool any_rebased() const { return __any_sync(ALL_LANES, is_rebased(rows[0].shift) | is_rebased(rows[1].shift)); }
+  INLINE void rebase_logits(const Head& head, const StepNotes&, Fragment<STEP>& logits, QueriesByKeys place) const {
+    if (any_rebased()) rebase(head, logits, place);
+  }
+  INLINE bool any_rebased() const {
+    return __any_sync(ALL_LANES, is_rebased(rows[0].shift) | is_rebased(rows[1].shift));
+  }
   INLINE float shift(const StepNotes&, int e) const { return rows[Fragment<STEP>::half_of(e)].shift; }
   INLINE float delta(const StepNotes&, int e) const { return rows[Fragment<STEP>::half_of(e)].delta; }
 };

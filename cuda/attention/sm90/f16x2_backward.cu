@@ -50,17 +50,20 @@ INLINE void publish_tiles() {
   __syncthreads();
 }
 
-template <int DEPTH, int N, class Left, class Right, class Order = NaturalOrder>
-INLINE void multiply(Fragment<N> (&product)[1], Left left, Right right, float descale, Order order = {}) {
+template <int DEPTH, int N, class Left, class Right>
+INLINE void multiply(Fragment<N> (&product)[1], Left left, Right right, float descale) {
   start_f16x2_product<DEPTH, Right::BY_ROWS, Left::BY_ROWS>(product[0], left.template terms<false>(),
-                                                            right.template terms<true>(), order);
+                                                            right.template terms<true>());
   wgmma::finish<0>(product[0]);
   product[0].scale_rows({descale, descale});
 }
 
 template <int DEPTH, int N, class Left, class Right>
 INLINE void find_scores(Fragment<N> (&product)[1], Left left, Right right, float descale, ChannelOrder order) {
-  multiply<DEPTH>(product, left, right, descale, order);
+  F16x2Scores<N> scores;
+  scores.start(left.template terms<false>(), right.template terms<true>(), order);
+  product[0] = scores.finish();
+  product[0].scale_rows({descale, descale});
 }
 
 template <int DEPTH, int N, class Left, class Right>

@@ -10,7 +10,7 @@
 
 static_assert(STEP == SCALE_TOKENS);
 constexpr int HEAD_COLUMNS = part_columns(HEAD_DIM), VALUE_COLUMNS = part_columns(VALUE_DIM);
-using Softmax = OnlineSoftmax<4>;
+using Softmax = OnlineSoftmax<SAFE_HEADROOM>;
 using QTile = Panels<64, 2 * HEAD_COLUMNS>;
 using KTile = Panels<STEP, 2 * HEAD_COLUMNS>;
 using VTile = Panels<STEP, 2 * VALUE_COLUMNS>;
@@ -91,7 +91,7 @@ struct Consumer {
 
     NO_UNROLL for (const Step tile : walk) {
       const float k_descale = kv.key_descale(tile.first);
-      const auto forward_weights = ForwardWeights<STEP>::of(kv, tile.first);
+      const auto forward_weights = ForwardWeights<STEP, F16x2KvSource>::of(kv, tile.first);
       Fragment<STEP> scores = times_keys(q, order);
       if (tile.is_last()) q_tiles.release();
 
@@ -109,8 +109,12 @@ struct Consumer {
     auto columns_of = [](const auto& tile) {
       return [&tile](int part, int k) { return wgmma::columns(tile, part * HEAD_COLUMNS / 16 + k); };
     };
-    Fragment<STEP> scores;
-    multiply<HEAD_DIM, false>(scores, columns_of(q), columns_of(k_tiles.take()), order);
+    const KTile& k = k_tiles.take();
+    F16x2Scores<STEP> product;
+    turns.wait();
+    product.start(columns_of(q), columns_of(k), order);
+    turns.pass();
+    const Fragment<STEP> scores = product.finish();
     k_tiles.release();
     return scores;
   }
@@ -119,20 +123,15 @@ struct Consumer {
     wgmma::pin(weights.part[0]), wgmma::pin(weights.part[1]);
     Fragment<VALUE_COLUMNS> product;
     const VTile& v = v_tiles.take();
-    multiply<STEP, true>(
+    turns.wait();
+    start_f16x2_product<STEP, true>(
         product, [&](int part, int k) { return wgmma::columns(weights.part[part], k); },
-        [&](int part, int k) { return wgmma::describe(v, part * VTile::BYTES / 2 + k * 16 * 128); }, NaturalOrder());
+        [&](int part, int k) { return wgmma::describe(v, part * VTile::BYTES / 2 + k * 16 * 128); });
+    turns.pass();
+    wgmma::finish<0>(product);
     wgmma::pin(weights.part[0]), wgmma::pin(weights.part[1]);
     v_tiles.release();
     return product;
-  }
-
-  template <int DEPTH, bool BY_ROWS, int N, class Left, class Right, class Order>
-  INLINE void multiply(Fragment<N>& sums, Left left, Right right, Order order) const {
-    turns.wait();
-    start_f16x2_product<DEPTH, BY_ROWS>(sums, left, right, order);
-    turns.pass();
-    wgmma::finish<0>(sums);
   }
 };
 

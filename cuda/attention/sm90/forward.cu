@@ -9,8 +9,8 @@
 //
 // After the first step a warp speculates that its rows' maxima will stay: it does not look for the largest logit, and
 // sees from the sum of the weights whether it should have. If so, it weighs that step again, and takes maxima for the
-// rest of the tile. This is worth 8% at head dim 64. The maxima move at the same keys either way, so a row's bits do not
-// depend on the warp's other rows, which may be padding.
+// rest of the tile. This is worth 8% at head dim 64. The maxima move at the same keys either way, so a row's bits do
+// not depend on the warp's other rows, which may be padding.
 #include "attention/sm90/pair.cuh"
 #include "attention/sm90/producer.cuh"
 #include "attention/sm90/score_function.cuh"
@@ -19,9 +19,9 @@
 // Rising logits would always fail. Work on the weights would move behind the test, where no exponentials hide it.
 constexpr bool SPECULATES = !ScoreFunction::RISES_WITH_KEYS && !ScoreFunction::CHANGES_WEIGHTS;
 
-// Headroom takes the rescaling out of nearly every step, and lets speculation succeed. What it takes is missing at the
-// other end of the range: for float16 weights beside an attention sink, and for the tiniest bfloat16 values.
-using Softmax = OnlineSoftmax<SAME<Element, f16> ? 11 : 16>;
+// Speculation needs much headroom. What that takes is missing at the other end of the range: for float16 weights beside
+// an attention sink, and for the tiniest bfloat16 values.
+using Softmax = OnlineSoftmax<!SPECULATES ? SAFE_HEADROOM : SAME<Element, f16> ? 11 : 16>;
 
 using QTile = Panels<64, HEAD_DIM>;
 using KTile = Panels<STEP, HEAD_DIM>;
@@ -87,12 +87,12 @@ struct Consumer {
   INLINE void run() {
     shared.queue.for_each(p, [&](const Work& work) {
       Queries queries = queries_of(work);
-      if (work.walk.is_empty()) return queries.finish().store(p, Fragment<VALUE_DIM>{}, p.value_dim);
+      if (work.walk.is_empty()) return queries.finish().store<16>(p, Fragment<VALUE_DIM>{}, p.value_dim);
       attend(queries, work.walk);
       previous_rows = queries.finish();
       unfinished = true;
     });
-    if (unfinished) add_last_values(), previous_rows.store(p, out, p.value_dim);
+    if (unfinished) add_last_values(), previous_rows.store<16>(p, out, p.value_dim);
   }
 
   INLINE void run_split(const KvSplits& splits) {
@@ -124,7 +124,7 @@ struct Consumer {
     Fragment<STEP> logits = find_logits<HAS_PREVIOUS>(queries, q, tile);
     float unused[2];
     queries.softmax.update_max(p, logits, unused);
-    if constexpr (HAS_PREVIOUS) wait_for_values(), previous_rows.store(p, out, p.value_dim);
+    if constexpr (HAS_PREVIOUS) wait_for_values(), previous_rows.store<16>(p, out, p.value_dim);
     out.fill(0);
     find_weights(queries, logits, tile, queries.softmax.sum);
   }
@@ -188,7 +188,7 @@ struct Consumer {
   INLINE void hand_over(const Queries& queries, PairExchange<VALUE_DIM>& exchange, const KvSplits&, int) {
     auto partial = PartialOutput<Softmax, VALUE_DIM>::of(queries.softmax, out);
     if (exchange.merge(p, partial))
-      OutputRows::finish(queries.head, partial, queries.first).store(p, partial.out, p.value_dim);
+      OutputRows::finish(queries.head, partial, queries.first).store<16>(p, partial.out, p.value_dim);
   }
 
   INLINE void hand_over(const Queries& queries, NoExchange&, const KvSplits& splits, int split) {

@@ -1,4 +1,5 @@
-// The KV source for Hopper's copy engine (TMA), and its twin for q and dout. Each says where a tile of one array starts.
+// The KV source for Hopper's copy engine (TMA), and its twin for q and dout. Each says where a tile of one array
+// starts.
 #pragma once
 #include "attention/common/sequence.cuh"
 #include "core/tma.cuh"

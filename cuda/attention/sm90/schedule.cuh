@@ -42,7 +42,8 @@ INLINE int head_of(const Work&, const QueryTile<STEP>& tile) { return tile.head;
 
 INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<TileWalk<STEP>>& work) {
   work.walk = TileWalk<STEP>::of<STEP_ALIGNMENT>({p, work.sequence, work.head}, work.first, work.end - work.first);
-  if (SPLIT_KV && !work.walk.is_empty()) work.walk = work.walk.splits(work.split, work.split + 1, schedule.splits.value);
+  if (SPLIT_KV && !work.walk.is_empty())
+    work.walk = work.walk.splits(work.split, work.split + 1, schedule.splits.value);
 }
 INLINE void find_walk(const Params& p, const Schedule&, WorkOn<TransposedTileWalk<STEP>>& work) {
   work.walk = TransposedTileWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);

@@ -48,7 +48,8 @@ struct ScoreDataReader {
 
   // As ScoreFunction's.
   template <class Tiles = ScoreData>
-  INLINE Fragment<STEP> to_logits(const ScoreFunction& function, Fragment<STEP>& scores, FragmentPlace<OWNS_KEYS> place) {
+  INLINE Fragment<STEP> to_logits(const ScoreFunction& function, Fragment<STEP>& scores,
+                                  FragmentPlace<OWNS_KEYS> place) {
     if constexpr (STAGED_BIAS) {
       Reader<BiasTile, 1> reader{rings.of[consumer], static_cast<Tiles&>(tiles).slots[consumer], next, next};
       const auto bias = reader.take().template fragment<STEP, OWNS_KEYS>(warp_row(0));
@@ -108,7 +109,8 @@ struct FinalWeights {
   }
 
   INLINE float final_weight(float weight, int e) const {
-    return !DROPOUT || row_bits[Fragment<STEP>::half_of(e)] * of_column(notes.column_bits, e) >= p.drop_below ? weight : 0;
+    if constexpr (!DROPOUT) return weight;
+    return row_bits[Fragment<STEP>::half_of(e)] * of_column(notes.column_bits, e) >= p.drop_below ? weight : 0;
   }
 
   static INLINE float dlogit(float weight, float final_weight, float dweight, float delta) {
