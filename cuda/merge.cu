@@ -8,13 +8,7 @@
 using Wide = WideOf<Element>;
 using Item = Packet<Element, WIDTH>;
 
-struct Params {
-  Strided<Element> outs, dout, result;  // result: out, or the first part of douts
-  const Wide *lses, *dlse;
-  Wide* result_lse;                     // lse (may be null), or dlses
-  i64 part_stride, rows, heads, tokens;
-  int parts, dim;
-};
+struct Params { PARAMS_FIELDS };
 
 // Lanes past the last row repeat it, so that they can join the shuffles, and write nothing.
 class Row {

@@ -9,24 +9,14 @@
 using Wide = Choose<SAME<Pred, double> || SAME<Target, double>, double, float>;
 
 template <class T> struct Line {
-  T* data;
-  i64 stride;
+  LINE_FIELDS
 
   template <int N> INLINE Packet<T, N> load(i64 index) const {
     return Packet<T, N>::load(data + index * (WIDTH > 1 ? 1 : stride));
   }
 };
 
-struct Params {
-  Line<Pred> pred;
-  Line<Target> target;
-  Line<Dloss> dloss;
-  Result* out;
-  double* partials;  // one for each block of sum_squares
-  i64 count;
-  double scale;
-  int blocks;
-};
+struct Params { PARAMS_FIELDS };
 
 // N neighbouring elements of each input.
 template <int N> struct Inputs {

@@ -15,17 +15,10 @@ constexpr int PAIRS = PACKETS * WIDTH / 2;
 // Turns per position, as a 128-bit fraction (see angles.py).
 struct Turns { u64 high, low; };
 
-struct Params {
-  Strided<Element> x, out;
-  Strided<Source> cos, sin;  // with TABLES: [batch, 1, tokens, pairs]
-  const void* freqs;         // with FREQS: radians of type Source, or Turns when that is i64
-  const i64 *positions, *offsets;
-  i64 offset, position_batch_stride, batch, heads, tokens, groups;
-  int rotary_dim, backward, token_major;
-};
+struct Params { PARAMS_FIELDS };
 
 // The chunks that a launch covers, and from the first of them on, the turns that come from `base`.
-struct Chunks { int first, count; };
+struct Chunks { CHUNKS_FIELDS };
 struct BaseTurns { Turns of_pair[BASE_PAIRS]; };
 
 struct Rotation { Wide cos, sin; };

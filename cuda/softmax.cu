@@ -45,13 +45,7 @@ struct alignas(2 * sizeof(Wide)) Summary {
   }
 };
 
-struct Params {
-  Strided<Element> x, dy, out;  // backward: x is the forward's result
-  Summary* summaries;           // [rows, pieces] when TWO_PASS
-  i64 rows, length, inner;
-  u32 pieces;
-  int alignment;                // when RAGGED: packets of the result start at a multiple of this many elements
-};
+struct Params { PARAMS_FIELDS };
 
 // Of summaries[count][COLUMNS], those of this lane's column.
 INLINE Summary merge_column(const Summary* summaries, int count) {

@@ -3,7 +3,7 @@
 #pragma once
 
 struct Divisor {
-  u32 value, multiplier, shift;
+  DIVISOR_FIELDS
 
   INLINE u32 quotient(u32 n) const { return (__umulhi(n, multiplier) + n) >> shift; }
   INLINE u32 remainder(u32 n) const { return n - quotient(n) * value; }

@@ -90,8 +90,7 @@ template <class T> struct alignas(16) Vector {
 
 // A four-axis array. Strides count elements, and are 0 along an axis of one.
 template <class T> struct Strided {
-  T* data;
-  i64 strides[4];
+  STRIDED_FIELDS
 
   INLINE T* row(i64 batch, i64 head, i64 token) const {
     return data + batch * strides[0] + head * strides[1] + token * strides[2];

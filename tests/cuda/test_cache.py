@@ -12,9 +12,10 @@ from unittest import mock
 import pytest
 
 from unified_attn.backends.cuda import cache, compiler
+from unified_attn.backends.cuda.attention.passes import repack
 
 CUBIN = bytes(range(256)) * 1024
-PROBE = compiler.Module.of("attention/passes/repack.cu", Element="float16").text(80)
+PROBE = repack.module_for("float16").text(80)
 
 
 @pytest.fixture

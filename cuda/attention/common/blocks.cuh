@@ -4,7 +4,7 @@
 
 // Blocks take `together` heads at a time, few enough to share the L2 cache, and go through their tiles side by side.
 // `heads` counts those of all batch elements, and `tiles` those of one such head.
-struct BlockOrder { int tiles, heads, together; };
+struct BlockOrder { BLOCK_ORDER_FIELDS };
 
 struct Block {
   Sequence sequence;

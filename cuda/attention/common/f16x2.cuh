@@ -72,11 +72,8 @@ struct TokenNote {
 };
 
 // What passes/to_f16x2.cu makes of q, k, v or dout. A row of `parts` is all high parts and then all low ones.
-struct F16x2Array {
-  Strided<Half> parts;
-  Strided<TokenNote> descales;  // dense, and laid out alike for k and v
-};
-struct F16x2Inputs { F16x2Array q, k, v, dout; };
+struct F16x2Array { F16X2_ARRAY_FIELDS };
+struct F16x2Inputs { F16X2_INPUTS_FIELDS };
 
 struct F16x2KvSource {
   const F16x2Inputs& in;

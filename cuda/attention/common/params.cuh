@@ -1,5 +1,6 @@
-// The first argument of every attention kernel. params.py mirrors it, and supplies Element, BiasElement and a
-// constant for each option. q, k, v, out, dout, dq, dk and dv have aligned rows of whole 16-byte vectors.
+// The first argument of every attention kernel. Its fields, like those of the others, are described in the host's
+// attention/common/arguments.py. params.py supplies Element, BiasElement and a constant for each option.
+// q, k, v, out, dout, dq, dk and dv have aligned rows of whole 16-byte vectors.
 #pragma once
 
 using Wide = WideOf<Element>;
@@ -24,35 +25,12 @@ struct alignas(16) KeySpan {
 // The caller's batch axes are flattened into one. A mask or bias may be broadcast along only some of them, and each
 // such axis is a `Repeat`: `times` sequences, `step` apart, read the same entry of the array. With a batch of [2, 3]
 // and a mask of [1, 3], it is {2, 3}: sequences 0 and 3 read entry 0, 1 and 4 read entry 1, and so on.
-struct Repeat { u32 times, step; };
-
-// The mask's and then the bias's, outermost first. Without any, this takes no room among the parameters.
-template <int COUNT> struct Repeats { Repeat repeats[COUNT]; };
-template <> struct Repeats<0> { static constexpr const Repeat* repeats = nullptr; };
+struct Repeat { REPEAT_FIELDS };
 
 constexpr int TILE_COUNTERS = 3;
 
-struct Params : Repeats<MASK_REPEATS + BIAS_REPEATS> {
-  Strided<Element> q, k, v, out, dout, dq, dk, dv;
-  Strided<const u8> mask;
-  Strided<const BiasElement> bias;
-  Strided<BiasElement> dbias;
-  Wide *lse, *dlse, *delta;  // [B, H, Tq]; lse (forward) and dlse may be null
-  Wide* lse_residuals;       // like lse, in a backward pass with a bias (passes/lse_residuals.cu)
-  const Wide *alibi_slopes, *sinks;
-  KeySpan* mask_spans;
-  const int *q_lengths, *kv_lengths, *q_offsets, *cu_seqlens_q, *cu_seqlens_k;
-  const u64* device_seed;  // if null, `seed` holds it
-  u32* tile_counters;      // TILE_COUNTERS zeros, one for each persistent kernel (sm90/schedule.cuh); or null
-  struct HeadNotes* head_notes;  // null unless float32 runs as f16x2
-  u64 seed;
-  i64 span_batch_stride, span_head_stride;
-  int batch, heads, kv_heads, group, q_len, kv_len, head_dim, value_dim;
-  int slope_batch_stride;
-  int q_offset;  // if OFFSET and q_offsets is null
-  int window_left, window_right;
-  u32 drop_below;
-  Wide scale, scale_log2, softcap, scale_over_softcap, keep_scale;
+struct Params {
+  PARAMS_FIELDS
 
   // Along the array's first axis, whose stride is 0 if all sequences share one entry.
   INLINE int mask_entry(int sequence) const { return entry<0, MASK_REPEATS>(sequence); }
@@ -76,4 +54,3 @@ struct Params : Repeats<MASK_REPEATS + BIAS_REPEATS> {
     return sequence;
   }
 };
-static_assert(sizeof(Params) == PARAMS_BYTES, "params.py must mirror Params");

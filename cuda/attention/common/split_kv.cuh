@@ -37,13 +37,7 @@ struct alignas(8) RowTotal {
 };
 
 // The workspace in which blocks leave their results for `merge_splits`.
-struct KvSplits {
-  float* outs;       // [B, H, Tq, blocks, Dv]
-  RowTotal* totals;  // [B, H, Tq, blocks]
-  int most;          // splits of a sequence
-  int per_block;     // 1, SPLIT_GROUP or `most`
-  int blocks;        // for `most` splits
-};
+struct KvSplits { KV_SPLITS_FIELDS };
 
 // The totals of a lane's two rows, and N columns of their weighted values, not yet divided by the sums.
 template <class Softmax, int N> struct PartialOutput {

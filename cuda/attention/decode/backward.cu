@@ -20,10 +20,7 @@ constexpr int THREADS = Warps::THREADS, KEYS = 16 * KEY_WARPS, SUM_THREADS = 128
 using Step = QueryTile<QUERIES>;
 
 // With SPLIT_KV, the workspace for each team's dq.
-struct DqSplits {
-  float* dqs;  // [B, H, Tq, count, D]
-  int count;
-};
+struct DqSplits { DQ_SPLITS_FIELDS };
 
 struct Stage {
   SharedMatrix<Element, QUERIES, HEAD_DIM> q;

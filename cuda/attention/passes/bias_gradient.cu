@@ -67,7 +67,7 @@ template <bool TENSOR_CORES> struct Terms {
 
 // A place among the tiles of scores, or a count of them along each axis.
 struct Tiles {
-  int batch, heads, queries, keys;
+  TILES_FIELDS
 
   INLINE i64 count() const { return i64(batch) * heads * queries * keys; }
   INLINE Tiles place_of(i64 n) const {
@@ -77,12 +77,7 @@ struct Tiles {
   }
 };
 
-struct Shares {
-  Tiles owned, summed;  // one of the two is 1 along each axis, except along the batch if the bias has repeats
-  int count;
-  int queries, keys;  // of the bias
-  Wide* partial;      // [count, *dbias], if there are several
-};
+struct Shares { SHARES_FIELDS };
 
 KERNEL __launch_bounds__(THREADS)
     bias_gradient(const __grid_constant__ Params p, const __grid_constant__ Shares shares) {

@@ -1,6 +1,6 @@
 // Copies a [B, H, T, D] array of any strides into one with another head dim, cutting it or padding it with zeros.
 
-struct Sizes { i64 batch, heads, tokens, dim, source_dim; };
+struct Sizes { SIZES_FIELDS };
 
 KERNEL repack(Strided<const Element> source, Strided<Element> target, Sizes sizes) {
   const i64 count = sizes.batch * sizes.heads * sizes.tokens * sizes.dim;

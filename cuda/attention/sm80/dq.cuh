@@ -9,7 +9,7 @@ using Walk = InterleavedTileWalk<BLOCK_Q, BLOCK_KV>;
 // float32 sums for all rows of dq, in the order of `row_index`. Each 8 rows lie together, as lines of
 // 8 x 4 that hold what the lanes of a warp have in one register of a fragment.
 struct DqAccumulator {
-  float* data;
+  DQ_ACCUMULATOR_FIELDS
 
   INLINE float* row(i64 index) const { return data + index / 8 * (8 * DQ_COLUMNS) + index % 8 * 4; }
 
@@ -46,7 +46,7 @@ struct DqAccumulator {
 // else shares the GPU, and whatever the lengths hold, the block that is waited for is running or done.
 struct DqSemaphores {
   static constexpr int FINISHED = 0x7fffffff;
-  int* counters;  // zero at the start: the blocks that have started, and then each block's mark
+  DQ_SEMAPHORES_FIELDS
 
   // Called by one thread of each block.
   INLINE int number_block() const { return ORDERED ? atomicAdd(counters, 1) : blockIdx.x; }

@@ -13,13 +13,7 @@ constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, FETCHIN
 constexpr int STEP_ALIGNMENT = sizeof(Element) == 2 ? 8 : STEP;
 
 struct Schedule {
-  u32 works;           // one for each KV split of each tile
-  u32 early_heads;     // the heads of the batch, or of all packed sequences together, are these and then the tail
-  Divisor tail_heads;  // whose tiles go out together, longest first
-  Divisor heads;       // of one sequence
-  Divisor tiles;       // of one head
-  Divisor splits;      // with SPLIT_KV, where tiles are too few for the SMs
-  int counter;         // which of `p.tile_counters` numbers this kernel's work. Without them, blocks take it in turn
+  SCHEDULE_FIELDS
 
   INLINE u32 count_one(const Params& p) const {
     return from_first_lane(lane_index() == 0 ? atomicAdd(p.tile_counters + counter, 1) : 0);

@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from ...sources import KERNELS
+from .structs import Struct, macros, strided
 from .tracing import Traced
 
 SOURCES = KERNELS / "cuda"
@@ -16,16 +17,18 @@ class Module(NamedTuple):
     """One source file under `cuda/`, specialised. The file sees each constant by name, and a dtype as a type."""
 
     source: str
+    structs: tuple[Struct, ...]  # those that it defines for its kernels' arguments
     constants: tuple[tuple[str, int | str], ...]
 
     @classmethod
-    def of(cls, source: str, **constants: int | str) -> "Module":
+    def of(cls, source: str, *structs: Struct, **constants: int | str) -> "Module":
         """A traced integer becomes a plain one: other lengths share the module only if they give it the same."""
-        return cls(source, tuple([(name, int(x) if type(x) is Traced else x) for name, x in constants.items()]))
+        plain = [(name, int(x) if type(x) is Traced else x) for name, x in constants.items()]
+        return cls(source, structs, tuple(plain))
 
     def text(self, arch: int) -> str:
         """`ARCH` is the capability that the code may use, which a forced path sets below the GPU's own."""
-        lines = [f"#define ARCH {arch}", '#include "core/types.cuh"']
+        lines = [f"#define ARCH {arch}", *macros([strided("T"), *self.structs]), '#include "core/types.cuh"']
         for name, value in self.constants:
             if isinstance(value, str):
                 lines.append(f"using {name} = {_TYPES[value]};")

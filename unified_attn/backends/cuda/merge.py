@@ -9,9 +9,8 @@ from .builder import PlanBuilder
 from .compiler import Module
 from .device import Device
 from .packets import packet_width, strides_of
-from .plan import LaunchPlan
-from .structs import Struct
-from .views import View, strided
+from .plan import LaunchPlan, View
+from .structs import Struct, strided
 
 _THREADS, _LANES = 256, 8  # at full width, eight lanes hold a row of 64 elements
 
@@ -52,6 +51,6 @@ def plan(problem: MergeProblem, device: Device) -> LaunchPlan:
     )
     width = math.gcd(packet_width(specs.outs, specs.dout), dim)
     name = "merge_backward" if problem.backward else "merge_forward"
-    module = Module.of("merge.cu", Element=problem.dtype, WIDTH=width, LANES=_LANES)
+    module = Module.of("merge.cu", _PARAMS, Element=problem.dtype, WIDTH=width, LANES=_LANES)
     builder.kernel(module, name, ceil_div(rows * _LANES, _THREADS), _THREADS, [params], early=True)
     return builder.finish(name, wide)

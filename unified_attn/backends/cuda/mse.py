@@ -45,6 +45,7 @@ def plan(problem: MseProblem, device: Device) -> LaunchPlan:
     width = width if sums else min(width, 16 // itemsize(dtype))
     module = Module.of(
         "mse.cu",
+        _PARAMS,
         Pred=specs.pred.dtype,
         Target=specs.target.dtype,
         Dloss=specs.dloss.dtype if problem.backward else wide,

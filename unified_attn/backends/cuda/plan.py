@@ -41,6 +41,13 @@ class Workspace:
 Address = Operand | Result | Workspace
 
 
+class View(NamedTuple):
+    """The value of a `strided` field."""
+
+    address: Address | None
+    strides: Shape  # in elements
+
+
 class NewArray(NamedTuple):
     """The arguments of `Library.allocator`."""
 

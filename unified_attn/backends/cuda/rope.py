@@ -10,9 +10,8 @@ from .builder import PlanBuilder
 from .compiler import Module
 from .device import Device
 from .packets import packet_width, strides_of
-from .plan import LaunchPlan
-from .structs import Argument, Array, Struct
-from .views import View, strided
+from .plan import LaunchPlan, View
+from .structs import Argument, Array, Struct, strided
 
 _THREADS = 128  # at about 50 registers a thread, larger blocks leave part of an SM empty
 # A thread's packets, one or two from each head, share their angles. 2 reach 0.78 of a copy, 4 reach 0.98, 8 no more.
@@ -54,6 +53,8 @@ def plan(problem: RopeProblem, device: Device) -> LaunchPlan:
     base_pairs = 1 if source else _BASE_PAIRS
     module = Module.of(
         "rope.cu",
+        _PARAMS,
+        _CHUNKS,
         Element=problem.dtype,
         Source=source.dtype if source else "int64",
         TABLES=specs.cos is not None,

@@ -9,9 +9,8 @@ from .builder import PlanBuilder
 from .compiler import Module
 from .device import Device
 from .packets import strides_of
-from .plan import LaunchPlan
-from .structs import Struct
-from .views import View, strided
+from .plan import LaunchPlan, View
+from .structs import Struct, strided
 
 _WARP = 32
 _MAX_THREADS = 1024
@@ -114,6 +113,7 @@ def plan(problem: SoftmaxProblem, device: Device) -> LaunchPlan:
     rows, threads, stash_bytes = outer * inner, layout.threads, _stash_bytes(problem, layout)
     module = Module.of(
         "softmax.cu",
+        _PARAMS,
         Element=problem.dtype,
         BACKWARD=problem.backward,
         WIDTH=layout.width,

@@ -1,10 +1,9 @@
-"""The structs that attention's kernels take."""
+"""The structs that attention's kernels take. Their fields in C++ are generated from this file."""
 
 import functools
 
 from ...divisor import DIVISOR
-from ...structs import Array, Struct
-from ...views import strided
+from ...structs import Array, Struct, strided
 
 SIZES = ("batch", "heads", "kv_heads", "group", "q_len", "kv_len", "head_dim", "value_dim")
 _REPEAT = Struct("Repeat", times="u32", step="u32")
@@ -68,7 +67,8 @@ DQ_SPLITS = Struct("DqSplits", dqs="float*", count="int")  # dqs: [B, H, Tq, cou
 DQ_ACCUMULATOR = Struct("DqAccumulator", data="float*")
 DQ_SEMAPHORES = Struct("DqSemaphores", counters="int*")  # zeros: the blocks that have started, then each block's mark
 
-_F16X2_ARRAY = Struct("F16x2Array", parts=strided("Half"), descales=strided("float"))
+# `descales` is dense, and laid out alike for k and v.
+_F16X2_ARRAY = Struct("F16x2Array", parts=strided("Half"), descales=strided("TokenNote"))
 F16X2_INPUTS = Struct("F16x2Inputs", **dict.fromkeys(("q", "k", "v", "dout"), _F16X2_ARRAY))
 
 _TILES = Struct("Tiles", batch="int", heads="int", queries="int", keys="int")
@@ -81,3 +81,6 @@ SHARES = Struct(
     keys="int",
     partial="Wide*",  # [count, *dbias], if there are several
 )
+
+# Every module is given all of them, and defines those that it needs.
+AFTER_PARAMS = (BLOCK_ORDER, SCHEDULE, KV_SPLITS, DQ_SPLITS, DQ_ACCUMULATOR, DQ_SEMAPHORES, F16X2_INPUTS, SHARES)

@@ -9,10 +9,10 @@ from ...builder import PlanBuilder
 from ...compiler import Module
 from ...device import Device
 from ...packets import strides_of
-from ...plan import Result, TensorMap
+from ...plan import Result, TensorMap, View
 from ...structs import Argument
-from ...views import View
 from . import params
+from .arguments import AFTER_PARAMS
 
 
 class Summary(NamedTuple):
@@ -29,7 +29,8 @@ class AttentionBuilder(PlanBuilder):
         self.problem = problem
         # All kernels get the same `Params`, with the fields that are set after they were added.
         self.params: dict[str, Any] = params.sizes_and_options(problem) | params.operand_fields(problem, self.operand)
-        self._params = Argument(params.struct_for(problem), self.params)
+        self._params_struct = params.struct_for(problem)
+        self._params = Argument(self._params_struct, self.params)
         self._constants = params.constants(problem)
         for name, shape in params.result_shapes(problem).items():
             self.params[name] = self.result_view(name, shape, problem.dtype, problem.token_major)
@@ -44,7 +45,7 @@ class AttentionBuilder(PlanBuilder):
         return View(self.named_result(name, shape, dtype, token_major), strides)
 
     def module(self, source: str, **more: int | str) -> Module:
-        return Module.of(f"attention/{source}", **self._constants, **more)
+        return Module.of(f"attention/{source}", self._params_struct, *AFTER_PARAMS, **self._constants, **more)
 
     def with_params(
         self,

@@ -6,8 +6,8 @@ from typing import Any
 
 from .....problems import SCALAR, AttentionOperands, AttentionProblem, Shape
 from ...packets import strides_of
+from ...plan import View
 from ...structs import Struct
-from ...views import View
 from .arguments import SIZES, params_struct
 
 _WITH_STRIDES = ("q", "k", "v", "out", "dout", "mask", "bias")
@@ -52,7 +52,6 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "SINKS": operands.sinks is not None,
         "DROPOUT": problem.dropout > 0,
         "POSITIVE_SCALE": problem.scale > 1e-37,  # one that float32 rounds to 0 must not meet an infinity either
-        "PARAMS_BYTES": struct_for(problem).size,
     }
 
 

@@ -9,8 +9,8 @@ from .....dtypes import itemsize
 from .....integers import ceil_div
 from .....problems import AttentionProblem, Shape, Spec, dense_strides
 from ...compiler import Module
-from ...structs import Argument, Struct
-from ...views import View, strided
+from ...plan import View
+from ...structs import Argument, Struct, strided
 from ..common.builder import AttentionBuilder
 from ..common.params import result_shapes
 
@@ -45,11 +45,14 @@ def in_vectors(problem: AttentionProblem) -> AttentionProblem:
     return replace(problem, operands=problem.operands._replace(**copies), head_dim=dims[0], value_dim=dims[1])
 
 
+def module_for(dtype: str) -> Module:
+    return Module.of("attention/passes/repack.cu", _SIZES, Element=dtype)
+
+
 def _add_copy(builder: AttentionBuilder, source: View, source_dim: int, target: View, shape: Shape) -> None:
     blocks = min(ceil_div(math.prod(shape), _THREADS), 64 * builder.device.sms)
-    module = Module.of("attention/passes/repack.cu", Element=builder.problem.dtype)
     arguments = Argument(_VIEW, source), Argument(_VIEW, target), Argument(_SIZES, (*shape, source_dim))
-    builder.kernel(module, "repack", blocks, _THREADS, arguments)
+    builder.kernel(module_for(builder.problem.dtype), "repack", blocks, _THREADS, arguments)
 
 
 @contextlib.contextmanager

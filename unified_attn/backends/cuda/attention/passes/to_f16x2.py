@@ -1,8 +1,8 @@
 """The pass that converts float32 operands to f16x2 (`cuda/attention/passes/to_f16x2.cu`)."""
 
 from .....problems import Shape, dense_strides
+from ...plan import View
 from ...structs import Argument
-from ...views import View
 from ..common.arguments import F16X2_INPUTS
 from ..common.blocks import key_order, query_order
 from ..common.builder import AttentionBuilder

@@ -9,9 +9,8 @@ from .....integers import ceil_div
 from .....problems import AttentionProblem, Shape
 from ...device import Device
 from ...divisor import divisor
-from ...plan import TensorMap
+from ...plan import TensorMap, View
 from ...structs import Argument
-from ...views import View
 from ..common.arguments import SCHEDULE
 from ..common.blocks import heads_and_tiles
 from ..common.builder import AttentionBuilder
