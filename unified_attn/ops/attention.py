@@ -7,7 +7,7 @@ from ..dispatch import Results
 from ..tile_sizes import TileSizes
 from .attention_form import AttentionOptions
 from .attention_op import ATTENTION, ATTENTION_BACKWARD, FORWARD_OPERANDS
-from .definition import Call, first
+from .definition import Call, first, replaced
 
 
 class AttentionGradients(NamedTuple):
@@ -68,7 +68,7 @@ def attention_backward(
 ) -> Call:
     """Gradients from the forward's `out` and `lse`. `options` are the forward's, its `seed` included."""
     operands, settings, backend = _call("attention_backward", options, q, k, v)
-    settings = settings._replace(bias_grad=bias_grad)
+    settings = replaced(settings, bias_grad=bias_grad)
     return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
 

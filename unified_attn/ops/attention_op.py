@@ -12,7 +12,7 @@ from . import attention_lengths
 from .arithmetic import zeros_like
 from .attention_form import AttentionOptions, analyse, token_axis
 from .batching import ndim
-from .definition import Apply, Autocast, Derivative, Fold, Op, Saved
+from .definition import Apply, Autocast, Derivative, Fold, Op, Saved, replaced
 from .heads import Heads, layout_of
 from .operands import gradient_dtype
 from .score_gradients import gradient_of_slopes
@@ -20,7 +20,6 @@ from .score_gradients import gradient_of_slopes
 FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
 _BIAS, _SINKS, _SLOPES = map(FORWARD_OPERANDS.index, ("bias", "sinks", "alibi_slopes"))
 _FROM_KERNELS = (0, 1, 2, _BIAS, _SINKS)  # the slots whose gradients the backward pass returns, in its order
-_RETURN_LSE = AttentionOptions._fields.index("return_lse")
 
 
 def _layouts(library: Library, operands: Sequence[Any], options: AttentionOptions) -> list[Layout | None]:
@@ -88,8 +87,7 @@ def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Col
 
 
 def _with_lse(options: AttentionOptions) -> AttentionOptions:
-    values: Any = (*options[:_RETURN_LSE], True, *options[_RETURN_LSE + 1 :])
-    return AttentionOptions(*values)
+    return replaced(options, return_lse=True)
 
 
 ATTENTION = Op(

@@ -20,6 +20,12 @@ def first(results: Results) -> Any:
     return results[0]
 
 
+def replaced(record: Any, **changes: Any) -> Any:
+    """A NamedTuple's `_replace`, for code that Dynamo traces. In PyTorch 2.6 it cannot follow the method."""
+    kind = type(record)
+    return kind(*[changes.get(name, value) for name, value in zip(kind._fields, record, strict=True)])
+
+
 class Saved(NamedTuple):
     """What a call leaves for its derivatives."""
 

@@ -30,7 +30,7 @@ def merge_attention(outs: Any, lses: Any, *, layout: str = "bhtd", backend: str 
 
 
 def _stacked(name: str, parts: Any) -> Any:
-    if not isinstance(parts, list | tuple):
+    if not isinstance(parts, (list, tuple)):  # Dynamo cannot trace a union in PyTorch 2.9
         return parts
     if not parts:
         raise ValueError(f"{name} must hold at least one array, got none")

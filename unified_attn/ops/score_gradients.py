@@ -8,7 +8,7 @@ from ..errors import UnsupportedError
 from ..problems import AttentionOperands
 from .arithmetic import as_gradient_of, brought
 from .attention_form import AttentionOptions, token_axis
-from .definition import Apply, Op
+from .definition import Apply, Op, replaced
 
 
 def gradient_of_scores(
@@ -20,7 +20,7 @@ def gradient_of_scores(
     bias = library.full((), 0, wide) if given.bias is None else brought(library, given.bias, wide)
     bias = library.reshape(bias, tuple(bias.shape)[-len(rows) - 1 :])
     bias = library.broadcast_to(bias, (*rows, given.k.shape[token_axis(options)]))
-    return apply(backward, tuple(given._replace(bias=bias)), options._replace(bias_grad=True), backend)[3]
+    return apply(backward, tuple(replaced(given, bias=bias)), replaced(options, bias_grad=True), backend)[3]
 
 
 def gradient_of_slopes(

@@ -7,7 +7,7 @@ from ..problems import AttentionOperands
 from .arithmetic import brought
 from .attention import KEYWORDS, attention
 from .attention_op import ATTENTION_BACKWARD
-from .definition import Apply
+from .definition import Apply, replaced
 from .score_gradients import gradient_of_scores
 
 
@@ -25,5 +25,5 @@ def attention_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> An
     first_of_head = library.arange(shape[-1]) % (shape[-1] // int(options.num_heads or 1)) == 0
     dout = library.broadcast_to(library.astype(first_of_head, dtype), shape)
     v, out = library.full(tuple(k.shape), 1, dtype), library.full(shape, 0, dtype)
-    stand_ins = AttentionOperands(q, k, v, *operands[3:])._replace(dout=dout, out=out, lse=lse)
+    stand_ins = replaced(AttentionOperands(q, k, v, *operands[3:]), dout=dout, out=out, lse=lse)
     return library.astype(gradient_of_scores(apply, ATTENTION_BACKWARD, stand_ins, options, backend), dtype)

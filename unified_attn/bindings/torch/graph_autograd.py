@@ -41,6 +41,7 @@ class _Node(torch_private.SingleLevelFunction):
         recipe.save(ctx, operands, results)
         ctx.save_for_forward(*tensors, *results)
         ctx.outlines = {slot: (operands[slot].shape, operands[slot].device) for slot in recipe.needed}
+        ctx.inputs = tensors if torch_private.count_dispatch_modes() and torch_private.is_in_torch_func() else ()
         return results
 
     @staticmethod
@@ -50,11 +51,13 @@ class _Node(torch_private.SingleLevelFunction):
             found = recipe.gradients(ctx.apply_op, ctx, others, cotangents)
         except UnsupportedError as error:
             cotangent = next((x for x in cotangents if x is not None), None)
-            if cotangent is None or not torch_private.count_dispatch_modes() or torch_private.is_in_torch_func():
+            if cotangent is None or not torch_private.count_dispatch_modes():
                 raise
-            # A compiler traces the backward pass of a program that may never run it. Under torch.func it does run, and
-            # an outer derivative would take the stand-in for a constant.
+            # A compiler traces the backward pass of a program that may never run it.
             refusal = torch.ops.unified_attn.refuse.default(cotangent.detach(), str(error))
+            if ctx.inputs:  # an outer derivative must reach the refusal, and not find a constant
+                terms = [x.sum().to(refusal) for x in (*ctx.inputs, *cotangents) if x is not None]
+                refusal = refusal * sum(terms[1:], terms[0]).exp()
             found = {slot: refusal.to(device).expand(shape) for slot, (shape, device) in ctx.outlines.items()}
         return None, *[found.get(slot) if slot in recipe.needed else None for slot in range(len(others))]
 
@@ -78,3 +81,4 @@ def _refuse(cotangent: Tensor, message: str) -> Tensor:
 
 
 _refuse.register_fake(lambda cotangent, message: cotangent.new_empty(()))
+_refuse.register_vmap(lambda info, axes, cotangent, message: (_refuse(cotangent, message), None))

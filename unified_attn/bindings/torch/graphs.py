@@ -42,7 +42,7 @@ def apply(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) 
     if op.derivative is not None and op.derivative.options is not None:
         options = op.derivative.options(options)
     overloads = getattr(torch.ops.unified_attn, op.name)
-    results = (overloads.dual if is_in_forward_mode() else overloads.default)(*pack(operands, options, backend))
+    results = (overloads.dual if is_in_forward_mode() else overloads.default)(*pack(op, operands, options, backend))
     return (results,) if isinstance(results, Tensor) else tuple(results)
 
 

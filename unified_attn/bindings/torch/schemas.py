@@ -57,11 +57,11 @@ class Schema:
         return self.operands(arguments), self._options(*options), arguments[-1]
 
 
-def pack(operands: Sequence[Any], options: Any, backend: str | None) -> list[Any]:
+def pack(op: Op, operands: Sequence[Any], options: Any, backend: str | None) -> list[Any]:
     """The arguments of a graph op. Dynamo traces this function."""
     slots = [slot for slot, x in enumerate(operands) if _is_integer(x)]
     tensors = [None if x is None or _is_integer(x) else _tensor(x) for x in operands]
-    settings = [_setting(name, x) for name, x in zip(options._fields, options, strict=True)]
+    settings = [_setting(name, x) for name, x in zip(op.options._fields, options, strict=True)]
     return [*tensors, [_signed(operands[slot]) for slot in slots], slots, *settings, backend]
 
 
