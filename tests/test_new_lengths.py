@@ -168,6 +168,14 @@ def test_no_keys_reach_no_backend(log):
     assert not log.resized
 
 
+def test_a_growing_cache_pushes_no_other_plan_out(log):
+    (x,) = randn((1, 1, 1100, 8), grad=False)
+    for length in range(1, 1100):
+        ua.attention(x[:, :, :1], x[:, :, :length], x[:, :, :length])
+        ua.attention(x[:, :, :1], x[:, :, :1], x[:, :, :1], kv_lengths=[1])  # which cannot be resized
+    assert len(log.prepared) == 2
+
+
 def test_a_backend_may_decline(log):
     log.declines = True
     ua.attention(*plain(5, 7))

@@ -1,5 +1,6 @@
 """From a call to its launch: pick the backend once, and remember everything that depends only on shapes."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -19,7 +20,8 @@ Resize = Callable[[Sequence[Any]], tuple[Problem, Allocators] | None]  # from th
 Key = tuple[Any, tuple[Any, ...]]  # of a plan: all that is no operand, and the operands' signature
 
 _VARIABLE = "UNIFIED_ATTN_BACKEND"
-_MAX_PLANS = 1024  # a plan is a few kilobytes; a model has a few dozen, and a decoding loop makes a new one each step
+_MAX_PLANS = 1024  # a plan is a few kilobytes; a model has a few dozen
+_MAX_RESIZED = 64  # of those. They are cheap to make again, and a growing cache must not push the others out
 _MAX_FAMILY = 8  # plans that differ only in their arrays' shapes and strides, such as those of a U-Net's layers
 
 # Changes whenever the variable does. `os.environ.get` takes a microsecond, in raising and catching a KeyError.
@@ -87,6 +89,7 @@ class Prepared(NamedTuple):
 
 plans: dict[Key, Run] = {}
 _families: dict[Hashable, tuple[Callable[[Sequence[Any]], Run | None], ...]] = {}  # `resized` of plans, newest first
+_resized: collections.deque[Key] = collections.deque()  # the keys of the plans that those made, oldest first
 
 
 def clear_plans() -> None:
@@ -126,6 +129,9 @@ def resized(op: Plannable, key: Key | None, operands: Sequence[Any]) -> Run | No
     for candidate in _families.get(_family(op.resizing, key), ()):
         if run := candidate(operands):
             _store(plans, key, run)
+            _resized.append(key)
+            if len(_resized) > _MAX_RESIZED:
+                plans.pop(_resized.popleft(), None)
             return run
     return None
 

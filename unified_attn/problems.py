@@ -33,15 +33,13 @@ SCALAR = Spec((), "int")
 
 def dense_strides(shape: Shape, token_major: bool = False) -> Shape:
     """Strides of a new array. `token_major` lays a `[..., H, T, D]` array out as `[..., T, H, D]`."""
-    if len(shape) == 4 and 0 not in shape:  # each new length asks for these, and the loop takes five times as long
-        _, heads, tokens, dim = shape
-        return (heads * tokens * dim, *((dim, heads * dim) if token_major else (tokens * dim, dim)), 1)
-    order = (*range(len(shape) - 3), -2, -3, -1) if token_major else range(len(shape))
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
-    return tuple(strides)
+    strides, step = [], 1
+    for size in (*shape[:-3], shape[-2], shape[-3], shape[-1])[::-1] if token_major else shape[::-1]:
+        strides.append(step)
+        step *= size or 1
+    if token_major:
+        strides[1], strides[2] = strides[2], strides[1]
+    return tuple(strides[::-1])
 
 
 class Repeat(NamedTuple):

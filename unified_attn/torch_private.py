@@ -132,13 +132,15 @@ def stream_getter(index: int) -> Callable[[], int]:
     return functools.partial(raw, index)
 
 
-def allocator(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+def empty_strided_on(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
     """Compiled graphs allocate with a function that takes half the time, but knows no GPU besides the current one."""
-    anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    if device.type != "cuda" or _on_current_gpu is None:
-        return anywhere
-    current, index = _C._cuda_getDevice, device.index or 0
-    return lambda: _on_current_gpu(shape, strides, dtype) if current() == index else anywhere()
+    on_current_gpu = getattr(_C._dynamo.guards, "_empty_strided_cuda", None) if device.type == "cuda" else None
+    current: Any = getattr(_C, "_cuda_getDevice", None)
+    index = device.index or 0
 
+    def empty_strided(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        if on_current_gpu and current() == index:
+            return on_current_gpu(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-_on_current_gpu: Any = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
+    return empty_strided

@@ -1,5 +1,6 @@
 """PyTorch tensors, on any device."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class TorchTensors(StridedLibrary):
         self.index = device.index or 0
         self.backends = (_BACKENDS[device.type],)
         self.address = _address_on_mps if device.type == "mps" else torch.Tensor.data_ptr
+        self._empty_strided = torch_private.empty_strided_on(device)
         if device.type == "cuda":
             self.stream = torch_private.stream_getter(self.index)
 
@@ -101,8 +103,7 @@ class TorchTensors(StridedLibrary):
         torch.autograd.graph.increment_version(out)
 
     def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
-        strides = dense_strides(shape, token_major)
-        return torch_private.allocator(shape, strides, getattr(torch, dtype), self.torch_device)
+        return functools.partial(self._empty_strided, shape, dense_strides(shape, token_major), getattr(torch, dtype))
 
 
 def _address_on_mps(x: Any) -> int:
