@@ -16,7 +16,7 @@ from .machines import HOST_CALLS, Machine
 
 _LAYERS = 8  # so that starting the backward pass, or entering a compiled graph, weighs what it does in a model
 _BATCH, _HEADS, _DIM = 2, 4, 64
-_SHORTEST = 257
+_SHORTEST = 1025  # shorter lengths cross more kernels, each of which must be compiled
 
 
 @dataclass(frozen=True)

@@ -116,11 +116,12 @@ class Machine:
         self.wait(self._flush())
         return self._by_wall_clock(call)[1]
 
-    def host_times(self, calls: dict[str, Call]) -> dict[str, float]:
-        """Median seconds that the caller's thread spends in each call, when calls follow each other."""
+    def host_times(self, calls: dict[str, Call], ops: int = 1) -> dict[str, float]:
+        """Median seconds that the caller's thread spends on each of a call's `ops`, when calls follow each other."""
+        count = _BURST // ops
 
         def burst(call: Call) -> float:
-            return self._by_wall_clock(lambda: [call() is None for _ in range(_BURST)])[0] / _BURST
+            return self._by_wall_clock(lambda: [call() is None for _ in range(count)])[0] / (count * ops)
 
         rounds = [{name: burst(call) for name, call in calls.items()} for _ in range(_MIN_ROUNDS)]
         return {name: statistics.median(times[name] for times in rounds) for name in calls}

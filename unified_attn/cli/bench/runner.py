@@ -80,7 +80,7 @@ def rows_of(suite: Suite, case: Case, machine: Machine, budget: float) -> list[R
             if suite.measure == PEAK_MEMORY:
                 row.values = {name: machine.peak_bytes(call) for name, call in calls.items()}
             elif calls and budget and suite.measure == HOST_TIME:
-                row.values = {name: seconds / contest.calls for name, seconds in machine.host_times(calls).items()}
+                row.values = machine.host_times(calls, contest.calls)
             elif calls and budget:
                 row.values = machine.times(calls, budget)
                 row.behind = [name for name, value in row.values.items() if isinstance(value, AtMost)]
