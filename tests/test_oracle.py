@@ -290,3 +290,11 @@ def test_a_bias_that_absorbs_the_scores_gives_uniform_weights_in_both_passes(fil
     expected = dscores @ k, dscores.T @ q, np.tile(dout.sum(1) / 8, (1, 7, 1)), dscores, [-delta.sum() / 8]
     for actual, exact in zip(gradients, expected, strict=True):
         np.testing.assert_allclose(actual, exact)
+
+
+def test_the_gradient_of_a_key_that_has_all_but_1e_30_of_the_weight():
+    q, k, v, dout = (np.array(x, float) for x in ([[1]], [[0], [-70]], [[3], [5]], [[1]]))
+    out, lse = oracle.attention(q, k, v, return_lse=True)
+    np.testing.assert_allclose(
+        oracle.attention_backward(dout, q, k, v, out, lse).dk, np.exp(-70) * np.array([[-2], [2]])
+    )

@@ -308,14 +308,20 @@ class _Attention:
         """`dbias` has the shape of the scores."""
         dout = self.of_queries(dout)
         dprobabilities = (dout @ self.of_keys(v).swapaxes(-1, -2)) * self.dropout_factor
+        # A score's gradient is p * (dp - delta), where delta = sum(p * dp) - dlse. If one key has nearly all the weight
+        # that difference cancels even in float64, so both of its terms are counted from that key's dp.
+        origin = np.where(self.probabilities > 0.5, dprobabilities, 0).sum(-1, keepdims=True)
+        dprobabilities = dprobabilities - origin
         delta = (self.probabilities * dprobabilities).sum(-1, keepdims=True)
+        if self.sink_probability is not None:
+            delta = delta - self.sink_probability * origin
         if dlse is not None:
             delta = delta - np.where(self.in_length, _float64(dlse).reshape(delta.shape), 0)
         dscores = np.where(self.visible, self.probabilities * (dprobabilities - delta), 0)
         dproducts = np.where(self.visible, dscores * self.softcap_slope * self.scale, 0)
         dsinks = None
         if self.sink_probability is not None:
-            dsinks = _sum_to(-self.sink_probability * delta, (delta.shape[-3], 1, 1)).ravel()
+            dsinks = _sum_to(-self.sink_probability * (origin + delta), (delta.shape[-3], 1, 1)).ravel()
         dk = self.sum_groups(dproducts.swapaxes(-1, -2) @ self.q)
         dv = self.sum_groups(self.weights.swapaxes(-1, -2) @ dout)
         return _Gradients(dproducts @ self.k, dk, dv, dscores, dsinks)

@@ -1,5 +1,6 @@
 """Results that are exact because Metal's kernels round alike."""
 
+import numpy as np
 import pytest
 
 from tests.conformance.checks import assert_same_bits, run_attention
@@ -17,3 +18,11 @@ def test_a_key_with_all_the_weight_gets_dout_and_nothing_else(metal_target, dtyp
     result = run_attention(metal_target, k[:, :, :queries], k, v, dout)
     assert_same_bits(result.dv[:, :, :queries], dout)
     assert not result.dq.any() and not result.dk.any()
+
+
+def test_the_plain_path_rounds_a_float32_score_with_one_large_term_at_most_twice(metal_target):
+    """With one key, lse is the score. The large term is the last of its lane, which adds it with one rounding."""
+    q, k, v, _ = one_head(64, 1, 320).arrays(FLOAT32)
+    q[..., -1] = k[..., -1] = 40
+    lse, exact = (run_attention(side, q, k, v, scale=1.0).lse for side in (metal_target, None))
+    assert np.abs(lse - exact).max() < 1.05 * np.spacing(np.float32(1600))

@@ -6,6 +6,16 @@
 
 namespace ua {
 
+// A plain tree would round a large term again at each of its seven levels, which float32 logits cannot afford. So each
+// term is cut at a common bit: the upper parts add up exactly, and the lower ones are too small to matter.
+UA_INLINE float sum_over_lanes(float4 terms) {
+  if (sizeof(T) < 4) return simd_sum(sum_of(terms));
+  const float cut = simd_max(max_of(abs(terms))) * (16 * kLanes);
+  if (!(cut < FLT_MAX / 2)) return simd_sum(sum_of(terms));
+  const float4 upper = (terms + cut) - cut;
+  return simd_sum(sum_of(upper)) + simd_sum(sum_of(terms - upper));
+}
+
 struct PlainTileMemory {
   float unused;
 };
@@ -25,7 +35,7 @@ struct PlainTile {
       UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
         products = fma(float4(operand.at[c]), quad(n, c), products);
       }
-      const float score = simd_sum(sum_of(products));
+      const float score = sum_over_lanes(products);
       if (n == t.lane) scores.at[0] = score;
     }
     return scores;
