@@ -47,7 +47,8 @@ INLINE Rotation rotation_at(i64 position, double radians) {
   const double rate = __dmul_rn(radians, TURNS_PER_RADIAN), turns = __dmul_rn(position, rate);
   const double rate_error = fma(radians, ITS_ERROR, fma(radians, TURNS_PER_RADIAN, -rate));
   const double error = fma(double(position), rate_error, fma(double(position), rate, -turns));
-  return by_half_turns(2 * (turns - rint(turns) + error));
+  const double fraction = (turns - rint(turns)) + error;  // beyond 2^53 turns, the error has whole turns too
+  return by_half_turns(2 * (fraction - rint(fraction)));
 }
 
 template <class T>

@@ -31,7 +31,7 @@ def _runs(x, length):
 
 
 class Float16Pairs(NamedTuple):
-    """`attention/common/f16x2.cuh`, and `multiply_add` and `add_product` of `attention/sm80/tiles.cuh`."""
+    """`attention/common/f16x2.cuh`, and the products of `attention/sm80/tiles.cuh`."""
 
     cores: TensorCores
     block_q: int
@@ -43,24 +43,20 @@ class Float16Pairs(NamedTuple):
         high = (x / descale).astype(np.float16)
         return high, (x / descale - high).astype(np.float16), descale
 
-    def _product(self, left, right, stepwise=False, left_axis=None):
+    def _product(self, left, right, left_axis=None):
         left_high, left_low, left_descale = self._parts(left, left_axis)
         right_high, right_low, right_descale = self._parts(right)
-        depth, zeros = left.shape[-1], _zeros(left, right)
-        sums = {"large": zeros, "small": zeros}
-        low = "small" if depth > (16 if stepwise else 32) else "large"
+        depth, sums = left.shape[-1], {"large": _zeros(left, right), "small": _zeros(left, right)}
+        low = "small" if depth > 32 else "large"
         steps = (low, left_low, right_high), (low, left_high, right_low), ("large", left_high, right_high)
         for first in range(0, depth, 16):
             for name, a, b in steps:
-                terms = a[..., first : first + 16], b[..., first : first + 16]
-                if stepwise and first and name == "large":
-                    sums[name] = sums[name] + self.cores.multiply_add(zeros, *terms)
-                else:
-                    sums[name] = self.cores.multiply_add(sums[name], *terms)
+                sums[name] = self.cores.multiply_add(sums[name], a[..., first : first + 16], b[..., first : first + 16])
         return (sums["large"] + sums["small"]) * left_descale * right_descale
 
     def scores(self, q, k):
-        return self._product(q, k, stepwise=True)
+        steps = self._product(_runs(q, 16), _runs(k, 16))
+        return sum(_in_order(half) for half in np.split(steps, [len(steps) // 2]) if len(half))
 
     def over_channels(self, left, right):
         return self._product(left, right)

@@ -67,5 +67,5 @@ def test_float32_is_within_its_tolerances(arch, tokens, head_dim, values):
 
 def test_with_hoppers_parameters_the_model_comes_near_what_an_h100_gives():
     forward, backward = errors(HOPPER, 86, LONG, 128)
-    assert forward == pytest.approx(3.8e-7, rel=0.2)
-    assert backward == pytest.approx(5.5e-7, rel=0.2)
+    assert forward == pytest.approx(2.4e-7, rel=0.2)
+    assert backward == pytest.approx(4.6e-7, rel=0.2)

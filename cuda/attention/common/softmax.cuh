@@ -55,11 +55,11 @@ template <int HEADROOM> struct OnlineSoftmax {
   u32 rounding = 0;       // what rounding the dominant weights has added to that: two bfloat16, to spare a register
   float lane_max[2];      // of the lane's logits, as `update_max` last left them
 
-  // Whether logits can become weights without `update_max`, as long as no row `needs_update`. For the whole warp.
+  // Whether logits can become weights without `update_max`, within `speculation_limit`. For the whole warp.
   INLINE bool may_speculate(const Params& p) const { return __all_sync(ALL_LANES, is_fused(p, 0) & is_fused(p, 1)); }
 
-  // From the sum of a lane's new weights. If it is false, `update_max` would have done nothing for that row.
-  INLINE bool needs_update(int half, float weights) const { return weights > HEAVIEST | dominates(half, weights); }
+  // While the sum of a lane's new weights is no more than this, `update_max` would have done nothing for that row.
+  INLINE float speculation_limit(int half) const { return min(HEAVIEST, dominant_from(half)); }
 
   // Moves `row_max` to the largest logit, if that would be too heavy. What was accumulated with earlier weights must be
   // multiplied by `rescale`, unless the result is false: then that is 1 for the whole warp, and `logits` are unchanged.
@@ -75,8 +75,8 @@ template <int HEADROOM> struct OnlineSoftmax {
       const float weights[2] = {weight_of(p, 0, lane_max[0]), weight_of(p, 1, lane_max[1])};
       const float2 rounded = unpack<Element>(pack<Element>(weights[0], weights[1]));
       float2 added = unpack<bf16>(rounding);
-      if (dominates(0, weights[0])) added.x += rounded.x - weights[0];
-      if (dominates(1, weights[1])) added.y += rounded.y - weights[1];
+      if (weights[0] > dominant_from(0)) added.x += rounded.x - weights[0];
+      if (weights[1] > dominant_from(1)) added.y += rounded.y - weights[1];
       rounding = pack<bf16>(added.x, added.y);
     }
     return moves;
@@ -148,9 +148,9 @@ template <int HEADROOM> struct OnlineSoftmax {
     return (logit - row_max[half]) * logit_scale_log2(p) > HEADROOM;
   }
 
-  INLINE bool dominates(int half, float weight) const {
+  INLINE float dominant_from(int half) const {
     constexpr float TIMES = power_of_two(SAFE_HEADROOM);
-    return weight > fmaf(sum[half], TIMES, TIMES * WEIGHT_AT_MAX);
+    return fmaf(sum[half], TIMES, TIMES * WEIGHT_AT_MAX);
   }
 
   template <int N> INLINE void move_max(const Params& p, Fragment<N>& logits, float (&rescale)[2]) {

@@ -58,37 +58,43 @@ constexpr ShareShape share_shape(int rows, int columns, int warps) {
   return best;
 }
 
-// sum += left * transpose(right), over DEPTH columns. A factor is a function from (whether it is the right one, row,
-// column) to the piece there. With STEPWISE, the large products are added outside the tensor cores, 16 at a time.
-template <int DEPTH, bool STEPWISE = false, int FRAGMENTS, int N, class Left, class Right>
-INLINE void multiply_add(Fragment<N> (&sum)[FRAGMENTS], Left left, Right right) {
-  // Tensor cores round each sum towards zero. Kept apart, the products with a low part do not add to that bias.
-  constexpr bool APART = F16X2 && DEPTH > (STEPWISE ? 16 : 32);
-  Fragment<N> small[FRAGMENTS] = {};
+// Calls `visit(fragment, column, depth, a, b)` for each pair of pieces in left * transpose(right), over DEPTH columns.
+// A factor is a function from (whether it is the right one, row, column) to the piece there.
+template <int DEPTH, int FRAGMENTS, int N, class Left, class Right, class Visit>
+INLINE void for_each_pair_of_pieces(Left left, Right right, Visit visit) {
   UNROLL for (int depth = 0; depth < DEPTH; depth += 16) {
     Operand<16> a[FRAGMENTS];
     UNROLL for (int s = 0; s < FRAGMENTS; ++s) a[s] = left(Constant<false>(), 16 * s, depth);
     UNROLL for (int column = 0; column < N; column += 16) {
       const Operand<16> b = right(Constant<true>(), column, depth);
-      if constexpr (F16X2) {
-        UNROLL for (int s = 0; s < FRAGMENTS; ++s)
-          multiply_add<Half>(APART ? small[s] : sum[s], column, a[s].part[PARTS - 1], b.part[0]);
-        UNROLL for (int s = 0; s < FRAGMENTS; ++s)
-          multiply_add<Half>(APART ? small[s] : sum[s], column, a[s].part[0], b.part[PARTS - 1]);
-      }
-      UNROLL for (int s = 0; s < FRAGMENTS; ++s)
-        if (STEPWISE && depth > 0) {
-          Fragment<16> step{};
-          multiply_add<Half>(step, 0, a[s].part[0], b.part[0]);
-          UNROLL for (int e = 0; e < step.SIZE; ++e) sum[s].at[column / 2 + e] += step.at[e];
-        } else {
-          multiply_add<Half>(sum[s], column, a[s].part[0], b.part[0]);
-        }
+      UNROLL for (int s = 0; s < FRAGMENTS; ++s) visit(s, column, depth, a[s], b);
     }
   }
+}
+
+// `low` gets the two products of f16x2 that have a low part, and then `high` the third. They may be the same.
+template <int N>
+INLINE void multiply_add_parts(Fragment<N>& high, Fragment<N>& low, int column, const Operand<16>& a,
+                               const Operand<16>& b) {
+  if constexpr (F16X2) {
+    multiply_add<Half>(low, column, a.part[PARTS - 1], b.part[0]);
+    multiply_add<Half>(low, column, a.part[0], b.part[PARTS - 1]);
+  }
+  multiply_add<Half>(high, column, a.part[0], b.part[0]);
+}
+
+// sum += left * transpose(right)
+template <int DEPTH, int FRAGMENTS, int N, class Left, class Right>
+INLINE void multiply_add(Fragment<N> (&sum)[FRAGMENTS], Left left, Right right) {
+  // Tensor cores round each sum towards zero. Kept apart, the products with a low part do not add to that bias.
+  constexpr bool APART = F16X2 && DEPTH > 32;
+  Fragment<N> low[FRAGMENTS] = {};
+  for_each_pair_of_pieces<DEPTH, FRAGMENTS, N>(left, right, [&](int s, int column, int, const auto& a, const auto& b) {
+    multiply_add_parts(sum[s], APART ? low[s] : sum[s], column, a, b);
+  });
   if constexpr (APART)
     UNROLL for (int s = 0; s < FRAGMENTS; ++s)
-      UNROLL for (int e = 0; e < N / 2; ++e) sum[s].at[e] += small[s].at[e];
+      UNROLL for (int e = 0; e < N / 2; ++e) sum[s].at[e] += low[s].at[e];
 }
 
 // The same for factors that have descales, whose product is in `descales` for each of the lane's rows. Tensor cores
@@ -119,18 +125,33 @@ INLINE void add_product(Fragment<N> (&sum)[FRAGMENTS], Left left, Right right, f
 }
 
 // product = left * transpose(right)
-template <int DEPTH, bool STEPWISE = false, int FRAGMENTS, int N, class Left, class Right>
+template <int DEPTH, int FRAGMENTS, int N, class Left, class Right>
 INLINE void multiply(Fragment<N> (&product)[FRAGMENTS], Left left, Right right, float descale) {
   UNROLL for (Fragment<N>& fragment : product) fragment.fill(0);
-  multiply_add<DEPTH, STEPWISE>(product, left, right);
+  multiply_add<DEPTH>(product, left, right);
   if constexpr (F16X2) UNROLL for (Fragment<N>& fragment : product) fragment.scale_rows({descale, descale});
 }
 
-// q·k. The tensor cores cut each term that they add to the precision of the sum so far, which for float32 is too rough
-// where a few channels make most of a logit. Stepwise, the order of the channels does not matter.
+// Any order of the channels is as good as another for `find_scores`.
 struct ChannelOrder { static INLINE ChannelOrder of(const Params&, const Sequence&, int) { return {}; } };
 
+// q·k, whose errors the exponential magnifies. The tensor cores cut each term that they add to the precision of the sum
+// so far, which is too rough for float32. So they sum only 16 channels at a time, and those sums are added outside
+// them, in two halves.
 template <int DEPTH, int FRAGMENTS, int N, class Left, class Right>
 INLINE void find_scores(Fragment<N> (&product)[FRAGMENTS], Left left, Right right, float descale, ChannelOrder = {}) {
-  multiply<DEPTH, F16X2>(product, left, right, descale);
+  if constexpr (!F16X2 || DEPTH == 16) return multiply<DEPTH>(product, left, right, descale);
+  constexpr int HALF = DEPTH / 32 * 16;
+  Fragment<N> halves[2][FRAGMENTS];
+  auto add_step = [&](int s, int column, int depth, const auto& a, const auto& b) {
+    Fragment<16> step{};
+    multiply_add_parts(step, step, 0, a, b);
+    UNROLL for (int e = 0; e < step.SIZE; ++e) {
+      float& sum = halves[depth >= HALF][s].at[column / 2 + e];
+      sum = depth == 0 || depth == HALF ? step.at[e] : sum + step.at[e];
+    }
+  };
+  for_each_pair_of_pieces<DEPTH, FRAGMENTS, N>(left, right, add_step);
+  UNROLL for (int s = 0; s < FRAGMENTS; ++s)
+    UNROLL for (int e = 0; e < N / 2; ++e) product[s].at[e] = (halves[0][s].at[e] + halves[1][s].at[e]) * descale;
 }

@@ -98,7 +98,7 @@ struct Consumer {
   template <class Tile> INLINE void walk(OwnRows& rows, Tile tile) {
     const auto queries = QueryStates::of(p, rows.work, index);
     const OwnTiles& own = own_tiles.take();
-    if constexpr (OWNS_KEYS) tile.left = from_first_lane(tile.left);  // which keeps the loop in uniform registers
+    tile = from_first_lane_whole(tile);  // which keeps the loop in uniform registers
     step<false>(rows, own, queries, tile);
     NO_UNROLL while ((tile = tile.next()).exists()) step<true>(rows, own, queries, tile);
     start_sums(rows);

@@ -134,20 +134,22 @@ struct Consumer {
     Fragment<STEP> logits = find_logits<true>(queries, q, tile);
     float rescale[2];
     const bool max_moved = !speculating && softmax.update_max(p, logits, rescale);
-    wait_for_values();
+    const float limits[2] = {softmax.speculation_limit(0), softmax.speculation_limit(1)};
+    wgmma::finish<0>(out, weights);
     float sums[2] = {-0.f, -0.f};  // unlike 0 + x, -0 + x is always x, so the first addition is left out
     find_weights(queries, logits, tile, sums);
+    v_tiles.release();
 
-    const bool doubtful = softmax.needs_update(0, sums[0]) | softmax.needs_update(1, sums[1]);
-    if (SPECULATES && __any_sync(ALL_LANES, doubtful) && speculating && softmax.update_max(p, logits, rescale)) {
+    const bool doubtful = sums[0] > limits[0] | sums[1] > limits[1];
+    if (!(SPECULATES && __any_sync(ALL_LANES, doubtful) & speculating) & !max_moved) return softmax.add_to_sums(sums);
+
+    if (SPECULATES && speculating) {
+      if (!softmax.update_max(p, logits, rescale)) return softmax.add_to_sums(sums);
       speculating = false;
       sums[0] = sums[1] = -0.f;
       find_weights(queries, logits, tile, sums);
-      softmax.add_to_sums(sums);
-    } else {
-      softmax.add_to_sums(sums);
-      if (!max_moved) return;
     }
+    softmax.add_to_sums(sums);
     out.scale_rows(rescale);
   }
 
