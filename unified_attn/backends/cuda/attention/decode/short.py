@@ -40,6 +40,8 @@ def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
     longest = 64 if lean and width <= 64 else 32 if width <= 512 else 16
     queries = tile_for(max(problem.q_len, 16), min(16 * key_warps, longest))
     stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
+    if lean and key_warps == 4 and queries == 64:
+        return BackwardTiling(key_warps, queries, stages, registers=80)  # six blocks on an SM, and not four
     return BackwardTiling(key_warps, queries, stages, 128 if lean and key_warps >= 8 else None)
 
 
