@@ -10,6 +10,7 @@ from .structs import Struct, macros, strided
 from .tracing import Traced
 
 SOURCES = KERNELS / "cuda"
+_FIRST_WITH_A_CACHE = (12, 9)
 _TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "int64": "i64", "bool": "u8"}
 
 
@@ -87,6 +88,8 @@ def compile_text(text: str, target: int) -> Binary:
     from cuda.bindings import nvrtc  # planning, which imports this module too, needs no CUDA package
 
     options = [option.encode() for option in (*_options(target), f"--include-path={SOURCES}")]
+    if version() >= _FIRST_WITH_A_CACHE:  # what it finds there comes without ptxas's log, and we have our own
+        options.append(b"--no-cache")
     program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"module.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
