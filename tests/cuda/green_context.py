@@ -1,6 +1,7 @@
 """Ops on PyTorch tensors within a green context. It needs a GPU, and a process of its own."""
 
 import contextlib
+import ctypes
 from unittest import mock
 
 import torch
@@ -21,7 +22,7 @@ def create(sms, scattered):
     whole = checked(cu.cuDeviceGetDevResource(device, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
     flags = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING if scattered else 0
     status, (part, *_), *_ = cu.cuDevSmResourceSplitByCount(1, whole, int(flags), sms)
-    assert not status
+    assert not status, status
     description = checked(cu.cuDevResourceGenerateDesc([part], 1))
     flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
     return checked(cu.cuGreenCtxCreate(description, device, int(flags))), part.sm.smCount
@@ -53,7 +54,7 @@ class WatchedDriver:
         return getattr(open_driver(), name)
 
     def cuLaunchKernelEx(self, config, *rest):
-        launches.append((current(), cu.CUlaunchConfig(_ptr=config.value).gridDimX))
+        launches.append((current(), cu.CUlaunchConfig(_ptr=ctypes.cast(config, ctypes.c_void_p).value).gridDimX))
         return open_driver().cuLaunchKernelEx(config, *rest)
 
 
@@ -73,10 +74,10 @@ def run_ops():
             gradients = ua.attention_backward(*on_gpu(dout, *inputs), *results)
             for ours, right in zip(gradients[:3], oracle.attention_backward(dout, *inputs, *exact), strict=False):
                 assert_close(ours.cpu().numpy(), right, GRADIENT[FLOAT16])
-        for length in 2**13, 2**14, 2**17:  # clusters of 2, 4 and 8, where there is room
+        for length in 2**13, 2**14, 2**17:  # clusters of 2, 4 and 8, on the whole GPU
             (x,) = normal(FLOAT32, (5, length))
             assert_close(ua.softmax(*on_gpu(x)).cpu().numpy(), oracle.softmax(x), FORWARD[FLOAT32])
-    assert {seen for seen, _ in launches} | {current()} == {context}
+    assert {seen for seen, _ in launches} | {current()} == {context}, (context, launches)
     return launches[0][1]
 
 
@@ -89,5 +90,5 @@ def main(how, sms, scattered):
         grid = run_ops()
     assert run_ops() == whole_grid
     if torch.cuda.get_device_capability() == (9, 0):  # where a block stays on its SM
-        assert grid == sms < whole_grid
+        assert grid == sms < whole_grid, (grid, sms, whole_grid)
     print("done")

@@ -58,6 +58,10 @@ class ClearCall(NamedTuple):
     stream: int
 
 
+def address_of(pointer):
+    return ctypes.cast(pointer, ctypes.c_void_p).value
+
+
 class Machine:
     """Two H100s, and a thread whose current context and stream a test may set."""
 
@@ -109,10 +113,12 @@ class Machine:
         """They read their arguments through `cuda.bindings`, which knows the driver's layouts and enums."""
 
         def launch(config, function, pointers, extra):
-            config, (module, name) = cu.CUlaunchConfig(_ptr=config.value), self._kernels[function.value - 1]
+            config, (module, name) = cu.CUlaunchConfig(_ptr=address_of(config)), self._kernels[function.value - 1]
+            sizes = self._argument_bytes[function.value]
+            words = (ctypes.c_uint64 * len(sizes)).from_address(address_of(pointers))
             arguments = [
                 self._maps[at] if size is None else ctypes.string_at(at, size)
-                for at, size in zip(pointers, self._argument_bytes[function.value], strict=True)
+                for at, size in zip(words, sizes, strict=True)
             ]
             first = ctypes.c_uint64.from_address(config.getPtr() + 40).value  # `config.attrs` is for its own lists
             attributes = [cu.CUlaunchAttribute(_ptr=first) for _ in range(config.numAttrs)]
@@ -123,21 +129,21 @@ class Machine:
             self.launches.append(Launched(name, self.context, stream))
 
         def encode(at, dtype, rank, address, sizes, strides, box, element_strides, *modes):
-            assert at.value % 128 == 0
+            assert address_of(at) % 128 == 0
             kinds = "DataType", "Interleave", "Swizzle", "L2promotion", "FloatOOBfill"
-            self._maps[at.value] = MapCall(
+            self._maps[address_of(at)] = MapCall(
                 address.value,
-                tuple((ctypes.c_uint64 * rank).from_address(sizes.value)),
-                tuple((ctypes.c_uint64 * (rank - 1)).from_address(strides.value)),
-                tuple((ctypes.c_uint32 * rank).from_address(box.value)),
-                tuple(element_strides),
+                tuple((ctypes.c_uint64 * rank).from_address(address_of(sizes))),
+                tuple((ctypes.c_uint64 * (rank - 1)).from_address(address_of(strides))),
+                tuple((ctypes.c_uint32 * rank).from_address(address_of(box))),
+                tuple((ctypes.c_uint32 * rank).from_address(address_of(element_strides))),
                 tuple(
                     getattr(cu, f"CUtensorMap{kind}")(x).name for kind, x in zip(kinds, (dtype, *modes), strict=True)
                 ),
             )
 
         def move(at, address):
-            self._maps[at.value] = self._maps[at.value]._replace(address=address.value)
+            self._maps[address_of(at)] = self._maps[address_of(at)]._replace(address=address.value)
 
         def clear(address, byte, count, stream):
             self.calls.append(ClearCall(address.value, byte, count.value, stream.value or 0))

@@ -11,14 +11,14 @@ ROOT = Path(__file__).parents[2]
 
 def start(script, **variables):
     command = [sys.executable, "-c", textwrap.dedent(script)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, cwd=ROOT, env={**os.environ, **variables}, text=True, **pipes)
 
 
 def words_of(process, timeout=300):
     try:
-        words = process.communicate(timeout=timeout)[0].split()
+        output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
-    assert process.returncode == 0
-    return words
+    assert process.returncode == 0, errors[-2000:]
+    return output.split()

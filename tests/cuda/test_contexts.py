@@ -40,6 +40,13 @@ def test_clusters_are_no_larger_than_the_driver_grants_on_a_slice_of_a_gpu(machi
     assert machine.softmax(LONG // 4)().kernel == "softmax_in_clusters"
 
 
+def test_a_green_context_gets_no_clusters_whatever_the_driver_says(machine):
+    machine.contexts[GREEN], machine.context = Context(sms=4), GREEN
+    assert machine.softmax(LONG // 16)().kernel != "softmax_in_clusters"
+    machine.context = PRIMARY
+    assert machine.softmax(LONG // 16)().kernel == "softmax_in_clusters"
+
+
 def test_one_plan_follows_the_current_context_and_loads_each_module_once(machine):
     machine.contexts[GREEN] = Context(sms=8, cluster=2)
     call = machine.softmax(LONG)
@@ -58,7 +65,7 @@ def test_a_stream_of_a_green_context_brings_its_share_with_it(machine):
 
 
 def test_a_new_context_with_the_handle_of_a_destroyed_one_gets_its_own_plan(machine):
-    machine.contexts[GREEN], machine.context = Context(sms=8, id=1), GREEN
+    machine.contexts[GREEN], machine.context = Context(id=1), GREEN
     call = machine.softmax(LONG)
     assert call().kernel == "softmax_in_clusters"
     machine.contexts[GREEN] = Context(sms=8, cluster=2, id=2)

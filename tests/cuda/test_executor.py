@@ -120,6 +120,13 @@ def test_a_new_length_is_planned_for_the_share_of_the_gpu_that_runs_it(machine):
         assert machine.calls_of(run, operands_for(problem))[-1].grid == (sms, 1, 1)
 
 
+def test_a_pair_of_blocks_is_chosen_only_where_clusters_are(machine):
+    problem = attention_problem(0, 128, 1024, **TRAINING | {"batch": 1, "kv_heads": 2, "window": (None, None)})
+    for cluster in (1, 2):
+        machine.contexts[GREEN], machine.context = Context(cluster=cluster, id=cluster), GREEN
+        assert ("pair" in backend.prepare(problem, machine.library()).kernel) == (cluster == 2)
+
+
 def test_threads_at_different_lengths_do_not_mix_their_arguments(machine):
     problems = [attention_problem(0, n, n, **TRAINING) for n in range(1000, 1004)]
     launch, interval = backend.prepare(problems[0], machine.library()), sys.getswitchinterval()

@@ -1,4 +1,4 @@
-"""One block of host memory for all that the driver reads in a call. A single `pack_into` fills in its numbers."""
+"""One block of host memory for all that the driver reads in a call. A single copy fills in all of its numbers."""
 
 import ctypes
 import functools
@@ -7,6 +7,7 @@ from typing import Any
 
 from .plan import Operand, Result, Scalar, Workspace
 from .structs import Argument, Array, Number, Struct, Type, aligned
+from .tracing import Traced, value_of
 
 WORD = 8  # bytes of an address
 STREAM = object()  # in an argument, this stands for the caller's stream
@@ -27,13 +28,14 @@ class ArgumentBlock:
 
     def __init__(self) -> None:
         self.size = 0
-        self.numbers: list[Any] = []
         self.streams: list[int] = []  # a word each
         self.operands: list[tuple[int, int]] = []  # a word, and the index of the array whose address goes there
         self.results: list[tuple[int, int]] = []
         self.workspaces: list[tuple[int, int]] = []
         self.scalars: list[tuple[str, int, int]] = []  # a code, an offset in bytes, and the index of the operand
         self._addresses = {Operand: self.operands, Result: self.results, Workspace: self.workspaces}
+        self._numbers: list[Any] = []
+        self._traced: list[tuple[int, str, Traced]] = []  # an offset, a code, and the number
         self._format, self._packed_bytes = ["="], 0
         self._placed: dict[int, tuple[int, Argument]] = {}
 
@@ -74,17 +76,34 @@ class ArgumentBlock:
         if isinstance(value, bytes):
             self._pack(offset, f"{kind.size}s", kind.size, value)
         elif isinstance(kind.element, Number):
-            self._pack(offset, f"{kind.count}{kind.element.code}", kind.size, *value)
+            self._pack(offset, kind.element.code, kind.element.size, *value)
         else:
             for index, element in zip(range(kind.count), value, strict=True):
                 self._add(kind.element, element, offset + index * kind.element.size)
 
     def _pack(self, offset: int, code: str, size: int, *values: Any) -> None:
-        self._format.append(f"{offset - self._packed_bytes}x{code}")
-        self._packed_bytes = offset + size
-        self.numbers += values
+        """The values lie one after another, each of `size` bytes."""
+        self._format.append(f"{offset - self._packed_bytes}x{code * len(values)}")
+        for value in values:
+            if type(value) is Traced:
+                self._traced.append((offset, code, value))
+                value = value_of(value)
+            self._numbers.append(value)
+            offset += size
+        self._packed_bytes = offset
 
-    @property
-    def format(self) -> struct.Struct:
-        """Of `numbers`."""
-        return struct.Struct("".join(self._format))
+    def contents(self) -> Any:
+        """The bytes of the block. If any number is traced, so are they: a replay packs those between the others."""
+        today = struct.pack("".join(self._format), *self._numbers).ljust(self.size, b"\0")
+        if not self._traced:
+            return today
+        codes, values, end = ["="], list[Any](), 0
+        for offset, code, number in self._traced:
+            if offset > end:
+                codes.append(f"{offset - end}s")
+                values.append(today[end:offset])
+            codes.append(code)
+            values.append(number)
+            end = offset + struct.calcsize(code)
+        pack = struct.Struct(f"{''.join(codes)}{self.size - end}s").pack
+        return self._traced[0][2].trace.call(pack, today, *values, today[end:])

@@ -7,7 +7,7 @@ context, with only some of the SMs. If no context of the GPU is current, its pri
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import cupy
 from cuda.bindings import driver as cu
@@ -16,6 +16,7 @@ from . import driver
 from .device import Device
 from .driver import checked
 
+_Result = TypeVar("_Result")
 _FIRST_DRIVER_WITH_GREEN_CONTEXTS = 12040
 _get_context, _set_context = cupy.cuda.driver.ctxGetCurrent, cupy.cuda.driver.ctxSetCurrent
 _get_device = cupy.cuda.driver.ctxGetDevice
@@ -30,38 +31,36 @@ class _Context(NamedTuple):
 Share = Device | None  # None is that of the primary context
 
 
-def guarded(
-    index: int, current_stream: Callable[[], int], start_for: Callable[[Share], Callable[[Any, int], Any]]
-) -> Callable[[Any], Any]:
-    """Calls `start_for(share)(operands, stream)` with GPU `index` current. It asks `start_for` once for each share."""
-    primary = _primary(index)
-    starts: dict[Share, Callable[[Any, int], Any]] = {}
+def is_primary(primary: int, stream: int) -> bool:
+    """Whether that context is both the current one and the stream's, so that a call has no need of `within`."""
+    return _get_context() == primary and (not stream or _context_of(stream, primary) == primary)
 
-    def run(operands: Any) -> Any:
-        context = previous = _get_context()
-        if borrows := context != primary and not (context and _get_device() == index):
-            _set_context(context := primary)
-        try:
-            if stream := current_stream():
-                status, own = cu.cuStreamGetCtx(stream)
-                context = context if status else int(own)  # some drivers for CUDA 12 do not name a green one
-            share = None if context == primary else _share(index, _identified(context))
-            if (start := starts.get(share)) is None:
-                start = starts[share] = start_for(share)
-            return start(operands, stream)
-        finally:
-            if borrows and (previous or index):  # a thread without a context counts as being on GPU 0
-                _set_context(previous)
 
-    return run
+def within(index: int, stream: int, work: Callable[[Share], _Result]) -> _Result:
+    """Calls `work` with GPU `index` current, and with the share that `stream` has of it."""
+    primary = primary_context(index)
+    context = previous = _get_context()
+    if borrows := context != primary and not (context and _get_device() == index):
+        _set_context(context := primary)
+    try:
+        context = _context_of(stream, context) if stream else context
+        return work(None if context == primary else _share(index, _identified(context)))
+    finally:
+        if borrows and (previous or index):  # a thread without a context counts as being on GPU 0
+            _set_context(previous)
+
+
+def _context_of(stream: int, current: int) -> int:
+    status, own = cu.cuStreamGetCtx(stream)
+    return current if status else int(own)  # some drivers for CUDA 12 do not name a green one
 
 
 def primary_share(index: int) -> Device:
-    return _share(index, _Context(_primary(index)))
+    return _share(index, _Context(primary_context(index)))
 
 
 @functools.cache
-def _primary(index: int) -> int:
+def primary_context(index: int) -> int:
     """The context that PyTorch and CuPy use unless they are told otherwise."""
     checked(cu.cuInit(0))
     return int(checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index)))))
@@ -76,10 +75,11 @@ def _identified(handle: int) -> _Context:
 
 
 def _share(index: int, context: _Context) -> Device:
+    """A green context gets no clusters: its SMs may lie scattered over the GPU, where they cannot form one."""
     whole = driver.describe(index)
     sms = context.sms or whole.sms
-    blocks = _largest_cluster(index, context) if whole.arch >= 90 else 1
-    return replace(whole, sms=sms, cluster_blocks=min(blocks, context.sms or blocks))
+    has_clusters = whole.arch >= 90 and sms >= whole.sms
+    return replace(whole, sms=sms, cluster_blocks=_largest_cluster(index, context) if has_clusters else 1)
 
 
 @functools.lru_cache(64)

@@ -57,7 +57,8 @@ def largest_cluster(index: int) -> int:
     config.gridDimX, config.gridDimY, config.gridDimZ = 128, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = 1024, 1, 1
     config.sharedMemBytes = describe(index).shared_bytes
-    return max(checked(cu.cuOccupancyMaxPotentialClusterSize(_empty_kernel(index), config)), 1)
+    status, blocks = cu.cuOccupancyMaxPotentialClusterSize(_empty_kernel(index), config)
+    return 1 if status else max(blocks, 1)
 
 
 _modules: dict[tuple[int, int, Module], Any] = {}  # by GPU, the architecture that it poses as, and source

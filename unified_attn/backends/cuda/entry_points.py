@@ -40,8 +40,9 @@ def _driver() -> Any:
     return open_driver()
 
 
-def _pointer_to(memory: Any, offset: int) -> ctypes.c_void_p:
-    return ctypes.c_void_p(ctypes.addressof(memory) + offset)
+def _pointer_to(memory: Any, offset: int = 0) -> Any:
+    """It keeps `memory` alive, and ctypes passes it without converting it again in each call."""
+    return ctypes.byref(memory, offset)
 
 
 def _word_at(memory: Any, offset: int) -> ctypes.c_void_p:
@@ -63,8 +64,8 @@ def launch_config(kernel: Kernel) -> Argument:
 def launch(memory: Any, config: int, function: int, arguments: Sequence[int]) -> Call:
     """`config` is the offset of a `launch_config`, and `arguments` are addresses on the host."""
     pointers = new_words(len(arguments), *arguments)
-    config_at = _pointer_to(memory, config)
-    return functools.partial(_driver().cuLaunchKernelEx, config_at, ctypes.c_void_p(function), pointers, None)
+    config_at, handle = _pointer_to(memory, config), ctypes.c_void_p(function)
+    return functools.partial(_driver().cuLaunchKernelEx, config_at, handle, _pointer_to(pointers), None)
 
 
 def clear_config(workspace: Workspace, nbytes: int) -> Argument:
@@ -84,14 +85,14 @@ class EncodedMap:
     """A `CUtensorMap` at `host_address`. `encode` follows all of its `map_config`, and `move` the address alone."""
 
     def __init__(self, memory: Any, config: int) -> None:
-        self._storage = new_words(2 * _MAP_BYTES // WORD)
-        self.host_address = aligned(ctypes.addressof(self._storage), _MAP_BYTES)
+        storage = new_words(2 * _MAP_BYTES // WORD)
+        self.host_address = aligned(ctypes.addressof(storage), _MAP_BYTES)
         self.wanted = _word_at(memory, config + _MAP.offsets["address"])
         self.address: int | None = None  # the one that it holds
-        own = ctypes.c_void_p(self.host_address)
+        own = _pointer_to(storage, self.host_address - ctypes.addressof(storage))
         shape = (_pointer_to(memory, config + _MAP.offsets[name]) for name in ("sizes", "strides", "box"))
         modes = _NO_INTERLEAVE, _SWIZZLE_128B, _L2_PROMOTION_128B, _FILL_WITH_ZEROS
         self.encode: Call = functools.partial(
-            _driver().cuTensorMapEncodeTiled, own, _UINT16, 4, self.wanted, *shape, _EVERY_ELEMENT, *modes
+            _driver().cuTensorMapEncodeTiled, own, _UINT16, 4, self.wanted, *shape, _pointer_to(_EVERY_ELEMENT), *modes
         )
         self.move: Call = functools.partial(_driver().cuTensorMapReplaceAddress, own, self.wanted)

@@ -9,9 +9,8 @@ from typing import Any
 
 from ...arrays import Library
 from ...problems import AttentionOperands, AttentionProblem, Spec
-from ..base import Allocators
 from .device import Device
-from .executor import Executor, Sizes, Start
+from .executor import Loaded, load
 from .planning import plan_for
 from .tracing import Trace
 
@@ -32,34 +31,34 @@ class Recordings:
         ]
         self._shaped = [slot for slot, name in present if name in _BY_SCORE]
         # The latest to be used comes first. The tuple is replaced whole, so threads need no lock.
-        self._recordings: tuple[tuple[Callable[..., Sizes | None], Executor], ...] = ()
+        self._replays: tuple[Callable[..., Loaded | None], ...] = ()
 
-    def start_for(self, problem: AttentionProblem, allocators: Allocators) -> Start:
+    def loaded(self, problem: AttentionProblem) -> Loaded:
+        """As a plain tuple."""
         specs, integers = problem.operands, [problem.q_len, problem.kv_len]
         for slot in self._strided:
             integers += specs[slot].strides
         for slot in self._shaped:
             integers += specs[slot].shape
-        recordings = self._recordings
-        for recording in recordings:
-            if sizes := recording[0](*integers):
+        replays = self._replays
+        for replay in replays:
+            if loaded := replay(*integers):
                 break
         else:
-            recording = self._record(problem, integers)
-            sizes = recording[0](*integers)
-        if not recordings or recording is not recordings[0]:
-            self._recordings = (recording, *[x for x in recordings if x is not recording])[:_MOST_RECORDINGS]
-        assert sizes
-        return recording[1].start_for(sizes, allocators)
+            replay = self._record(problem, integers)
+            loaded = replay(*integers)
+        if not replays or replay is not replays[0]:
+            self._replays = (replay, *[x for x in replays if x is not replay])[:_MOST_RECORDINGS]
+        assert loaded
+        return loaded
 
-    def _record(self, problem: AttentionProblem, integers: list[int]) -> tuple[Callable[..., Sizes | None], Executor]:
+    def _record(self, problem: AttentionProblem, integers: list[int]) -> Callable[..., Loaded | None]:
         trace = Trace(integers)
         plan = plan_for(self._with(iter(trace.inputs), problem), self._device)
-        executor, sizes = Executor.load(plan, self._library, self._device.arch)
-        return trace.replay_of(sizes), executor
+        return trace.replay_of(load(plan, self._library, self._device.arch))
 
     def _with(self, integers: Iterator[Any], problem: AttentionProblem) -> AttentionProblem:
-        """`problem` with other `integers`, which are in the order of `start_for`."""
+        """`problem` with other `integers`, which are in the order of `loaded`."""
         q_len, kv_len = next(integers), next(integers)
         specs: list[Any] = list(problem.operands)
         for slot, name in enumerate(AttentionOperands._fields):

@@ -48,7 +48,8 @@ class Traced:
         return repr(int(self))
 
 
-def _value(x: Any) -> Any:
+def value_of(x: Any) -> Any:
+    """Today's, without a guard: what is made from it must not reach a replay."""
     return x.value if isinstance(x, Traced) else x
 
 
@@ -61,7 +62,7 @@ def _arithmetic(name: str, reflected: bool) -> Callable[[Traced, Any], Any]:
         if type(other) is int and other == _NEUTRAL.get(name):
             return self
         parts = (other, self) if reflected else (self, other)
-        return self.trace.derived(function(*map(_value, parts)), form, *parts)
+        return self.trace.derived(function(*map(value_of, parts)), form, *parts)
 
     return method
 
@@ -72,7 +73,7 @@ def _comparison(name: str) -> Callable[[Traced, Any], Any]:
     def method(self: Traced, other: Any) -> Any:
         if not isinstance(other, Traced | numbers.Real):
             return NotImplemented
-        return self.trace.guard(bool(function(self.value, _value(other))), form, self, other)
+        return self.trace.guard(bool(function(self.value, value_of(other))), form, self, other)
 
     return method
 
@@ -98,6 +99,10 @@ class Trace:
         if key not in self._derived:
             self._derived[key] = Traced(self, value, form, parts)
         return self._derived[key]
+
+    def call(self, function: Callable[..., Any], value: Any, *arguments: Any) -> Traced:
+        """`function(*arguments)`, which today is `value`. The replay calls it."""
+        return self.derived(value, f"{{}}({'{}, ' * len(arguments)})", function, *arguments)
 
     def guard(self, outcome: bool, form: str, *parts: Any) -> bool:
         condition = self.derived(outcome, form, *parts)
@@ -166,9 +171,10 @@ def search(function: Callable[..., _Found]) -> Callable[..., _Found]:
     @functools.wraps(function)
     def remembered(setting: Hashable, *integers: Any) -> _Found:
         look_up = answers(setting)
-        answer = look_up(*map(_value, integers))
+        answer = look_up(*map(value_of, integers))
         if traced := [x for x in integers if isinstance(x, Traced)]:
-            traced[0].trace.guard(True, f"{{}}({'{}, ' * len(integers)}) == {{}}", look_up, *integers, answer)
+            trace = traced[0].trace
+            trace.guard(True, "{} == {}", trace.call(look_up, answer, *integers), answer)
         return answer
 
     return remembered

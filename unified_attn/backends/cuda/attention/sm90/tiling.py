@@ -103,7 +103,7 @@ class _Candidates(NamedTuple):
     """The tilings of a forward pass that do not split keys, and what is needed to compare them and their splits."""
 
     tilings: tuple[Tiling, ...]
-    pairs_fit: tuple[bool, ...]  # for each tiling, in shared memory
+    pairs_fit: tuple[bool, ...]  # for each tiling
     most_splits: int
     columns: int  # of a key and its value
     sms: int
@@ -121,6 +121,11 @@ def _microseconds(candidates: _Candidates, tiling: Tiling, tiles: int, steps: in
 
 def _as_pair(tiling: Tiling) -> Tiling:
     return tiling._replace(own_stages=1, splits=2, paired=True)
+
+
+def _pair_fits(problem: AttentionProblem, tiling: Tiling, device: Device) -> bool:
+    """A pair is a cluster of two blocks."""
+    return device.cluster_blocks >= 2 and shared_bytes(problem, FORWARD, _as_pair(tiling)) <= device.shared_bytes
 
 
 @search
@@ -151,7 +156,7 @@ def _forward(problem: AttentionProblem, device: Device) -> Tiling:
         tilings = [_evened(tiling, problem.kv_len) for tiling in tilings]
     candidates = _Candidates(
         tuple(tilings),
-        tuple(shared_bytes(problem, FORWARD, _as_pair(tiling)) <= device.shared_bytes for tiling in tilings),
+        tuple(_pair_fits(problem, tiling, device) for tiling in tilings),
         1 if problem.packed else _MOST_SPLITS,
         problem.head_dim + problem.value_dim,
         device.sms,
