@@ -16,7 +16,8 @@ from .problems import SCALAR, Problem, Shape, Spec
 Step = Callable[[Any], Any]
 Results = tuple[Any, ...]
 Layout = tuple[Shape, str, bool]  # the arguments of `Library.allocator`
-Resize = Callable[[Sequence[Any]], tuple[Problem, Allocators] | None]  # from the caller's operands
+Resize = Callable[[Sequence[Any], Any], tuple[Problem, Allocators] | None]  # from the operands and their signature
+Resized = Callable[[Sequence[Any], Any], Run | None]  # likewise
 Key = tuple[Any, tuple[Any, ...]]  # of a plan: all that is no operand, and the operands' signature
 
 _VARIABLE = "UNIFIED_ATTN_BACKEND"
@@ -79,16 +80,20 @@ class Prepared(NamedTuple):
     launch: Launch
     run: Run  # from the caller's operands to the caller's results
     follows_layouts: bool = False  # the results have exactly the strides of the op's `layouts`
-    resized: Callable[[Sequence[Any]], Run | None] | None = None  # the `run` for operands of other lengths
+    resized: Resized | None = None  # the `run` for operands of other lengths
 
     def within(self, wrap: Callable[[Run], Run]) -> "Prepared":
         """With `wrap` around its `run`, at any length."""
-        resized = self.resized
-        return self._replace(run=wrap(self.run), resized=resized and (lambda x: (run := resized(x)) and wrap(run)))
+        inner = self.resized
+
+        def resized(operands: Sequence[Any], signature: Any) -> Run | None:
+            return wrap(run) if inner and (run := inner(operands, signature)) else None
+
+        return self._replace(run=wrap(self.run), resized=inner and resized)
 
 
 plans: dict[Key, Run] = {}
-_families: dict[Hashable, tuple[Callable[[Sequence[Any]], Run | None], ...]] = {}  # `resized` of plans, newest first
+_families: dict[Hashable, tuple[Resized, ...]] = {}  # `resized` of plans, newest first
 _resized: collections.deque[Key] = collections.deque()  # the keys of the plans that those made, oldest first
 
 
@@ -127,7 +132,7 @@ def resized(op: Plannable, key: Key | None, operands: Sequence[Any]) -> Run | No
     if key is None or op.resizing is None:
         return None
     for candidate in _families.get(_family(op.resizing, key), ()):
-        if run := candidate(operands):
+        if run := candidate(operands, key[1]):
             _store(plans, key, run)
             _resized.append(key)
             if len(_resized) > _MAX_RESIZED:
@@ -180,8 +185,8 @@ def prepare(op: Plannable, library: Library, operands: Sequence[Any], options: A
     return Prepared(problem, name, launch, run)
 
 
-def _resized_by(resize: Resize, resize_launch: Any) -> Callable[[Sequence[Any]], Run | None]:
-    return lambda operands: (found := resize(operands)) and resize_launch(*found)
+def _resized_by(resize: Resize, resize_launch: Any) -> Resized:
+    return lambda operands, signature: (found := resize(operands, signature)) and resize_launch(*found)
 
 
 def _without_views(form: Form, library: Library, operands: Sequence[Any], canonical: Sequence[Any]) -> Form:

@@ -19,6 +19,7 @@ _C = torch._C
 
 count_dispatch_modes, is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 is_in_torch_func = _C._are_functorch_transforms_active
+is_in_autocast = _C._is_any_autocast_enabled  # on any device but MPS
 
 
 def is_in_forward_mode() -> bool:
@@ -83,8 +84,15 @@ forward_mode, is_forward_mode_enabled = forward_ad._set_fwd_grad_enabled, _C._is
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply` without the 4 µs in which it prepares for torch.func."""
+    """`function.apply` without the 4 µs in which it prepares for torch.func. Its node calls `backward` directly."""
+    function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
+
+
+def layout_guard(tensors: Any) -> Callable[..., bool] | None:
+    """Tells in one call whether tensors are like these in all but their addresses. It refuses one that comes twice."""
+    guards = getattr(_C._dynamo.guards, "TensorGuards", None)
+    return guards and guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def without_views(results: tuple[Any, ...]) -> tuple[Any, ...]:

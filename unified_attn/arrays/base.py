@@ -31,6 +31,10 @@ class Library(ABC):
     @abstractmethod
     def spec(self, x: Any) -> Spec: ...
 
+    def spec_from(self, x: Any, signature: Any) -> Spec:
+        """`spec(x)`, for a library that can tell it more quickly from the array's signature."""
+        return self.spec(x)
+
     def dtype(self, x: Any) -> str:
         """Unlike `spec`, this is known of an array that a transform has wrapped."""
         return dtype_name(x.dtype)

@@ -42,6 +42,9 @@ class TorchTensors(StridedLibrary):
     def spec(self, x: Any) -> Spec:
         return tuple.__new__(Spec, (tuple(x.shape), _DTYPE_NAMES[x.dtype], x.stride(), x.data_ptr() % 16 == 0))
 
+    def spec_from(self, x: Any, signature: Any) -> Spec:
+        return tuple.__new__(Spec, (tuple(signature[0]), _DTYPE_NAMES[signature[2]], signature[1], not signature[4]))
+
     def dtype(self, x: Any) -> str:
         return _DTYPE_NAMES[x.dtype]
 

@@ -41,7 +41,7 @@ def resizer(
     batch_axes = ndim - (3 if options.num_heads is None and ndim > 2 else 2)
     if batch_axes > 1 or not set(stepped).isdisjoint(SLOTS + _BOUNDED):  # a copy may be needed
         return None
-    spec_of, planned = library.spec, problem.operands
+    spec_of, planned = library.spec_from, problem.operands
 
     def reader(slot: int) -> _Reader:
         shape = tuple(operands[slot].shape)
@@ -55,8 +55,8 @@ def resizer(
     follows_strides = axis == -2 and options.num_heads is None and ndim > 2
     allocators = _allocators(library, problem, layouts, axis)
 
-    def resize(operands: Sequence[Any]) -> tuple[AttentionProblem, Allocators] | None:
-        q_shape, k_shape = operands[0].shape, operands[1].shape
+    def resize(operands: Sequence[Any], signature: Sequence[Any]) -> tuple[AttentionProblem, Allocators] | None:
+        q_shape, k_shape = signature[0][0], signature[1][0]
         if len(q_shape) != ndim or len(k_shape) != ndim:
             return None
         q_len, kv_len = q_shape[axis], k_shape[axis]
@@ -64,7 +64,7 @@ def resizer(
             return None
         specs = list(planned)
         for slot, read in readers:
-            specs[slot] = spec = read(spec_of(operands[slot]), q_len, kv_len)
+            specs[slot] = spec = read(spec_of(operands[slot], signature[slot]), q_len, kv_len)
             if spec is None:
                 return None
         if follows_strides and is_token_major(specs[0]) != problem.token_major:

@@ -28,7 +28,7 @@ class Recipe:
     """The part of recording a call that is the same for all calls with its signature."""
 
     def __init__(self, op: Op, operands: Sequence[Any], options: Any, backend: str | None) -> None:
-        self.op, self.options, self.backend = op, options, backend
+        self.op, self.options, self.backend, self._count = op, options, backend, len(operands)
         tensors = [slot for slot, x in enumerate(operands) if isinstance(x, Tensor)]
         self.plain = [slot for slot, x in enumerate(operands) if x is not None and slot not in tensors]
         self.needed = [slot for slot in tensors if operands[slot].requires_grad]
@@ -37,25 +37,32 @@ class Recipe:
         if derivative := op.derivative:
             forgotten = () if set(self.needed) & set(derivative.seldom) else derivative.forgets
             self.kept, self.keeps_results = [s for s in tensors if s not in forgotten], derivative.keeps_results
-        self.needed_of, self._kept_of = _getter(self.needed), _getter(self.kept)
+        self.needed_of, self._kept_of = getter(self.needed), getter(self.kept)
 
-    def save(self, ctx: Any, operands: Sequence[Any], results: Results) -> None:
+    def save(self, ctx: Any, operands: Sequence[Any], results: Results) -> tuple[Any, ...]:
+        """Saves the tensors in `ctx`. Returns the other operands by slot, up to the last of them."""
         ctx.save_for_backward(*self._kept_of(operands), *(results if self.keeps_results else ()))
         ctx.set_materialize_grads(False)
-        others: list[Any] = [None] * len(operands)
+        if not self.plain:
+            return ()
+        others: list[Any] = [None] * (self.plain[-1] + 1)
         for slot in self.plain:
             x = operands[slot]
             others[slot] = x if type(x) in _INTEGERS else _snapshot(x)
-        ctx.call = self, others
+        return tuple(others)
 
-    def gradients(self, apply: Apply, ctx: Any, others: list[Any], cotangents: Sequence[Any]) -> Any:
-        """By slot, each on its operand's device."""
+    def operands(self, others: Sequence[Any]) -> list[Any]:
+        """With None for each tensor."""
+        return [*others, *[None] * (self._count - len(others))]
+
+    def gradients(self, apply: Apply, tensors: Sequence[Any], others: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+        """From the saved tensors. By slot, each on its operand's device."""
         derivative = self.op.derivative
         if derivative is None:
             self.op.refuse_gradient()
         if cotangents[0] is None and all(x is None for x in cotangents):
             return {}
-        tensors, operands = ctx.saved_tensors, others.copy()
+        operands = self.operands(others)
         for index, slot in enumerate(self.kept):
             operands[slot] = tensors[index]
         saved = Saved(operands, self.options, self.backend, tensors[len(self.kept) :])
@@ -63,7 +70,7 @@ class Recipe:
         return {**found, **{slot: found[slot].cpu() for slot in self.on_host}} if self.on_host else found
 
 
-def _getter(slots: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def getter(slots: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
     """`itemgetter` takes a third of the time of a comprehension, but returns a single item bare."""
     if len(slots) > 1:
         return operator.itemgetter(*slots)

@@ -38,7 +38,7 @@ class _Node(torch_private.SingleLevelFunction):
         ctx.apply_op, below, recipe, operands, (reverse_mode, forward_mode) = call
         with torch.set_grad_enabled(reverse_mode), torch_private.forward_mode(forward_mode):
             results = torch_private.without_views(below())
-        recipe.save(ctx, operands, results)
+        ctx.call = recipe, recipe.operands(recipe.save(ctx, operands, results))
         ctx.save_for_forward(*tensors, *results)
         ctx.outlines = {slot: (operands[slot].shape, operands[slot].device) for slot in recipe.needed}
         ctx.inputs = tensors if torch_private.count_dispatch_modes() and torch_private.is_in_torch_func() else ()
@@ -48,7 +48,7 @@ class _Node(torch_private.SingleLevelFunction):
     def backward(ctx: Any, *cotangents: Any) -> Results:
         recipe, others = ctx.call
         try:
-            found = recipe.gradients(ctx.apply_op, ctx, others, cotangents)
+            found = recipe.gradients(ctx.apply_op, ctx.saved_tensors, others, cotangents)
         except UnsupportedError as error:
             cotangent = next((x for x in cotangents if x is not None), None)
             if cotangent is None or not torch_private.count_dispatch_modes():
