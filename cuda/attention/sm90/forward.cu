@@ -82,7 +82,7 @@ struct Consumer {
   OutputRows previous_rows;         // of the previous tile of queries, if it is `unfinished`
   bool unfinished = false;
 
-  // ---- The kernel: all of the block's work, with all of each tile's keys or with one split of them.
+  // ---- The kernel: all of the block's work, or its only KV split of one tile.
 
   INLINE void run() {
     shared.queue.for_each(p, [&](const Work& work) {
@@ -124,7 +124,11 @@ struct Consumer {
     Fragment<STEP> logits = find_logits<HAS_PREVIOUS>(queries, q, tile);
     float unused[2];
     queries.softmax.update_max(p, logits, unused);
-    if constexpr (HAS_PREVIOUS) wait_for_values(), previous_rows.store<16>(p, out, p.value_dim);
+    if constexpr (HAS_PREVIOUS) {
+      wgmma::finish<0>(out, weights);
+      v_tiles.release();
+      previous_rows.store<16>(p, out, p.value_dim);
+    }
     out.fill(0);
     find_weights(queries, logits, tile, queries.softmax.sum);
   }
@@ -140,8 +144,9 @@ struct Consumer {
     find_weights(queries, logits, tile, sums);
     v_tiles.release();
 
-    const bool doubtful = sums[0] > limits[0] | sums[1] > limits[1];
-    if (!(SPECULATES && __any_sync(ALL_LANES, doubtful) & speculating) & !max_moved) return softmax.add_to_sums(sums);
+    const bool past_limit = sums[0] > limits[0] | sums[1] > limits[1];
+    const bool in_doubt = SPECULATES && __any_sync(ALL_LANES, past_limit) & speculating;
+    if (!in_doubt & !max_moved) return softmax.add_to_sums(sums);  // most steps end here, after one test
 
     if (SPECULATES && speculating) {
       if (!softmax.update_max(p, logits, rescale)) return softmax.add_to_sums(sums);
@@ -178,11 +183,11 @@ struct Consumer {
     weights = to_half<Element>(exact);
   }
 
-  INLINE void wait_for_values() { wgmma::finish<0>(out, weights), v_tiles.release(); }
-
+  // The block's last product. Nobody waits for its tile of V, and releasing that would make NVRTC 13.5 serialise them
+  // all.
   INLINE void add_last_values() {
     wgmma::start_adding<Element>(out, weights, v_tiles.take());
-    wait_for_values();
+    wgmma::finish<0>(out);
   }
 
   // ---- Where a split's result goes: to the other block of a pair, or to the workspace.
