@@ -20,8 +20,8 @@ def create(sms, scattered):
     """The context and its SMs. Scattered SMs need not be neighbours, so they cannot form large clusters."""
     device = checked(cu.cuDeviceGet(0))
     whole = checked(cu.cuDeviceGetDevResource(device, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-    flags = cu.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING if scattered else 0
-    status, (part, *_), *_ = cu.cuDevSmResourceSplitByCount(1, whole, int(flags), sms)
+    ignore_coscheduling = 1  # CUDA 12 and 13 name its enum differently
+    status, (part, *_), *_ = cu.cuDevSmResourceSplitByCount(1, whole, ignore_coscheduling * scattered, sms)
     assert not status, status
     description = checked(cu.cuDevResourceGenerateDesc([part], 1))
     flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
