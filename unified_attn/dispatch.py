@@ -22,7 +22,7 @@ Key = tuple[Any, tuple[Any, ...]]  # of a plan: all that is no operand, and the 
 
 _VARIABLE = "UNIFIED_ATTN_BACKEND"
 _MAX_PLANS = 1024  # a plan is a few kilobytes; a model has a few dozen
-_MAX_RESIZED = 64  # of those. They are cheap to make again, and a growing cache must not push the others out
+_MAX_RESIZED = 32  # of those. They are cheap to make again, and a growing cache must not push the others out
 _MAX_FAMILY = 8  # plans that differ only in their arrays' shapes and strides, such as those of a U-Net's layers
 
 # Changes whenever the variable does. `os.environ.get` takes a microsecond, in raising and catching a KeyError.
@@ -111,11 +111,11 @@ def _store(table: dict[Any, Any], key: Hashable, value: Any) -> None:
 
 def _family(resizing: Resizing, key: Key) -> Hashable:
     """The key without the shapes and strides that follow the lengths."""
-    signature = list(key[1])
+    family = [*key[1], key[0]]
     for slot in resizing.slots:
-        if type(entry := signature[slot]) is tuple:
-            signature[slot] = entry[2:]
-    return key[0], *signature
+        if type(entry := family[slot]) is tuple:
+            family[slot] = entry[2:]
+    return tuple(family)
 
 
 def remember(op: Plannable, key: Key | None, prepared: Prepared) -> Run:
@@ -133,7 +133,7 @@ def resized(op: Plannable, key: Key | None, operands: Sequence[Any]) -> Run | No
         return None
     for candidate in _families.get(_family(op.resizing, key), ()):
         if run := candidate(operands, key[1]):
-            _store(plans, key, run)
+            plans[key] = run
             _resized.append(key)
             if len(_resized) > _MAX_RESIZED:
                 plans.pop(_resized.popleft(), None)

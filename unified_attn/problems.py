@@ -33,6 +33,11 @@ SCALAR = Spec((), "int")
 
 def dense_strides(shape: Shape, token_major: bool = False) -> Shape:
     """Strides of a new array. `token_major` lays a `[..., H, T, D]` array out as `[..., T, H, D]`."""
+    if len(shape) == 4 and not token_major:  # each new length asks for these
+        _, heads, tokens, dim = shape
+        row = dim or 1
+        head = row * (tokens or 1)
+        return head * (heads or 1), head, row, 1
     strides, step = [], 1
     for size in (*shape[:-3], shape[-2], shape[-3], shape[-1])[::-1] if token_major else shape[::-1]:
         strides.append(step)
@@ -116,7 +121,7 @@ class AttentionProblem:
     def with_lengths(self, operands: AttentionOperands, q_len: int, kv_len: int) -> "AttentionProblem":
         """`dataclasses.replace` takes ten times as long."""
         problem = object.__new__(AttentionProblem)
-        fields = vars(self).copy()
+        fields = self.__dict__.copy()
         fields["operands"], fields["q_len"], fields["kv_len"] = operands, q_len, kv_len
         object.__setattr__(problem, "__dict__", fields)
         return problem

@@ -163,6 +163,11 @@ def test_make_fx_and_vmap_see_our_ops():
     assert_close(torch.vmap(ua.softmax)(other), ua.softmax(other))
 
 
+def test_a_meta_tensor_does_not_get_the_plan_of_an_empty_one_on_the_cpu():
+    assert ua.softmax(torch.empty(0, 3)).is_cpu
+    assert ua.softmax(torch.empty(0, 3, device="meta")).is_meta
+
+
 def test_meta_tensors_give_shapes():
     out, lse, dq, dk, dv = with_gradients(lambda *qkv: ua.attention(*qkv, return_lse=True), *randn(*QKV, device="meta"))
     assert [x.shape for x in (out, lse, dq, dk, dv)] == [(2, 4, 9, 8), (2, 4, 9), *QKV]

@@ -31,9 +31,9 @@ class Library(ABC):
     @abstractmethod
     def spec(self, x: Any) -> Spec: ...
 
-    def spec_from(self, x: Any, signature: Any) -> Spec:
-        """`spec(x)`, for a library that can tell it more quickly from the array's signature."""
-        return self.spec(x)
+    def in_elements(self, operands: Sequence[Any], signature: Sequence[Any]) -> Sequence[Any]:
+        """A signature whose entries for this library's arrays start with the shape, and the strides in elements."""
+        return signature
 
     def dtype(self, x: Any) -> str:
         """Unlike `spec`, this is known of an array that a transform has wrapped."""

@@ -44,6 +44,10 @@ class CupyArrays(StridedLibrary):
             raise ValueError(f"a CuPy array must have its address and strides at multiples of {size}, got {strides}")
         return Spec(x.shape, dtype_name(x.dtype), tuple([stride // size for stride in strides]), address % 16 == 0)
 
+    def in_elements(self, operands: Sequence[Any], signature: Sequence[Any]) -> Sequence[Any]:
+        specs = [self.spec(x) if isinstance(x, cupy.ndarray) else None for x in operands]
+        return [spec and (spec.shape, spec.strides) for spec in specs]
+
     def is_capturing(self) -> bool:
         stream = cupy.cuda.get_current_stream(self.index)
         return bool(stream.ptr) and stream.is_capturing()  # the null stream cannot be captured

@@ -20,8 +20,10 @@ _DTYPE_NAMES = {x: str(x).removeprefix("torch.") for x in vars(torch).values() i
 
 def signature_of_tensor(x: Any) -> Hashable:
     """All that a plan may depend on. A tensor without memory of its own has no address, or raises RuntimeError."""
-    alignment = address & 15 if (address := x.data_ptr()) else None
-    return x.shape, x.stride(), x.dtype, x.device, alignment, x.is_neg(), x.requires_grad
+    # A build of PyTorch has one kind of GPU, so the index tells the device, and is quicker to make, hash and compare.
+    # Meta tensors share theirs with the CPU, but have no address.
+    alignment = address & 15 if (address := x.data_ptr()) else x.device
+    return x.shape, x.stride(), x.dtype, x.get_device(), alignment, x.is_neg(), x.requires_grad
 
 
 class TorchTensors(StridedLibrary):
@@ -41,9 +43,6 @@ class TorchTensors(StridedLibrary):
 
     def spec(self, x: Any) -> Spec:
         return tuple.__new__(Spec, (tuple(x.shape), _DTYPE_NAMES[x.dtype], x.stride(), x.data_ptr() % 16 == 0))
-
-    def spec_from(self, x: Any, signature: Any) -> Spec:
-        return tuple.__new__(Spec, (tuple(signature[0]), _DTYPE_NAMES[signature[2]], signature[1], not signature[4]))
 
     def dtype(self, x: Any) -> str:
         return _DTYPE_NAMES[x.dtype]

@@ -76,8 +76,8 @@ class Heads(NamedTuple):
 
 def is_token_major(spec: Spec) -> bool:
     """Of a `[..., H, T, D]` array."""
-    shape, _, strides, _ = spec
-    return bool(strides and shape[-3] > 1 and shape[-2] > 1 and 0 < strides[-3] < strides[-2])
+    strides = spec.strides
+    return strides is not None and 0 < strides[-3] < strides[-2] and spec.shape[-3] > 1 and spec.shape[-2] > 1
 
 
 def layout_of(library: Library, x: Any, layout: str) -> Layout:
