@@ -1,6 +1,7 @@
 """The public names and signatures are a promise: this file changes only by addition."""
 
 import inspect
+import pickle
 
 import pytest
 
@@ -70,3 +71,20 @@ def test_results_and_errors():
     assert described == {"backend", "kernel", "workspace_bytes", "accumulator", "deterministic"}
     assert issubclass(ua.BackendUnavailableError, RuntimeError)
     assert issubclass(ua.UnsupportedError, NotImplementedError)
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("attention", ["attention", "attention_backward", "varlen_attention", "varlen_attention_backward"]),
+        ("weights", ["attention_weights"]),
+        ("merge", ["merge_attention"]),
+        ("softmax", ["softmax", "softmax_backward"]),
+        ("rope", ["rope", "rope_backward"]),
+        ("mse", ["mse_loss", "mse_loss_backward"]),
+    ],
+)
+def test_a_function_pickled_under_the_module_of_its_op_loads(module, names):
+    for name in names:
+        assert pickle.loads(f"cunified_attn.ops.{module}\n{name}\n.".encode()) is getattr(ua, name)
+        assert pickle.loads(pickle.dumps(getattr(ua, name))) is getattr(ua, name)

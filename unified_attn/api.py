@@ -1,7 +1,8 @@
-"""The public functions. Each is the function of its name in `ops/`, which describes a call, and then that call run."""
+"""The public functions. Each runs the call that its `describe_` function in `ops/` makes of its arguments."""
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -19,7 +20,14 @@ _Arguments = ParamSpec("_Arguments")
 DESCRIPTIONS: dict[Callable[..., Any], Callable[..., Call]] = {}  # by public function
 
 
+def _also_in(module: str, function: Callable[..., Any]) -> None:
+    """Pickles refer to a function by its module, and stored ones name that of its op."""
+    setattr(sys.modules[module], function.__name__, function)
+
+
 def _public(describe: Callable[_Arguments, Call]) -> Callable[_Arguments, Any]:
+    describe.__name__ = describe.__qualname__ = describe.__name__.removeprefix("describe_")  # as in its TypeErrors
+
     @functools.wraps(describe, assigned=("__name__", "__qualname__", "__doc__"))
     def function(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any:
         op, operands, options, backend, deliver = describe(*args, **kwargs)
@@ -29,22 +37,26 @@ def _public(describe: Callable[_Arguments, Call]) -> Callable[_Arguments, Any]:
     made.__signature__ = inspect.signature(describe).replace(return_annotation=Any)
     made.__code__ = made.__code__.replace(co_name=describe.__name__)  # torch.compile counts recompilations by code
     DESCRIPTIONS[function] = describe
+    _also_in(describe.__module__, function)
     return function
 
 
-attention = _public(_attention.attention)
-attention_backward = _public(_attention.attention_backward)
-varlen_attention = _public(_attention.varlen_attention)
-varlen_attention_backward = _public(_attention.varlen_attention_backward)
-merge_attention = _public(_merge.merge_attention)
-mse_loss = _public(_mse.mse_loss)
-mse_loss_backward = _public(_mse.mse_loss_backward)
-rope = _public(_rope.rope)
-rope_backward = _public(_rope.rope_backward)
-softmax = _public(_softmax.softmax)
-softmax_backward = _public(_softmax.softmax_backward)
+attention = _public(_attention.describe_attention)
+attention_backward = _public(_attention.describe_attention_backward)
+varlen_attention = _public(_attention.describe_varlen_attention)
+varlen_attention_backward = _public(_attention.describe_varlen_attention_backward)
+merge_attention = _public(_merge.describe_merge_attention)
+mse_loss = _public(_mse.describe_mse_loss)
+mse_loss_backward = _public(_mse.describe_mse_loss_backward)
+rope = _public(_rope.describe_rope)
+rope_backward = _public(_rope.describe_rope_backward)
+softmax = _public(_softmax.describe_softmax)
+softmax_backward = _public(_softmax.describe_softmax_backward)
 
 
 def attention_weights(q: Any, k: Any, **options: Any) -> Any:
     """The `[..., H, Tq, Tk]` weights by which `attention(q, k, v, **options)` multiplies `v`. They have no gradient."""
-    return _weights.attention_weights(apply, q, k, options)
+    return _weights.find_weights(apply, q, k, options)
+
+
+_also_in(_weights.__name__, attention_weights)

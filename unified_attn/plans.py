@@ -55,15 +55,15 @@ class Plan:
     ) -> None:
         found = prepared(op, *args, **options)
         options.pop("backend", None)
-        op, launch = api.DESCRIPTIONS[op], found.launch
+        describe, launch = api.DESCRIPTIONS[op], found.launch
         self.backend = found.backend
         self.kernel = launch.kernel
         self.workspace_bytes = launch.workspace_bytes
         self.accumulator = launch.accumulator
         self.deterministic = launch.deterministic
         self._op, self._options, self._any_library = op, options, any_library
-        names = op.__code__.co_varnames[: op.__code__.co_argcount]
-        required = names[: len(names) - len(op.__defaults__ or ())]
+        names = describe.__code__.co_varnames[: describe.__code__.co_argcount]
+        required = names[: len(names) - len(describe.__defaults__ or ())]
         args += tuple(options.pop(name) for name in required[len(args) :])
         # Softmax's axis and absent positions are options that happened to be given by position.
         arrays = len(args) - (names[len(args) - 1] == "axis" or args[-1] is None)
@@ -82,7 +82,7 @@ class Plan:
         for (name, planned), x in zip(self._outlines.items(), arrays, strict=True):
             if (given := _Outline.of(name, x)) != planned:
                 self._check(name, planned, given)
-        op, operands, options, _, deliver = self._op(*arrays, *self._trailing, **self._options)
+        op, operands, options, _, deliver = api.DESCRIPTIONS[self._op](*arrays, *self._trailing, **self._options)
         return deliver(bindings.apply(op, operands, options, self.backend))
 
     def _check(self, name: str, planned: _Outline, given: _Outline) -> None:

@@ -18,7 +18,7 @@ class AttentionGradients(NamedTuple):
     dsinks: Any  # None without `sinks`
 
 
-def attention(
+def describe_attention(
     q: Any,
     k: Any,
     v: Any,
@@ -55,7 +55,7 @@ def attention(
     return ATTENTION, operands, options, backend, tuple if return_lse else first
 
 
-def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any) -> Call:
+def describe_varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any) -> Call:
     """`attention` within each of the sequences that are packed end to end in `[total, H, D]` arrays."""
     if options.get("seed") is None and options.get("dropout"):
         options["seed"] = library_of(q).draw_seed()
@@ -63,7 +63,7 @@ def varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: An
     return ATTENTION, operands, settings, backend, tuple if settings.return_lse else first
 
 
-def attention_backward(
+def describe_attention_backward(
     dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *, dlse: Any = None, bias_grad: bool = False, **options: Any
 ) -> Call:
     """Gradients from the forward's `out` and `lse`. `options` are the forward's, its `seed` included."""
@@ -72,7 +72,7 @@ def attention_backward(
     return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
 
-def varlen_attention_backward(
+def describe_varlen_attention_backward(
     dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any
 ) -> Call:
     """`attention_backward` for packed sequences."""
@@ -81,7 +81,7 @@ def varlen_attention_backward(
     return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
 
-KEYWORDS: dict[str, Any] = dict(attention.__kwdefaults__ or {})  # with their defaults
+KEYWORDS: dict[str, Any] = dict(describe_attention.__kwdefaults__ or {})  # with their defaults
 _NOT_FOR_PACKED = ("layout", "num_heads", "mask", "bias", "q_lengths", "kv_lengths")
 
 

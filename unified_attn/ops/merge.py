@@ -20,7 +20,7 @@ class MergeOptions(NamedTuple):
     backward: bool
 
 
-def merge_attention(outs: Any, lses: Any, *, layout: str = "bhtd", backend: str | None = None) -> Call:
+def describe_merge_attention(outs: Any, lses: Any, *, layout: str = "bhtd", backend: str | None = None) -> Call:
     """Combine the `(out, lse)` of the same queries over disjoint sets of keys into those over all of them.
 
     `outs` and `lses` are sequences with an array for each part, or arrays with the parts along the first axis.

@@ -20,12 +20,12 @@ class MseOptions(NamedTuple):
     backward: bool
 
 
-def mse_loss(pred: Any, target: Any, *, reduction: str = "mean", backend: str | None = None) -> Call:
+def describe_mse_loss(pred: Any, target: Any, *, reduction: str = "mean", backend: str | None = None) -> Call:
     """The mean, the sum or the array of `(pred - target) ** 2`. A reduced loss is 0-d and at least float32."""
     return MSE, (pred, target, None), MseOptions(reduction, False), backend, first
 
 
-def mse_loss_backward(
+def describe_mse_loss_backward(
     dloss: Any, pred: Any, target: Any, *, reduction: str = "mean", backend: str | None = None
 ) -> Call:
     """The gradient of `pred`, given the gradient of the loss: a number, or an array of the loss's shape."""

@@ -29,7 +29,7 @@ class RopeOptions(NamedTuple):
     backward: bool
 
 
-def rope(
+def describe_rope(
     x: Any,
     positions: Any = None,
     *,
@@ -49,7 +49,7 @@ def rope(
     return ROPE, operands, RopeOptions(base, interleaved, rotary_dim, layout, False), backend, first
 
 
-def rope_backward(
+def describe_rope_backward(
     dy: Any,
     positions: Any = None,
     *,

@@ -19,12 +19,12 @@ class SoftmaxOptions(NamedTuple):
     backward: bool
 
 
-def softmax(x: Any, axis: int = -1, *, out: Any = None, backend: str | None = None) -> Call:
+def describe_softmax(x: Any, axis: int = -1, *, out: Any = None, backend: str | None = None) -> Call:
     """`exp(x) / sum(exp(x))` along `axis`, stable at any magnitude. A row of only `-inf` gives zeros."""
     return SOFTMAX, (x, None, out), SoftmaxOptions(axis, False), backend, first
 
 
-def softmax_backward(dy: Any, y: Any, axis: int = -1, *, backend: str | None = None) -> Call:
+def describe_softmax_backward(dy: Any, y: Any, axis: int = -1, *, backend: str | None = None) -> Call:
     """The gradient of `x`, given `y = softmax(x, axis)` and the gradient of `y`."""
     return SOFTMAX_BACKWARD, (y, dy, None), SoftmaxOptions(axis, True), backend, first
 

@@ -5,17 +5,17 @@ from typing import Any
 from ..arrays import library_of
 from ..problems import AttentionOperands
 from .arithmetic import brought
-from .attention import KEYWORDS, attention
+from .attention import KEYWORDS, describe_attention
 from .attention_op import ATTENTION_BACKWARD
 from .definition import Apply, replaced
 from .score_gradients import gradient_of_scores
 
 
-def attention_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> Any:
+def find_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> Any:
     for name in given:
         if name == "return_lse" or name not in KEYWORDS:
             raise TypeError(f"attention_weights() got an unexpected keyword argument {name!r}")
-    op, operands, options, backend, _ = attention(q, k, k, return_lse=True, **given)
+    op, operands, options, backend, _ = describe_attention(q, k, k, return_lse=True, **given)
     out, lse = apply(op, operands, options, backend)
     library, shape = library_of(out), tuple(out.shape)
     dtype = library.dtype(out)  # autocast may have chosen another than that of q
