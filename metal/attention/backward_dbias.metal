@@ -57,12 +57,12 @@ UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgro
     Visibility visible = Mask::of(args, head).visibility(args, tile, place);
     const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
     if (!stage.load(kv.keys(tile), kv.values(tile), visible.any())) continue;
-    Fragment scores = stage.first.dot(rows.load<kHeadDim>(args.q, lane));
+    const Fragment products = stage.first.dot(rows.load<kHeadDim>(args.q, lane));
     Fragment dweights = stage.second.dot(rows.load<kValueDim>(args.dout, lane));
-    const Fragment derivatives = score_function.apply(args, scores, inputs, place);
+    const Logits logits = score_function.apply(args, products, inputs, kv, place, visible);
     Dropout::of(args, head).apply(args, dweights, place);
     const RowTerms terms = RowTerms::load(args, head, place);
-    const Fragment dlogits = ScoreGradients::of(args, scores, derivatives, dweights, terms, visible).dlogits;
+    const Fragment dlogits = ScoreGradients::of(args, logits, dweights, terms, visible).dlogits;
     UA_UNROLL for (int e = 0; e < kScores; ++e) dbias.at[e] += dlogits.at[e];
   }
 

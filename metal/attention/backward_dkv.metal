@@ -33,11 +33,11 @@ UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup
       Visibility visible = mask.visibility(args, tile, place);
       const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
       if (!stage.load(q.from(tile.first), dout.from(tile.first), visible.any())) continue;
-      Fragment scores = stage.first.dot(k), dweights = stage.second.dot(v);
-      const Fragment derivatives = score_function.apply(args, scores, inputs, place);
+      const Logits logits = score_function.apply(args, stage.first.dot(k), inputs, kv, place, visible);
+      Fragment dweights = stage.second.dot(v);
       dropout.apply(args, dweights, place);
       const RowTerms terms = RowTerms::load(args, head, place);
-      ScoreGradients gradients = ScoreGradients::of(args, scores, derivatives, dweights, terms, visible);
+      ScoreGradients gradients = ScoreGradients::of(args, logits, dweights, terms, visible);
       dropout.apply(args, gradients.weights, place);
       stage.second.accumulate(dv, gradients.weights);
       stage.first.accumulate(dk, gradients.dproducts);

@@ -2,7 +2,7 @@
 //
 // A threadgroup owns kTileRows queries of one KV head's group, with q, dout and dq in registers, and walks over their
 // keys as the forward pass does. Threadgroup memory holds a tile of k and one of v, guarded by `Stage::load`.
-// With kCorrectsDelta it also leaves a better delta for the other gradients (common/delta_error.h).
+// It also finds the error of delta, for itself and the other gradients (common/delta_error.h).
 
 #include "attention/common/delta_error.h"
 #include "attention/common/row_tile.h"
@@ -30,20 +30,18 @@ UA_INLINE void attention_dq(const thread Arguments& args, Thread t, threadgroup 
     Visibility visible = mask.visibility(args, tile, place);
     const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
     if (!stage.load(kv.keys(tile), kv.values(tile), visible.any())) continue;
-    Fragment scores = stage.first.dot(q), dweights = stage.second.dot(dout);
-    const Fragment derivatives = score_function.apply(args, scores, inputs, place);
+    const Logits logits = score_function.apply(args, stage.first.dot(q), inputs, kv, place, visible);
+    Fragment dweights = stage.second.dot(dout);
     dropout.apply(args, dweights, place);
-    const ScoreGradients gradients = ScoreGradients::of(args, scores, derivatives, dweights, terms, visible);
-    balance.add(gradients, derivatives, place);
+    const ScoreGradients gradients = ScoreGradients::of(args, logits, dweights, terms, visible);
+    balance.add(gradients, logits, place);
     stage.first.accumulate(dq, gradients.dproducts);
   }
 
-  if (kCorrectsDelta) {
-    const DeltaError found = balance.finish(args, rows.head, rows.query, terms);
-    if (found.dominant_excess != 0.0f) dq.add(kv.key(found.dominant_key, lane), -found.dominant_excess);
-    if (rows.is_written() && lane.leads_row()) *rows.row_of(args.corrected_delta) = terms.delta.at[0] + found.error;
-  }
+  const float delta_error = balance.delta_error(args, rows.head, rows.query, terms, lane);
+  balance.correct(dq, delta_error, kv, lane);
   if (!rows.is_written()) return;
+  if (lane.leads_row()) *rows.row_of(args.found_delta_error) = delta_error;
   dq.store(rows.row_of(args.dq), rows.takes_part() ? ScoreFunction::gradient_scale(args) : 0.0f, lane);
 }
 

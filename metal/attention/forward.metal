@@ -32,12 +32,11 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
     Visibility visible = mask.visibility(args, tile, place);
     const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
     if (!stage.load(kv.keys(tile), kv.values(tile), visible.any())) continue;
-    Fragment scores = stage.first.dot(q);
-    score_function.apply(args, scores, inputs, place);
-    visible.fill_hidden(scores, -INFINITY);
-    const float rescale = softmax.update(scores);
-    dropout.apply(args, scores, place);
-    stage.second.accumulate(out, scores, rescale);
+    const Logits logits = score_function.apply(args, stage.first.dot(q), inputs, kv, place, visible);
+    Fragment weights;
+    const float rescale = softmax.update(logits, weights);
+    dropout.apply(args, weights, place);
+    stage.second.accumulate(out, weights, rescale);
   }
 
   // Splits follow one another along the batch axis. They leave row_max and row_sum in place of lse, in which a huge
@@ -48,7 +47,7 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
   out.store(rows.row_of(args.out, first_batch), end.factor * Dropout::keep_scale(args), lane);
   if (!lane.leads_row()) return;
   *rows.row_of(args.lse, first_batch) = kSplitKv ? end.row_max : end.lse();
-  if (kSplitKv) *rows.row_of(args.row_sum, first_batch) = end.row_sum;
+  if (kSplitKv) *rows.row_of(args.row_sum, first_batch) = end.row_sum * precise::exp(end.max_remainder);
 }
 
 }  // namespace ua

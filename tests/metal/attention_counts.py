@@ -19,14 +19,17 @@ FLOPS_PER_MULTIPLY = 2 * 8**3
 
 
 def work_of(q, k, v, dout=None, **options):
-    """By kernel: "forward", and with a `dout` also "delta", "dq", "dkv" and the like."""
+    """By kernel: "forward", and with a `dout` also "delta", "dq", "dkv" and the like.
+
+    `dout` is taken as zeros. Then delta has no error, for which dq would read some keys again after its walk.
+    """
     arrays = [mx.array(x) for x in (q, k, v)]
     options = {name: mx.array(x) if isinstance(x, np.ndarray) else x for name, x in options.items()}
     with dispatch.counted() as launches:
         results = ua.attention(*arrays, return_lse=True, **options)
         mx.eval(results)
         if dout is not None:
-            gradients = ua.attention_backward(mx.array(dout), *arrays, *results, **options)
+            gradients = ua.attention_backward(mx.array(np.zeros_like(dout)), *arrays, *results, **options)
             mx.eval([x for x in gradients if x is not None])
     return {
         work.name.partition("attention_")[2].partition("_")[0]: work for work in launches if "attention_" in work.name

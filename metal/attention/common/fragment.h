@@ -53,6 +53,12 @@ UA_INLINE float sum_over_row(float x) {
   return x + simd_shuffle_xor(x, ushort(8));
 }
 
+// The `x` of another lane of the row. As `other` runs up to kRowLanes, it is that of each in turn.
+template <class Value>
+UA_INLINE Value from_lane_of_row(Value x, int other) {
+  return simd_shuffle_xor(x, ushort(kMatrix ? (other & 1) | (other & 2) << 2 : other));
+}
+
 // A lane's share of a tile of scores, or of anything else that has a value for each score.
 struct Fragment {
   float at[kScores];
@@ -91,7 +97,9 @@ template <int Dim>
 struct Accumulator {
   float4 at[quads_per_lane(Dim)];
 
-  UA_INLINE void add(Operand<Dim> row, float factor) thread {
+  // An `Operand` or another accumulator.
+  template <class Row>
+  UA_INLINE void add(Row row, float factor) thread {
     UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) at[c] = fma(float4(row.at[c]), float4(factor), at[c]);
   }
 

@@ -26,6 +26,8 @@ struct KvSource {
   UA_INLINE Keys keys(ColumnTile tile) const thread { return all_keys.from(tile.first); }
   UA_INLINE Values values(ColumnTile tile) const thread { return all_values.from(tile.first); }
 
+  UA_INLINE Token<kHeadDim> whole_key(int j) const thread { return all_keys.token(j); }
+
   UA_INLINE Operand<kHeadDim> key(int j, Lane lane) const thread {
     return Operand<kHeadDim>::load(all_keys.token(j), lane);
   }

@@ -8,16 +8,19 @@ namespace ua {
 struct RowEnd {
   float factor;  // normalises what was summed with weights of exp(logit - the keys' row_max)
   float row_max, row_sum;
+  float max_remainder;  // of the largest logit (large_scores.h)
 
-  UA_INLINE float lse() const thread { return row_max + precise::log(row_sum); }
+  UA_INLINE float lse_above_max() const thread { return max_remainder + precise::log(row_sum); }
+  UA_INLINE float lse() const thread { return row_max + lse_above_max(); }
 };
 
-// `row_sum` is the sum of exp(logit - row_max): 0 if no key was visible. Without a sink, `sink` is -inf.
-UA_INLINE RowEnd finish_row(float row_max, float row_sum, float sink) {
-  if (row_sum == 0.0f) return {0.0f, sink, 1.0f};
-  const float new_max = max(row_max, sink), rescale = precise::exp(row_max - new_max);
-  const float total = row_sum * rescale + precise::exp(sink - new_max);
-  return {precise::divide(rescale, total), new_max, total};
+// `row_sum` is the sum of exp(logit - the largest): 0 if no key was visible. Without a sink, `sink` is -inf.
+UA_INLINE RowEnd finish_row(float row_max, float max_remainder, float row_sum, float sink) {
+  if (row_sum == 0.0f) return {0.0f, sink, 1.0f, 0.0f};
+  const float new_max = max(row_max, sink), new_remainder = sink > row_max ? 0.0f : max_remainder;
+  const float rescale = precise::exp((row_max - new_max) + (max_remainder - new_remainder));
+  const float total = row_sum * rescale + precise::exp((sink - new_max) - new_remainder);
+  return {precise::divide(rescale, total), new_max, total, new_remainder};
 }
 
 // What to subtract from a row's logits. With no visible key it is 0, because -inf - -inf would be NaN.

@@ -2,6 +2,8 @@
 // It scales the product, then applies softcap, ALiBi and the bias. An option that is off compiles to nothing.
 #pragma once
 
+#include "attention/common/kv_source.h"
+#include "attention/common/large_scores.h"
 #include "attention/common/mask.h"
 
 namespace ua {
@@ -38,24 +40,53 @@ struct ScoreFunction {
     return inputs;
   }
 
-  // Products become logits. Returns each logit's derivative by its product, divided by `gradient_scale`.
+  // Hidden logits are -inf.
   template <bool kKeysOnRows>
-  UA_INLINE Fragment apply(const thread Arguments& args, thread Fragment& scores, Inputs inputs,
-                           Place<kKeysOnRows> place) const thread {
-    Fragment derivatives;
+  UA_INLINE Logits apply(const thread Arguments& args, Fragment products, Inputs inputs, KvSource kv,
+                         Place<kKeysOnRows> place, Visibility visible) const thread {
+    Logits logits;
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
-      const float capped = kSoftcap ? precise::tanh(scores.at[e] * args.scale_over_softcap) : 0.0f;
-      float logit = kSoftcap ? capped * args.softcap : scores.at[e] * args.scale;
+      const float capped = kSoftcap ? precise::tanh(products.at[e] * args.scale_over_softcap) : 0.0f;
+      logits.rounded.at[e] = kSoftcap ? capped * args.softcap : products.at[e] * args.scale;
+      logits.remainders.at[e] = 0.0f;
+      logits.derivatives.at[e] = 1.0f - capped * capped;
+    }
+    if (kRemainders && !kSoftcap) sum_large_again(args, logits, kv, place, visible);
+    UA_UNROLL for (int e = 0; e < kScores; ++e) {
+      float logit = logits.rounded.at[e];
       if (kAlibi) logit -= slope * float(abs(place.query(e) + head.sequence.offset - place.key(e)));
       if (kBias) logit += inputs.bias.at[e];
-      scores.at[e] = logit;
-      derivatives.at[e] = 1.0f - capped * capped;
+      if ((kAlibi || kBias) && !(abs(logit) < kLargestWithRemainder)) logits.remainders.at[e] = 0.0f;
+      logits.rounded.at[e] = logit;
     }
-    return derivatives;
+    visible.fill_hidden(logits.rounded, -INFINITY);
+    return logits;
   }
 
   // The factor that all derivatives share. It is applied once, as dq and dk are stored.
   static UA_INLINE float gradient_scale(const thread Arguments& args) { return args.scale; }
+
+ private:
+  // Each lane takes its own large scores in turn, so a SIMD group pays only for the lane that has the most. A fragment
+  // is indexed by constants alone, which keeps it in registers.
+  template <bool kKeysOnRows>
+  UA_INLINE void sum_large_again(const thread Arguments& args, thread Logits& logits, KvSource kv,
+                                 Place<kKeysOnRows> place, Visibility visible) const thread {
+    uint pending = 0;
+    UA_UNROLL for (int e = 0; e < kScores; ++e) pending |= uint(abs(logits.rounded.at[e]) > args.large_score) << e;
+    pending &= visible.bits;
+    for (int next = 0; pending != 0; pending ^= 1u << next) {
+      while (((pending >> next) & 1) == 0) ++next;
+      const Token<kHeadDim> query = head.tokens<kHeadDim>(args.q, head.sequence.q_len).token(place.query(next));
+      const TwoFloats product = compensated_dot(query, kv.whole_key(place.key(next)));
+      const TwoFloats score = product.times({args.scale, args.scale_remainder});
+      UA_UNROLL for (int e = 0; e < kScores; ++e) {
+        if (e != next || !isfinite(score.rounded)) continue;
+        logits.rounded.at[e] = score.rounded;
+        logits.remainders.at[e] = abs(score.rounded) < kLargestWithRemainder ? score.remainder : 0.0f;
+      }
+    }
+  }
 };
 
 }  // namespace ua

@@ -17,7 +17,7 @@ UA_INLINE void attention_dsinks(const thread Arguments& args, Thread t, threadgr
   float sum = 0.0f;
   for (long row = t.index; row < args.rows && sink != -INFINITY; row += kThreads) {
     const long batch = row / args.q_len, token = row % args.q_len;
-    const float delta = *args.delta.at(batch, head, token);
+    const float delta = *args.delta.at(batch, head, token) + *args.delta_error.at(batch, head, token);
     const float lse_residual = kLseResidual ? *args.lse_residual.at(batch, head, token) : 0.0f;
     if (delta != 0.0f) sum -= delta * precise::exp((sink - *args.lse.at(batch, head, token)) - lse_residual);
   }

@@ -11,8 +11,10 @@
 
 namespace ua {
 
-constant constexpr float kLargeLse = 1024.0f;  // up to here its rounding moves a weight by less than 1e-4
+// Up to here its rounding moves a weight by less than 1e-6, or 1e-4.
+constant constexpr float kLargeLse = sizeof(T) == 4 ? 32.0f : 1024.0f;
 constant constexpr float kRoundoff = 1.0f / 16777216.0f;
+constant constexpr float kRoundingsOfSum = 16.0f;  // the forward pass may have added the row in another order
 
 // A tile that only rows without `is_wanted` see is skipped.
 UA_INLINE RowEnd recompute_row(const thread Arguments& args, QueryTile rows, bool is_wanted, Lane lane,
@@ -28,10 +30,8 @@ UA_INLINE RowEnd recompute_row(const thread Arguments& args, QueryTile rows, boo
     Visibility visible = mask.visibility(args, tile, place);
     const ScoreFunction::Inputs inputs = score_function.fetch(args, place, visible);
     if (!stage.load_first(kv.keys(tile), is_wanted && visible.any())) continue;
-    Fragment scores = stage.first.dot(q);
-    score_function.apply(args, scores, inputs, place);
-    visible.fill_hidden(scores, -INFINITY);
-    softmax.update(scores);
+    Fragment weights;
+    softmax.update(score_function.apply(args, stage.first.dot(q), inputs, kv, place, visible), weights);
   }
   return softmax.finish(rows.head.sink(args));
 }
@@ -46,9 +46,9 @@ UA_INLINE void attention_lse_residual(const thread Arguments& args, Thread t, th
   float residual = 0.0f;
   if (stage.vote(simd_any(is_large))) {
     const RowEnd end = recompute_row(args, rows, is_large, lane, stage);
-    const float missing = (end.row_max - lse) + precise::log(end.row_sum);
+    const float missing = (end.row_max - lse) + end.lse_above_max();
     // More than rounding can explain means that lse also counts keys that are not in this call.
-    if (is_large && abs(missing) < kRoundoff * abs(lse)) residual = missing;
+    if (is_large && abs(missing) < kRoundoff * (abs(lse) + kRoundingsOfSum)) residual = missing;
   }
   if (rows.is_written() && lane.leads_row()) *rows.row_of(args.lse_residual) = residual;
 }

@@ -26,12 +26,16 @@ struct KvSplits {
     UA_OVERLAP_LOADS for (int split = 0; split < args.kv_splits; ++split) row_max = max(row_max, splits.lse(split));
     splits.shift = shift_of(row_max);
     UA_OVERLAP_LOADS for (int split = 0; split < args.kv_splits; ++split) row_sum += splits.weight(split);
-    splits.end = finish_row(row_max, row_sum, kSinks ? args.sinks[team.head] : -INFINITY);
+    splits.end = finish_row(row_max, 0.0f, row_sum, kSinks ? args.sinks[team.head] : -INFINITY);
     return splits;
   }
 
   UA_INLINE bool is_empty(int split) const thread { return lse(split) == -INFINITY; }
-  UA_INLINE float share(int split) const thread { return weight(split) * end.factor; }
+
+  // A split that has all the weight gets exactly 1, which a product with the sum's reciprocal can miss.
+  UA_INLINE float share(int split) const thread {
+    return end.row_max == shift && weight(split) == end.row_sum ? 1.0f : weight(split) * end.factor;
+  }
 
  private:
   static UA_INLINE View<const float> by_split(View<const float> x, RowTeam team, int batch) {

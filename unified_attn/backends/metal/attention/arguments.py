@@ -6,9 +6,19 @@ import numpy as np
 
 from ....problems import SCALAR, AttentionOperands, AttentionProblem, Repeat, entries
 from ..plan import Array, Kernel, Scalar, Step, Table, scalar_operand
+from .decode import is_decoding
 from .tiling import Tiling, row_tiles
 
 _UNBOUNDED = 2**31 - 1
+
+
+def _large_score(problem: AttentionProblem) -> float:
+    """The size from which a float32 score is summed again (`metal/attention/common/large_scores.h`).
+
+    A float32 sum takes a weight past the tolerance from about 8. Other libraries' products of many rows round no better
+    than ours, and there the arithmetic is what takes the time, so they are left until the error is ten times that.
+    """
+    return 8.0 if is_decoding(problem) else 64.0
 
 
 def _entries_read(problem: AttentionProblem, repeats: tuple[Repeat, ...]) -> Table | None:
@@ -104,6 +114,8 @@ class TiledArguments:
         self._scalars |= {
             "slope_step": problem.heads if slopes and slopes.shape[0] > 1 else 0,
             "scale": float(problem.scale),
+            "scale_remainder": problem.scale - float(np.float32(problem.scale)),
+            "large_score": _large_score(problem),
             "softcap": float(softcap),
             "scale_over_softcap": problem.scale / softcap,
         }

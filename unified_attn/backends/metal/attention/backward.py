@@ -21,17 +21,16 @@ def plan(problem: AttentionProblem) -> LaunchPlan:
     def gradient(of: Array) -> Array:
         return Array(f"d{of.name}", of.shape, problem.dtype, problem.token_major)
 
-    lse_residual = None if operands.bias is None else for_each_row("lse_residual")
+    lse_residual = for_each_row("lse_residual") if operands.bias or problem.dtype == "float32" else None
     terms = RowTerms(operands.lse, lse_residual, for_each_row("delta"))
     steps.append(delta_step(problem, operands, terms.delta))
     if lse_residual:
         steps.append(lse_residual_step(problem, arguments, terms))
 
     dq, dk, dv = map(gradient, (operands.q, operands.k, operands.v))
-    # A float32 `out` is as exact as the sums that would correct it.
-    corrected_delta = None if problem.dtype == "float32" else for_each_row("corrected_delta")
-    steps.append(_dq_step(problem, arguments, terms, operands, dq, corrected_delta))
-    terms = terms._replace(delta=corrected_delta or terms.delta)
+    delta_error = for_each_row("delta_error")
+    steps.append(_dq_step(problem, arguments, terms, operands, dq, delta_error))
+    terms = terms._replace(delta_error=delta_error)
     steps.append(_dkv_step(problem, arguments, terms, dk, dv))
 
     dbias = dsinks = None
@@ -51,18 +50,17 @@ def _dq_step(
     terms: RowTerms,
     operands: AttentionOperands,
     dq: Array,
-    corrected_delta: Array | None,
+    delta_error: Array,
 ) -> Step:
     tiling = tiling_of("dq", problem)
     groups = arguments.query_grid(tiling)
-    dlse = operands.dlse if corrected_delta else None
     return arguments.step(
         _DQ,
         tiling,
-        constants={**terms.constants, "kCorrectsDelta": corrected_delta is not None, "kDlse": dlse is not None},
+        constants={**terms.constants, "kDlse": operands.dlse is not None},
         views={"out": operands.out},
-        buffers={**terms._asdict(), "dlse": dlse},
-        outputs={"dq": dq, "corrected_delta": corrected_delta},
+        buffers={**terms._asdict(), "dlse": operands.dlse},
+        outputs={"dq": dq, "found_delta_error": delta_error},
         scalars={"tiles": groups[0]},
         groups=groups,
     )

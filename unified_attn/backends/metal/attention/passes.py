@@ -22,10 +22,11 @@ class RowTerms(NamedTuple):
     lse: Array
     lse_residual: Array | None
     delta: Array
+    delta_error: Array | None = None  # the dq kernel finds it
 
     @property
     def constants(self) -> dict[str, bool]:
-        return {"kLseResidual": self.lse_residual is not None}
+        return {"kLseResidual": self.lse_residual is not None, "kDeltaError": self.delta_error is not None}
 
 
 def clamp_cu_seqlens(problem: AttentionProblem, operands: AttentionOperands) -> tuple[list[Step], AttentionOperands]:
