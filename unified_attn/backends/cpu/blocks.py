@@ -44,7 +44,9 @@ def zeros(shape: Shape, dtype: str, token_major: bool) -> Array:
 
 def shift(row_max: Array) -> Array:
     """What to subtract before `exp`. A row of only -inf is shifted by 0, since -inf - -inf is NaN."""
-    return np.where(row_max == -np.inf, 0, row_max)
+    origin = row_max.copy()
+    origin[row_max == -np.inf] = 0
+    return origin
 
 
 def divisor(row_sum: Array) -> Array:

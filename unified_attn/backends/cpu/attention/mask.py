@@ -29,7 +29,10 @@ class Mask:
         """Sets hidden logits to -inf, whatever they were."""
         if (allowed := self.allowed(queries, keys)) is not None:
             np.copyto(logits, -np.inf, where=~allowed)
-        if self._left is not None and keys.start < self.window_of(queries.stop - 1).start:
-            np.copyto(logits, -np.inf, where=self._group.distances(queries, keys) < -self._left)
-        if self._right is not None and keys.stop > self.window_of(queries.start).stop:
-            np.copyto(logits, -np.inf, where=self._group.distances(queries, keys) > self._right)
+        left, right = self._left, self._right
+        if left is not None and keys.start < self.window_of(queries.stop - 1).start:
+            np.copyto(logits, -np.inf, where=self._group.by_distance(queries, keys, lambda x: x < -left))
+        if right is not None and keys.stop > self.window_of(queries.start).stop:
+            seen = max(self.window_of(queries.start).stop - keys.start, 0)  # the keys that no row has past its window
+            is_past = self._group.by_distance(queries, keys, lambda x: x > right)
+            np.copyto(logits[..., seen:], -np.inf, where=is_past[:, seen:])

@@ -3,15 +3,35 @@
 The query heads that share a KV head are stacked into one tall matrix.
 """
 
+import math
+
 import numpy as np
 
 from ....problems import AttentionProblem
 from ..blocks import Array
 
+_EXACT_SCALES = frozenset(2.0**-n for n in range(6))  # they round no element, and overflow none
 
-def per_query(problem: AttentionProblem, x: Array, of_keys: Array) -> Array:
+
+class Scratch:
+    """Memory for one product after another. A fresh tile costs a page fault for every 4 KB of it."""
+
+    def __init__(self) -> None:
+        self._memory: Array = np.empty(0)
+
+    def product(self, a: Array, b: Array) -> Array:
+        """`a @ b`, which lasts until the next one."""
+        shape = *a.shape[:-1], b.shape[-1]
+        size = math.prod(shape)
+        if self._memory.size < size:
+            self._memory = np.empty(size, a.dtype)
+        return np.matmul(a, b, out=self._memory[:size].reshape(shape))
+
+
+def per_query(problem: AttentionProblem, x: Array, of_keys: Array, into: Scratch | None = None) -> Array:
     """`x @ of_keys`, where each query head meets its KV head."""
-    return (_stacked(problem, x) @ of_keys).reshape(*x.shape[:3], -1)
+    stacked = _stacked(problem, x)
+    return (stacked @ of_keys if into is None else into.product(stacked, of_keys)).reshape(*x.shape[:3], -1)
 
 
 def per_key(problem: AttentionProblem, weights: Array, of_queries: Array) -> Array:
@@ -19,28 +39,55 @@ def per_key(problem: AttentionProblem, weights: Array, of_queries: Array) -> Arr
     return _stacked(problem, weights).swapaxes(2, 3) @ _stacked(problem, of_queries)
 
 
-def scaled_scores(problem: AttentionProblem, q: Array, k: Array) -> Array:
-    """`scale * q @ kᵀ`. Each large score is summed again in float64, so no score's bits depend on another's size."""
-    scores = per_query(problem, q, k.swapaxes(2, 3))
-    scores *= problem.scale  # scaling q instead would round each of its elements
-    limit = _large_score(problem, problem.group * q.shape[2])
-    if limit and not -limit <= scores.min() <= scores.max() <= limit:
-        exact = per_query(problem, q.astype(np.float64) * problem.scale, k.astype(np.float64).swapaxes(2, 3))
-        np.putmask(scores, ~(np.abs(scores) <= limit), exact.astype(np.float32))
-    return scores
+def scaled_scores(problem: AttentionProblem, q: Array, k: Array, into: Scratch | None) -> tuple[Array, Array | None]:
+    """`scale * q @ kᵀ`, and the remainders that rounding the large float32 ones left, if there are any.
+
+    Each large score is summed again in float64, so no score's bits depend on another's size.
+    """
+    if problem.scale in _EXACT_SCALES:
+        scores = per_query(problem, q * problem.scale, k.swapaxes(2, 3), into)
+    else:
+        scores = per_query(problem, q, k.swapaxes(2, 3), into)
+        scores *= problem.scale  # scaling q instead would round each of its elements
+    limit = _large_score(problem, q)
+    if not limit or _is_within(scores, limit):
+        return scores, None
+    exact = per_query(problem, q.astype(np.float64) * problem.scale, k.astype(np.float64).swapaxes(2, 3))
+    is_large = ~(np.abs(scores) <= limit)
+    np.putmask(scores, is_large, exact.astype(np.float32))
+    if problem.dtype != "float32":
+        return scores, None
+    return scores, np.where(is_large & has_remainder(scores), (exact - scores).astype(np.float32), 0)
 
 
-def _large_score(problem: AttentionProblem, rows: int) -> int | None:
+def has_remainder(logits: Array) -> Array:
+    """Beyond 2^20 the exponential of a remainder could overflow."""
+    return np.abs(logits) < 2**20
+
+
+def has_few_rows(problem: AttentionProblem, q: Array) -> bool:
+    """With few rows, other libraries take more exact products, and the errors of single rows do not average out."""
+    return bool(problem.group * q.shape[2] < 16)
+
+
+def _is_within(scores: Array, limit: int) -> bool:
+    """In a small tile the calls take the time, and in a large one the copy."""
+    if scores.size <= 2**13:
+        return bool(np.abs(scores).max() <= limit)
+    return bool(-limit <= scores.min() and scores.max() <= limit)
+
+
+def _large_score(problem: AttentionProblem, q: Array) -> int | None:
     """The size from which a score is worth summing in float64, which takes twice the time.
 
-    A float32 sum takes a weight past float32's tolerance from about 8. Other libraries' products of many rows and a
+    A float32 sum takes a weight past float32's tolerance from about 6. Other libraries' products of many rows and a
     narrow head round alike, so there it is left until the error is ten times that.
     """
     if problem.dtype == "float32":
-        return 64 if rows >= 16 and problem.head_dim <= 128 else 8
+        return 6 if has_few_rows(problem, q) or problem.head_dim > 128 else 64
     return {"float16": 512, "bfloat16": 4096}.get(problem.dtype)
 
 
 def _stacked(problem: AttentionProblem, x: Array) -> Array:
-    sequences, heads, queries, columns = x.shape
-    return x.reshape(sequences, heads // problem.group, problem.group * queries, columns)
+    sequences, _, queries, columns = x.shape
+    return x.reshape(sequences, -1, problem.group * queries, columns)

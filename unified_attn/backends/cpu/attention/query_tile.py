@@ -1,18 +1,25 @@
 """A tile of queries with all that its walk over the keys needs. Both passes get their logits here, with equal bits."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ....problems import AttentionOperands, AttentionProblem
-from ..blocks import Array, wide_dtype, widened
+from ..blocks import Array, widened
 from .dropout import Dropout
 from .kv_source import KvSource
 from .mask import Mask
-from .products import scaled_scores
+from .products import Scratch, has_remainder, scaled_scores
 from .score_function import ScoreFunction
 from .sequence_group import SequenceGroup
 from .tile_walk import Tile, TileWalk
+
+
+class Logits(NamedTuple):
+    rounded: Array  # -inf where hidden
+    remainders: Array | None  # a weight's relative error is its logit's absolute one, so large logits need more digits
+    saved: Array | None  # for `ScoreFunction.backward`
 
 
 class Seams:
@@ -33,8 +40,9 @@ class QueryTile:
         self.problem, self.seams, self._queries = problem, seams, queries
         self.index = group.of_queries(queries)
         self.q = self.load(operands.q)
+        sinks = -np.inf if operands.sinks is None else operands.sinks[group.heads, None, None]
         #: The logit of each row's sink, or -inf.
-        self.sinks = np.broadcast_to(sinks_of(problem, operands)[group.heads, None, None], (*self.q.shape[:3], 1))
+        self.sinks = np.full((*self.q.shape[:3], 1), sinks, self.q.dtype)
 
     def load(self, x: Array) -> Array:
         """Its rows of q, out or dout."""
@@ -43,19 +51,22 @@ class QueryTile:
     def key_tiles(self) -> Iterator[Tile]:
         return self.seams.walk.key_tiles(self._queries)
 
-    def logits(self, tile: Tile, k: Array) -> tuple[Array, Array | None]:
-        """They are -inf where hidden. Also returns what `ScoreFunction.backward` needs."""
-        scores = scaled_scores(self.problem, self.q, k)
+    def logits(self, tile: Tile, k: Array, into: Scratch | None = None) -> Logits:
+        scores, remainders = scaled_scores(self.problem, self.q, k, into)
         saved = self.seams.score_function.apply(scores, tile)
         if tile.is_partial:
             self.seams.mask.hide(scores, tile.queries, tile.keys)
-        return scores, saved
+        if remainders is None or not self.seams.score_function.only_adds:
+            return Logits(scores, None, saved)
+        remainders *= has_remainder(scores)  # a huge bias absorbs them with the scores
+        return Logits(scores, remainders, saved)
+
+    def is_alone(self, rows: Array) -> Array:
+        """Whether each of these rows has at most one key in its window."""
+        windows = (self.seams.mask.window_of(self._queries.start + row) for row in rows.tolist())
+        return np.array([len(window) <= 1 for window in windows], bool)
 
 
 def query_tiles(problem: AttentionProblem, operands: AttentionOperands, group: SequenceGroup) -> Iterator[QueryTile]:
     seams = Seams(problem, operands, group)
     return (QueryTile(problem, operands, group, seams, queries) for queries in seams.walk.query_tiles())
-
-
-def sinks_of(problem: AttentionProblem, operands: AttentionOperands) -> Array:
-    return np.full(problem.heads, -np.inf, wide_dtype(problem.dtype)) if operands.sinks is None else operands.sinks

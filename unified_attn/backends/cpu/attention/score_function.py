@@ -13,6 +13,8 @@ class ScoreFunction:
 
     def __init__(self, problem: AttentionProblem, operands: AttentionOperands, group: SequenceGroup) -> None:
         self._softcap, self._bias, self._group = problem.softcap, operands.bias, group
+        #: Whether a change to a score is the same change to its logit.
+        self.only_adds = problem.softcap is None
         self._bias_entries = entries(group.sequences, problem.bias_repeats) if problem.bias_repeats else None
         self._slopes = slopes = operands.alibi_slopes
         if slopes is not None:
@@ -25,7 +27,8 @@ class ScoreFunction:
             tanh = np.tanh(scores / self._softcap)
             np.multiply(tanh, self._softcap, out=scores)
         if self._slopes is not None:
-            scores -= self._slopes * np.abs(self._group.distances(tile.queries, tile.keys)).astype(scores.dtype)
+            distances = self._group.by_distance(tile.queries, tile.keys, lambda x: np.abs(x).astype(scores.dtype))
+            scores -= self._slopes * distances
         if self._bias is not None:
             index = self._group.of_scores(self._bias, self._bias_entries, tile.queries, tile.keys)
             bias = self._bias[index].astype(scores.dtype, copy=False)

@@ -4,7 +4,7 @@ A `SequenceGroup` is some KV heads of sequences that have the same lengths and o
 loops over it in C, nothing past a length is ever read, and a sequence's result does not depend on those around it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,11 +41,12 @@ class SequenceGroup:
         index = (sequences if entries is None else entries, heads, tokens, keys)
         return tuple(part if size > 1 else slice(None) for part, size in zip(index, array.shape, strict=True))
 
-    def distances(self, queries: slice, keys: slice) -> Array:
-        """How far each key lies to the right of each query. It is constant along diagonals, so this is a view."""
+    def by_distance(self, queries: slice, keys: slice, function: Callable[[Array], Array]) -> Array:
+        """A `function` of how far each key lies to the right of each query, as a view of one value per diagonal."""
         nearest = keys.start - (queries.stop - 1) - self.q_offset
-        diagonals = np.arange(nearest, keys.stop - queries.start - self.q_offset, dtype=np.int64)
-        return np.lib.stride_tricks.sliding_window_view(diagonals, keys.stop - keys.start)[::-1]
+        diagonals = function(np.arange(nearest, keys.stop - queries.start - self.q_offset, dtype=np.int64))
+        rows, step = queries.stop - queries.start, diagonals.itemsize
+        return np.ndarray((rows, keys.stop - keys.start), diagonals.dtype, diagonals, (rows - 1) * step, (-step, step))
 
     def _index(self, starts: Array | None, heads: slice, tokens: slice) -> Index:
         if starts is None:
