@@ -47,6 +47,16 @@ def test_gradients_are_within_the_tolerance(target, dtype, shape, options):
             assert_close(getattr(actual, name), getattr(expected, name), GRADIENT[dtype], name)
 
 
+def test_gradients_where_the_other_keys_are_too_light_for_float64(target):
+    if target.backend == "cuda":
+        pytest.skip("the CUDA kernels take delta from the rounded out, as PyTorch's do")
+    q, k, v, dout = own_keys(LONG, BFLOAT16)
+    arrays = [(8 * q.astype(FLOAT32)).astype(BFLOAT16), k, v, dout]
+    actual, expected = (run_attention(side, *arrays) for side in (target, None))
+    assert_close(actual.dq, expected.dq, GRADIENT[BFLOAT16], "dq")
+    assert_close(actual.dk, expected.dk, GRADIENT[BFLOAT16], "dk")
+
+
 @each_16_bit_dtype
 def test_a_call_over_some_of_the_keys_does_not_take_them_for_all(target, dtype):
     """As ring attention calls it. Each row's other half has about a twentieth of the weight."""

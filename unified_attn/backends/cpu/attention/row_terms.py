@@ -8,11 +8,12 @@ from ....problems import AttentionOperands
 from ..blocks import Array, shift
 from .forward import attend
 from .online_softmax import OnlineSoftmax
-from .products import has_few_rows
+from .products import has_few_rows, per_query
 from .query_tile import QueryTile
 
 DOMINANT_WEIGHT = 0.9
 FLOAT32_DOMINANT_WEIGHT = 0.98  # from here the rounding of a float32 `out` takes the key's gradient past the tolerance
+LOST_IN_FLOAT64 = 2.0**-40  # a smaller share of v leaves too few digits of v - out
 
 
 class RowTerms:
@@ -51,9 +52,28 @@ class RowTerms:
             out = self._unrounded_out[b, h, i]
         elif (is_close := (kept_weights[b, h, i, j] > FLOAT32_DOMINANT_WEIGHT) & ~self._rows.is_alone(i)).any():
             out = np.where(is_close[:, None], self._unrounded_out[b, h, i], out)
-        out = out.astype(np.float64) * self._rows.seams.dropout.keep_probability
-        products = (self.dout[b, h, i] * (v[b, h // self._rows.problem.group, j] - out)).sum(-1)
+        value = v[b, h // self._rows.problem.group, j]
+        difference = value - out.astype(np.float64) * self._rows.seams.dropout.keep_probability
+        is_lost = (np.abs(difference) <= LOST_IN_FLOAT64 * np.abs(value)).all(-1) & ~self._rows.is_alone(i)
+        if is_lost.any():
+            weight, weighted_values = (x[b, h, i] for x in self._light_keys)
+            difference = np.where(is_lost[:, None], weight * value - weighted_values, difference)
+        products = (self.dout[b, h, i] * difference).sum(-1)
         dweights[b, h, i, j] = products if self._dlse is None else products + self._dlse[b, h, i]
+
+    @functools.cached_property
+    def _light_keys(self) -> tuple[Array, Array]:
+        """Each row's sum of weights and of weighted values, without its dominant key."""
+        rows, kv = self._rows, self._rows.seams.kv
+        weight, weighted_values = self.weights(rows.sinks.copy()), np.zeros_like(self._out)
+        for tile in rows.key_tiles():
+            logits = rows.logits(tile, kv.keys(tile))
+            weights = self.weights(logits.rounded, logits.remainders)
+            weights *= weights <= DOMINANT_WEIGHT
+            weight += weights.sum(-1, keepdims=True)
+            rows.seams.dropout.apply(weights, tile)
+            weighted_values += per_query(rows.problem, weights, kv.values(tile))
+        return weight, weighted_values
 
     @functools.cached_property
     def _unrounded_out(self) -> Array:
