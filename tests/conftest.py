@@ -10,11 +10,13 @@ MARKERS = [
     "every_library: also runs from each backend's other array libraries",
     "every_path: also runs on each CUDA attention path that can be forced",
     "autograd: runs from the array libraries that differentiate, and no others",
+    "cuda_stand_in: without a GPU, the CUDA targets run it on their stand-in",
 ]
 
 
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, help="how many cases each property test draws on each target")
+    parser.addoption("--cuda-stand-in", action="store_true", help="without a GPU, run all CUDA targets on the stand-in")
 
 
 def pytest_configure(config):
@@ -40,9 +42,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def target(request):
     is_large = request.node.get_closest_marker("large")
-    with targets.opened(request.param) as target:
+    may_stand_in = request.config.getoption("cuda_stand_in") or request.node.get_closest_marker("cuda_stand_in")
+    with targets.opened(request.param, bool(may_stand_in)) as target:
         if is_large and target.is_stand_in:
-            pytest.skip("too big for the Metal stand-in")
+            pytest.skip("too big for a stand-in")
         yield target
         if is_large:
             target.library.release_memory()

@@ -55,9 +55,10 @@ def address(x):
 class Target:
     """Runs the public functions on NumPy arguments, and checks on the way what holds for every call."""
 
-    def __init__(self, backend, library):
+    def __init__(self, backend, library, cuda_stand_in=None):
         self.backend, self.library = backend, library
-        self.is_stand_in = backend == "metal" and not ON_A_MAC
+        self.is_stand_in = cuda_stand_in is not None or (backend == "metal" and not ON_A_MAC)
+        self.cuda_stand_in = cuda_stand_in
         # Lengths and offsets on the host are checked. Those on a device are left to the kernels to clamp.
         self.reads_values = library.device == "cpu"
 
@@ -145,10 +146,15 @@ def forced_cuda_path(path):
 
 
 @contextlib.contextmanager
-def opened(name):
-    """The target of that name, or a skip that says what is missing."""
-    spec = SPECS[name]
+def opened(name, may_stand_in=False):
+    """The target of that name, or a skip that says what is missing. `may_stand_in` is for CUDA without a GPU."""
+    spec, gpu = SPECS[name], None
     with contextlib.ExitStack() as stack:
+        if spec.backend == "cuda" and may_stand_in and backend_named("cuda").absence():
+            from tests import cuda_standin
+
+            gpu = stack.enter_context(cuda_standin.installed())
+            spec = spec._replace(library="torch" if spec.library == "cupy" else spec.library)
         if spec.backend == "metal" and not ON_A_MAC:
             for module in ("mlx.core", "ziglang"):
                 pytest.importorskip(module, reason=f"not a Mac, and the Metal stand-in needs {module}")
@@ -163,4 +169,4 @@ def opened(name):
             stack.enter_context(mx.stream(mx.cpu))
         if spec.cuda_path:
             stack.enter_context(forced_cuda_path(spec.cuda_path))
-        yield Target(spec.backend, load_library(spec))
+        yield Target(spec.backend, load_library(spec._replace(backend="cpu") if gpu else spec), gpu)

@@ -62,9 +62,9 @@ def architecture_for(target: int) -> str:
     return f"sm_{first}" if first // 10 == target // 10 else f"compute_{first}"
 
 
-def _options(target: int) -> list[str]:
+def _options(architecture: str) -> list[str]:
     return [
-        f"--gpu-architecture={architecture_for(target)}",
+        f"--gpu-architecture={architecture}",
         "--std=c++20",
         "-default-device",
         "--diag-suppress=177",
@@ -84,10 +84,11 @@ def _read(program: Any, size_of: Any, read: Any) -> bytes:
     return buffer
 
 
-def compile_text(text: str, target: int) -> Binary:
+def compile_text(text: str, target: int, as_ptx: bool = False) -> Binary:
     from cuda.bindings import nvrtc  # planning, which imports this module too, needs no CUDA package
 
-    options = [option.encode() for option in (*_options(target), f"--include-path={SOURCES}")]
+    architecture = architecture_for(target).replace("sm_", "compute_") if as_ptx else architecture_for(target)
+    options = [option.encode() for option in (*_options(architecture), f"--include-path={SOURCES}")]
     if version() >= _FIRST_WITH_A_CACHE:  # what it finds there comes without ptxas's log, and we have our own
         options.append(b"--no-cache")
     program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"module.cu", 0, [], []))
@@ -96,7 +97,7 @@ def compile_text(text: str, target: int) -> Binary:
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if status:
             raise CompileError(target, text, log)
-        if architecture_for(target).startswith("compute_"):
+        if architecture.startswith("compute_"):
             return Binary(_read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
         return Binary(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
@@ -127,4 +128,5 @@ def _included(text: str, found: dict[str, str]) -> dict[str, str]:
 
 def fingerprint(text: str, target: int) -> str:
     """Changes with anything that could change the cubin."""
-    return hashlib.sha256(repr((text, _options(target), _build(), _included(text, {}))).encode()).hexdigest()
+    causes = text, _options(architecture_for(target)), _build(), _included(text, {})
+    return hashlib.sha256(repr(causes).encode()).hexdigest()
