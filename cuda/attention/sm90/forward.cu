@@ -96,7 +96,7 @@ struct Consumer {
   }
 
   INLINE void run_split(const KvSplits& splits) {
-    shared.queue.for_each(p, [&](const Work& work) {
+    shared.queue.for_each<PAIRED>(p, [&](const Work& work) {
       Queries queries = queries_of(work);
       out.fill(0);
       if (!work.walk.is_empty()) attend(queries, work.walk), add_last_values();

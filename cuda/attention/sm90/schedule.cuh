@@ -95,8 +95,8 @@ struct WorkQueue {
       });
   }
 
-  // Every other warp goes through all of the block's work.
-  template <class Do> INLINE void for_each(const Params& p, Do body) {
+  // Every other warp goes through all of the block's work. Knowing that it is a SINGLE piece saves registers.
+  template <bool SINGLE = false, class Do> INLINE void for_each(const Params& p, Do body) {
     Reader<Work, 1> reader{ring, slots};
     while (true) {
       Work work = from_first_lane_whole(reader.take());
@@ -106,6 +106,7 @@ struct WorkQueue {
       reader.release();
       if (work.head < 0) return;
       body(work);
+      if (SINGLE) return;
     }
   }
 };
