@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from .expressions import MAX_CAPTURED, ScoreMod
 from .tile_sizes import TileSizes
 
 Shape = tuple[int, ...]
 
 MAX_HEAD_DIM = 1024
 MAX_POSITION = 2**30 - 1  # of sequence lengths and |q_offset|: the distance from a query to a key fits in 32 bits
+BIT_BLOCK = 64  # queries and keys of a block of a mask that has bits
 
 
 class Spec(NamedTuple):
@@ -68,6 +70,16 @@ class AttentionOperands(NamedTuple):
     Packed sequences (`cu_seqlens_*` given) have one batch element that holds all tokens, while `problem.batch` and the
     B of the small operands count sequences. Sequence b owns tokens `[cu[b], cu[b + 1])`, both clamped to the array.
     A mask or bias with `repeats` in the problem has fewer entries than B on its first axis, and more than one.
+
+    A sparse mask is `mask_blocks`, with an entry for each block of `problem.mask_block` queries and keys. It comes with
+    neither `mask` nor packed sequences, and with any other option: a key is visible if all of them let it be. Entries:
+
+    - 0: the block is hidden. Treat a negative entry as 0.
+    - 1: all of the block that lies within the arrays is visible. Without `mask_bits`, so is any larger entry.
+    - n >= 2: key c of the block is visible to its query r if bit `c % 32` of `mask_bits[n - 2, r, c // 32]` is set.
+      Clamp n to the array. Blocks may share bits, which may be all set or all clear, and anything past the arrays.
+
+    A launch that takes only addresses may get a tuple that stops after the last slot in use.
     """
 
     q: Any  # [B, H, Tq, D]
@@ -87,6 +99,26 @@ class AttentionOperands(NamedTuple):
     out: Any = None  # backward only: [B, H, Tq, Dv]
     lse: Any = None  # backward only: wide, dense [B, H, Tq]
     dlse: Any = None  # backward only, optional: wide, dense [B, H, Tq]
+    mask_blocks: Any = None  # int32, dense [B|1, H|1, ceil(Tq / block's queries), ceil(Tk / block's keys)]
+    mask_bits: Any = None  # int32, dense [N, 64, 2]
+    # What `problem.score_mod` loads, from the first slot on: bool, int32, q's dtype or wide. Each is dense, with an
+    # axis for each index of its loads (0 to `MAX_AXES`), and under 2^31 elements. Shapes must not be compiled in.
+    captured_0: Any = None
+    captured_1: Any = None
+    captured_2: Any = None
+    captured_3: Any = None
+    captured_4: Any = None
+    captured_5: Any = None
+    captured_6: Any = None
+    captured_7: Any = None
+
+    @property
+    def captured(self) -> tuple[Any, ...]:
+        """Those that are in use."""
+        return tuple([x for x in self[-MAX_CAPTURED:] if x is not None])
+
+
+CAPTURED = AttentionOperands._fields[-MAX_CAPTURED:]
 
 
 @dataclass(frozen=True)
@@ -94,6 +126,14 @@ class AttentionProblem:
     """Forward returns `(out, lse)`, backward `(dq, dk, dv, dbias, dsinks)`, with None for what is not wanted.
 
     `lse` is wide and dense. `dbias` has the shape of the canonical bias, in its dtype or wide; `dsinks` is wide.
+    After those five, backward returns a gradient for each entry of `wants_dcaptured`, in order: wide, dense, of the
+    captured array's shape, and 0 where nothing was read. With `deterministic` they repeat bit for bit.
+
+    `score_mod` maps the score after scale, softcap, ALiBi and bias to the logit, in the wide type. Its `b` is the index
+    of the sequence and `h` that of the query head; `i` and `j` count from the sequence's start, without `q_offset`. A
+    result of -inf hides the key, and a row may lose all its keys so. A key that anything else hides, a bias of -inf
+    included, stays hidden whatever the result. Sinks do not go through it. `dbias` is the logit's gradient times
+    `graph.dscore`, as is the gradient that goes on to q and k.
     """
 
     operands: AttentionOperands
@@ -117,6 +157,10 @@ class AttentionProblem:
     tiles: TileSizes | None
     mask_repeats: tuple[Repeat, ...] = ()  # outermost first
     bias_repeats: tuple[Repeat, ...] = ()
+    # Queries and keys of an entry of `mask_blocks`: (64, 64) with `mask_bits`, else any multiples of 16.
+    mask_block: tuple[int, int] | None = None
+    score_mod: ScoreMod | None = None
+    wants_dcaptured: tuple[int, ...] = ()  # backward only: rising slots, each with an entry in `graph.dloads`
 
     def with_lengths(self, operands: AttentionOperands, q_len: int, kv_len: int) -> "AttentionProblem":
         """`dataclasses.replace` takes ten times as long."""

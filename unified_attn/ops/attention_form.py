@@ -42,7 +42,7 @@ def token_axis(options: AttentionOptions) -> int:
 
 
 def analyse(library: Library, given: Sequence[Any], options: AttentionOptions) -> Form:
-    backward = len(given) == len(AttentionOperands._fields)
+    backward = len(given) > AttentionOperands._fields.index("dout")
     operands = Operands(library, AttentionOperands(*given))
     q_spec = operands.array("q")
     dtype, wide = q_spec.dtype, accumulator(q_spec.dtype)

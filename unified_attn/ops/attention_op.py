@@ -18,6 +18,7 @@ from .operands import gradient_dtype
 from .score_gradients import gradient_of_slopes
 
 FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
+BACKWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("mask_blocks")]
 _BIAS, _SINKS, _SLOPES = map(FORWARD_OPERANDS.index, ("bias", "sinks", "alibi_slopes"))
 _FROM_KERNELS = (0, 1, 2, _BIAS, _SINKS)  # the slots whose gradients the backward pass returns, in its order
 
@@ -105,7 +106,7 @@ ATTENTION = Op(
 )
 ATTENTION_BACKWARD = Op(
     "attention_backward",
-    AttentionOperands._fields,
+    BACKWARD_OPERANDS,
     AttentionOptions,
     ("dq", "dk", "dv", "dbias", "dsinks"),
     analyse,

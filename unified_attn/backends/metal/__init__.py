@@ -44,6 +44,8 @@ def choose(problem: Problem) -> LaunchPlan:
             )
     match problem:
         case AttentionProblem():
+            if problem.mask_block or problem.score_mod:
+                raise UnsupportedError("the metal backend has no kernels for block masks and score functions")
             return backward.plan(problem) if problem.backward else forward.plan(problem)
         case MergeProblem():
             return merge.plan(problem)
