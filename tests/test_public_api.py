@@ -14,8 +14,8 @@ ROPE = (
 SIGNATURES = {
     "attention": (
         "q, k, v, *, layout='bhtd', num_heads=None, scale=None, causal=False, q_offset=None, window=None, mask=None, "
-        "bias=None, softcap=None, alibi_slopes=None, sinks=None, q_lengths=None, kv_lengths=None, dropout=0.0, "
-        "seed=None, return_lse=False, deterministic=True, tiles=None, backend=None"
+        "bias=None, score_mod=None, softcap=None, alibi_slopes=None, sinks=None, q_lengths=None, kv_lengths=None, "
+        "dropout=0.0, seed=None, return_lse=False, deterministic=True, tiles=None, backend=None"
     ),
     "attention_backward": "dout, q, k, v, out, lse, *, dlse=None, bias_grad=False, **options",
     "attention_weights": "q, k, **options",
@@ -28,6 +28,9 @@ SIGNATURES = {
     "rope_backward": f"dy, {ROPE}",
     "mse_loss": "pred, target, *, reduction='mean', backend=None",
     "mse_loss_backward": "dloss, pred, target, *, reduction='mean', backend=None",
+    "block_mask": "keep, q_len, kv_len, *, batch=1, heads=1, block_size=None, like=None",
+    "BlockMask.to_dense": "self",
+    "capture": "array",
     "plan": "op, *args, **options",
     "available_backends": "",
     "AttentionConfig": "num_heads, head_dim, seq_len_q, seq_len_kv, causal=False",

@@ -21,6 +21,9 @@ from .api import (
 from .backends import available_backends
 from .configs import AttentionConfig
 from .errors import BackendUnavailableError, UnsupportedError
+from .functions.symbols import capture
+from .masks.block_mask import BlockMask
+from .masks.sources import block_mask
 from .plans import plan
 from .tiles import TileConfig
 
@@ -29,12 +32,15 @@ __version__ = "0.1.0"
 __all__ = [
     "AttentionConfig",
     "BackendUnavailableError",
+    "BlockMask",
     "TileConfig",
     "UnsupportedError",
     "attention",
     "attention_backward",
     "attention_weights",
     "available_backends",
+    "block_mask",
+    "capture",
     "merge_attention",
     "mse_loss",
     "mse_loss_backward",

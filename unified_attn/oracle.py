@@ -2,7 +2,7 @@
 
 Written to be read, not to be fast: attention holds the whole score matrix. Arguments are those of the public
 functions, and are trusted rather than validated. Arguments that only choose how a result is computed (`backend`,
-`deterministic`, `tiles`) are accepted and have no effect. Nothing here is shared with the facade or a backend.
+`deterministic`, `tiles`) are accepted and have no effect. No arithmetic here is shared with the facade or a backend.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .oracle_functions import ModifiedScores, visible_under
 
 __all__ = [
     "attention",
@@ -33,12 +35,20 @@ __all__ = [
 _Array = NDArray[Any]
 
 
-class _Gradients(NamedTuple):
+class _Five(NamedTuple):
     dq: _Array
     dk: _Array
     dv: _Array
     dbias: _Array | None
     dsinks: _Array | None
+
+
+class _Gradients(_Five):
+    dcaptured: tuple[_Array | None, ...] = ()
+
+    def with_captured(self, dcaptured: tuple[_Array | None, ...], wanted: bool = True) -> _Gradients:
+        self.dcaptured = dcaptured if wanted else (None,) * len(dcaptured)
+        return self
 
 
 def _float64(x: Any) -> _Array:
@@ -226,6 +236,7 @@ class _Attention:
         window: tuple[int | None, int | None] | None = None,
         mask: Any = None,
         bias: Any = None,
+        score_mod: Any = None,
         softcap: float | None = None,
         alibi_slopes: Any = None,
         sinks: Any = None,
@@ -257,7 +268,7 @@ class _Attention:
         if right is not None:
             visible &= j - p <= right
         if mask is not None:
-            visible &= np.asarray(mask) != 0
+            visible &= visible_under(mask, shape)
         if bias is not None:
             visible &= _float64(bias) != -np.inf
 
@@ -275,6 +286,11 @@ class _Attention:
                 scores = scores + _float64(bias)
             if alibi_slopes is not None:
                 scores = scores - _per_sequence(_float64(alibi_slopes), batch_shape, (heads, 1, 1)) * np.abs(p - j)
+
+        self.modified = None if score_mod is None else ModifiedScores(score_mod, scores, first_sequence)
+        if self.modified:
+            scores = self.modified.logits
+            visible &= scores != -np.inf
 
         sink = -np.inf if sinks is None else _float64(sinks).reshape(heads, 1, 1)
         logits = np.concatenate([np.where(visible, scores, -np.inf), np.broadcast_to(sink, (*shape[:-1], 1))], -1)
@@ -318,13 +334,15 @@ class _Attention:
         if dlse is not None:
             delta = delta - np.where(self.in_length, _float64(dlse).reshape(delta.shape), 0)
         dscores = np.where(self.visible, self.probabilities * (dprobabilities - delta), 0)
+        dcaptured = self.modified.dcaptured(dscores) if self.modified else ()
+        dscores = self.modified.dscores(dscores) if self.modified else dscores
         dproducts = np.where(self.visible, dscores * self.softcap_slope * self.scale, 0)
         dsinks = None
         if self.sink_probability is not None:
             dsinks = _sum_to(-self.sink_probability * (origin + delta), (delta.shape[-3], 1, 1)).ravel()
         dk = self.sum_groups(dproducts.swapaxes(-1, -2) @ self.q)
         dv = self.sum_groups(self.weights.swapaxes(-1, -2) @ dout)
-        return _Gradients(dproducts @ self.k, dk, dv, dscores, dsinks)
+        return _Gradients(dproducts @ self.k, dk, dv, dscores, dsinks).with_captured(dcaptured)
 
 
 def _sum_to(x: _Array, shape: tuple[int, ...]) -> _Array:
@@ -375,6 +393,7 @@ def attention_backward(
     *,
     dlse: Any = None,
     bias_grad: bool = False,
+    captured_grad: bool = True,
     layout: str = "bhtd",
     num_heads: int | None = None,
     **options: Any,
@@ -383,10 +402,10 @@ def attention_backward(
     ndim, packed = np.ndim(q), num_heads is not None
     q, k, v = _split_heads(q, k, v, layout, num_heads)
     dout = _heads_first(dout, layout, v.shape[-1] if packed else None)
-    dq, dk, dv, dscores, dsinks = _Attention(q, k, **options).gradients(dout, v, dlse)
+    dq, dk, dv, dscores, dsinks = found = _Attention(q, k, **options).gradients(dout, v, dlse)
     dq, dk, dv = (_in_layout(gradient, layout, ndim, packed) for gradient in (dq, dk, dv))
     dbias = _sum_to(np.asarray(dscores), np.shape(options["bias"])) if bias_grad else None
-    return _Gradients(dq, dk, dv, dbias, dsinks)
+    return _Gradients(dq, dk, dv, dbias, dsinks).with_captured(found.dcaptured, captured_grad)
 
 
 def merge_attention(outs: Sequence[Any], lses: Sequence[Any], *, layout: str = "bhtd") -> tuple[_Array, _Array]:
@@ -435,15 +454,20 @@ def varlen_attention_backward(
     cu_seqlens_k: Any,
     *,
     dlse: Any = None,
+    captured_grad: bool = True,
     **options: Any,
 ) -> _Gradients:
     """The gradients of `varlen_attention`. `out` and `lse` are not read."""
     dout, q, k, v = (_heads_first(x, "bthd") for x in (dout, q, k, v))
     dq, dk, dv = np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
     dsinks = None if options.get("sinks") is None else np.zeros(len(q))
+    parts = []
     for queries, keys, call in _sequences(q, k, cu_seqlens_q, cu_seqlens_k, options):
         part = call.gradients(dout[:, queries], v[:, keys], None if dlse is None else _float64(dlse)[:, queries])
         dq[:, queries], dk[:, keys], dv[:, keys] = part.dq, part.dk, part.dv
         if dsinks is not None and part.dsinks is not None:
             dsinks += part.dsinks
-    return _Gradients(dq.swapaxes(0, 1), dk.swapaxes(0, 1), dv.swapaxes(0, 1), None, dsinks)
+        parts.append(part.dcaptured)
+    dcaptured = tuple(None if each[0] is None else np.asarray(np.sum(each, 0)) for each in zip(*parts, strict=True))
+    gradients = _Gradients(dq.swapaxes(0, 1), dk.swapaxes(0, 1), dv.swapaxes(0, 1), None, dsinks)
+    return gradients.with_captured(dcaptured, captured_grad)

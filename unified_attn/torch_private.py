@@ -95,6 +95,11 @@ def layout_guard(tensors: Any) -> Callable[..., bool] | None:
     return guards and guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def version_of(x: Tensor) -> int:
+    """It rises with each write in place. An inference tensor has none."""
+    return x._version
+
+
 def without_views(results: tuple[Any, ...]) -> tuple[Any, ...]:
     """Autograd would forbid writing in place to a view that was made inside a node."""
     return tuple([x if x is None or x._base is None else x.detach() for x in results])

@@ -61,6 +61,7 @@ class Attention(NamedTuple):
     dv: Any = None
     dbias: Any = None
     dsinks: Any = None
+    dcaptured: Any = None
 
 
 def run_attention(target, q, k, v, dout=None, *cu_seqlens, dlse=None, **options):
@@ -78,7 +79,8 @@ def run_attention(target, q, k, v, dout=None, *cu_seqlens, dlse=None, **options)
     if options.get("bias") is not None:
         options["bias_grad"] = True
     gradients = call("attention_backward", dout, q, k, v, out, lse, dlse=dlse, **options)
-    return Attention(out, lse, gradients.dq, gradients.dk, gradients.dv, gradients.dbias, gradients.dsinks)
+    own = gradients.dq, gradients.dk, gradients.dv, gradients.dbias, gradients.dsinks
+    return Attention(out, lse, *own, gradients.dcaptured or None)
 
 
 def size_of_sink_terms(expected, dout, sinks, heads_last):
@@ -125,6 +127,10 @@ def check_attention(target, q, k, v, dout=None, *cu_seqlens, floor=0.0, **option
         terms = size_of_sink_terms(expected, dout, options["sinks"], heads_last)
         tolerance = max(GRADIENT[q.dtype], GRADIENT[actual.dsinks.dtype])
         assert_close(actual.dsinks, expected.dsinks, tolerance, "dsinks", max(terms, floor))
+    for index, (found, gradient) in enumerate(zip(actual.dcaptured or (), expected.dcaptured or (), strict=True)):
+        assert (found is None) == (gradient is None)
+        if gradient is not None:
+            assert_close(found, gradient, max(GRADIENT[q.dtype], GRADIENT[found.dtype]), f"dcaptured[{index}]", floor)
     return actual
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+import unified_attn as ua
+
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
 DTYPES = [FLOAT16, BFLOAT16, FLOAT32, FLOAT64]
 
@@ -16,6 +18,19 @@ def normal(dtype, *shapes, seed=0):
 
 def int32(values):
     return np.array(values, np.int32)
+
+
+class Reading:
+    """A mask or score function whose last arguments are captured arrays, which a target moves to its device."""
+
+    def __init__(self, function, *arrays):
+        self.function, self.arrays = function, arrays
+
+    def on(self, put):
+        return Reading(self.function, *map(put, self.arrays))
+
+    def __call__(self, *inputs):
+        return self.function(*inputs, *map(ua.capture, self.arrays))
 
 
 def inside(x, shape, index):

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -14,6 +15,7 @@ from unified_attn import dispatch
 from unified_attn.backends import backend_named
 
 from . import libraries
+from .inputs import Reading
 
 ON_A_MAC = sys.platform == "darwin"
 
@@ -99,6 +101,8 @@ class Target:
             return None
         if isinstance(result, tuple):
             parts = [self.get(part) for part in result]
+            if getattr(result, "dcaptured", ()):
+                return SimpleNamespace(**result._make(parts)._asdict(), dcaptured=self.get(result.dcaptured))
             return result._make(parts) if hasattr(result, "_make") else tuple(parts)
         assert self.library.owns(result), f"the result is a {type(result)}, or on another device"
         return self.library.download(result)
@@ -110,6 +114,8 @@ class Target:
         def put(x):
             if isinstance(x, list):
                 return [put(item) for item in x]
+            if isinstance(x, Reading):
+                return x.on(put)
             if not isinstance(x, np.ndarray):
                 return x
             array, buffer = self._put(x)

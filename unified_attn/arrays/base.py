@@ -1,5 +1,6 @@
 """What the rest of the package may ask of an array library."""
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +21,7 @@ class Library(ABC):
     device: str  # "cpu", "cuda", "mps", or "unified" for MLX
     index: int = 0  # among the devices of its kind
     backends: tuple[str, ...]  # where its arrays run unless told otherwise: the first that is present
+    xp: Any  # its module, for the functions that all four spell alike
 
     def __str__(self) -> str:
         return f"a {self.name} array" + (f" on {self.device}:{self.index}" if self.device in ("cuda", "mps") else "")
@@ -98,6 +100,27 @@ class Library(ABC):
         """`x` with each axis of stride 0 cut to one element."""
         strides = self.spec(x).strides or ()
         return x[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else x
+
+    # What follows is for building masks.
+
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        """Within it, `xp` and the arrays' operators work on this device, and make arrays that any call can use."""
+        return contextlib.nullcontext()
+
+    def can_wait_for(self, arrays: Sequence[Any]) -> bool:
+        """Whether the host can learn what is computed from these."""
+        return not self.is_capturing()
+
+    def finish(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+        """Makes a lazy library compute them, and let go of what they are computed from."""
+
+    def nonzero(self, x: Any) -> tuple[Any, ...]:
+        """The indices along each axis. It waits for the device."""
+        return tuple(self.xp.nonzero(x))
+
+    def packed_bits(self, x: Any, weights: Any) -> Any:
+        """A last axis of 32 bools as an int32, lowest bit first. `weights` are the 32 single bits."""
+        return (x * weights).sum(-1, dtype=self.xp.int32)
 
     # What follows is for `out=` and for backends that work on addresses. MLX has none of it.
 

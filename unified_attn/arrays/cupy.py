@@ -1,5 +1,6 @@
 """CuPy arrays."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -21,6 +22,7 @@ class CupyArrays(StridedLibrary):
     name = "cupy"
     device = "cuda"
     backends = ("cuda",)
+    xp = cupy
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -88,6 +90,9 @@ class CupyArrays(StridedLibrary):
     def clip(self, x: Any, low: float, high: float) -> Any:
         with cupy.cuda.Device(self.index):
             return x.clip(low, high)
+
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        return cupy.cuda.Device(self.index)
 
     def allocator(self, shape: Shape, dtype: str, token_major: bool = False) -> Callable[[], Any]:
         if not token_major:

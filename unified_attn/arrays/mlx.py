@@ -1,4 +1,4 @@
-"""MLX arrays. Nothing here evaluates one, except `to_numpy`."""
+"""MLX arrays. Nothing here evaluates one, except `to_numpy` and what builds masks."""
 
 import contextlib
 import warnings
@@ -32,6 +32,7 @@ class MlxArrays(Library):
     name = "mlx"
     device = "unified"
     backends = ("metal", "cpu")
+    xp = mx
     has_warned = False
 
     def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
@@ -109,6 +110,24 @@ class MlxArrays(Library):
     def swapaxes(self, x: Any, a: int, b: int) -> Any:
         with device_for(x.dtype):
             return x.swapaxes(a, b)
+
+    def can_wait_for(self, arrays: Sequence[Any]) -> bool:
+        try:
+            mx.eval(arrays)
+        except ValueError as error:
+            if "function transformations" not in str(error):
+                raise
+            return False
+        return True
+
+    def finish(self, arrays: Sequence[Any]) -> None:
+        mx.eval(arrays)
+
+    def nonzero(self, x: Any) -> tuple[Any, ...]:
+        return tuple(mx.array(indices.astype(np.int32)) for indices in np.nonzero(self.to_numpy(x)))
+
+    def packed_bits(self, x: Any, weights: Any) -> Any:
+        return (x * weights).sum(-1)
 
     def refuses_out(self, x: Any) -> str | None:
         return "MLX arrays are immutable"

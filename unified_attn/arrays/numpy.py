@@ -16,6 +16,7 @@ class NumpyArrays(Library):
     name = "numpy"
     device = "cpu"
     backends = ("cuda", "metal", "cpu")
+    xp = np
 
     def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
         # A forked process cannot follow its parent to the GPU.
@@ -53,6 +54,9 @@ class NumpyArrays(Library):
 
     def unbroadcast(self, x: Any) -> Any:
         return x[tuple(slice(None if stride else 1) for stride in x.strides)] if 0 in x.strides else x
+
+    def packed_bits(self, x: Any, weights: Any) -> Any:
+        return np.packbits(x, bitorder="little").view(np.int32).reshape(x.shape[:-1])
 
     def refuses_out(self, x: Any) -> str | None:
         return None if x.flags.writeable else "it is read-only"

@@ -1,7 +1,8 @@
 """PyTorch tensors, on any device."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ def signature_of_tensor(x: Any) -> Hashable:
 
 class TorchTensors(StridedLibrary):
     name = "torch"
+    xp = torch
 
     def __init__(self, device: torch.device) -> None:
         if device.type not in _BACKENDS:
@@ -92,6 +94,14 @@ class TorchTensors(StridedLibrary):
 
     def astype(self, x: Any, dtype: str) -> Any:
         return x.to(self.torch_device, getattr(torch, dtype))
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.no_grad():  # autograd cannot save an inference tensor
+            yield
+
+    def nonzero(self, x: Any) -> tuple[Any, ...]:
+        return x.nonzero(as_tuple=True)
 
     def refuses_out(self, x: Any) -> str | None:
         if x.is_inference() and not torch.is_inference_mode_enabled():

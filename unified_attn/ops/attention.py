@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 from ..arrays import library_of
 from ..dispatch import Results
+from ..expressions import MAX_CAPTURED
 from ..tile_sizes import TileSizes
 from .attention_form import AttentionOptions
-from .attention_op import ATTENTION, ATTENTION_BACKWARD, FORWARD_OPERANDS
+from .attention_functions import is_sparse, with_functions
+from .attention_op import ATTENTION, ATTENTION_BACKWARD, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD, FORWARD_OPERANDS
 from .definition import Call, first, replaced
+from .scalars import flag
 
 
 class AttentionGradients(NamedTuple):
@@ -16,6 +19,17 @@ class AttentionGradients(NamedTuple):
     dv: Any
     dbias: Any  # None unless `bias_grad`
     dsinks: Any  # None without `sinks`
+
+    @property
+    def dcaptured(self) -> tuple[Any, ...]:
+        """One for each array that `score_mod` reads, in the order of their first use; None unless it holds floats."""
+        return getattr(self, "_dcaptured", ())
+
+
+class _WithCaptured(AttentionGradients):
+    """It still unpacks into five."""
+
+    _dcaptured: tuple[Any, ...]
 
 
 def describe_attention(
@@ -31,6 +45,7 @@ def describe_attention(
     window: tuple[int | None, int | None] | None = None,
     mask: Any = None,
     bias: Any = None,
+    score_mod: Any = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
@@ -52,6 +67,8 @@ def describe_attention(
     options = AttentionOptions(
         layout, num_heads, scale, causal, window, softcap, dropout, return_lse, deterministic, tiles, False
     )
+    if score_mod is not None or (mask is not None and is_sparse(mask)):
+        return FLEX_ATTENTION, *with_functions(operands, options, score_mod), backend, tuple if return_lse else first
     return ATTENTION, operands, options, backend, tuple if return_lse else first
 
 
@@ -60,15 +77,21 @@ def describe_varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seql
     if options.get("seed") is None and options.get("dropout"):
         options["seed"] = library_of(q).draw_seed()
     operands, settings, backend = _call("varlen_attention", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
-    return ATTENTION, operands, settings, backend, tuple if settings.return_lse else first
+    deliver = tuple if settings.return_lse else first
+    if (score_mod := options.get("score_mod")) is not None:
+        return FLEX_ATTENTION, *with_functions(operands, settings, score_mod), backend, deliver
+    return ATTENTION, operands, settings, backend, deliver
 
 
 def describe_attention_backward(
     dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *, dlse: Any = None, bias_grad: bool = False, **options: Any
 ) -> Call:
     """Gradients from the forward's `out` and `lse`. `options` are the forward's, its `seed` included."""
+    captured_grad = options.pop("captured_grad", True)
     operands, settings, backend = _call("attention_backward", options, q, k, v)
     settings = replaced(settings, bias_grad=bias_grad)
+    if options.get("score_mod") is not None or ((mask := options.get("mask")) is not None and is_sparse(mask)):
+        return _flex_backward((*operands, dout, out, lse, dlse), settings, backend, options, captured_grad)
     return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
 
@@ -76,8 +99,10 @@ def describe_varlen_attention_backward(
     dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any
 ) -> Call:
     """`attention_backward` for packed sequences."""
-    dlse = options.pop("dlse", None)
+    dlse, captured_grad = options.pop("dlse", None), options.pop("captured_grad", True)
     operands, settings, backend = _call("varlen_attention_backward", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
+    if options.get("score_mod") is not None:
+        return _flex_backward((*operands, dout, out, lse, dlse), settings, backend, options, captured_grad)
     return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
 
@@ -107,3 +132,18 @@ def _call(
 
 def _gradients(results: Results) -> AttentionGradients:
     return AttentionGradients(*results)
+
+
+def _flex_backward(
+    operands: tuple[Any, ...], settings: AttentionOptions, backend: Any, given: dict[str, Any], captured_grad: Any
+) -> Call:
+    operands, options = with_functions(operands, settings, given.get("score_mod"), flag("captured_grad", captured_grad))
+    own = len(AttentionGradients._fields)
+    count = len([x for x in operands[-MAX_CAPTURED:] if x is not None])
+
+    def deliver(results: Results) -> AttentionGradients:
+        gradients = _WithCaptured(*results[:own])
+        gradients._dcaptured = tuple(results[own : own + count])
+        return gradients
+
+    return FLEX_ATTENTION_BACKWARD, operands, options, backend, deliver

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from ..arrays import Library
 from ..dispatch import Form, Results, Step
 from ..dtypes import accumulator, is_integer
+from ..expressions import MAX_CAPTURED
 from ..problems import MAX_HEAD_DIM, MAX_POSITION, AttentionOperands, AttentionProblem, Shape, Spec
 from ..tile_sizes import TileSizes
 from . import scalars
+from .function_operands import read_block_mask, read_score_mod
 from .heads import LAYOUTS, Heads
 from .operands import Operands, chain, gradient_dtype, per_batch, reshaper
 from .score_arrays import read_bias, read_mask
@@ -36,13 +38,37 @@ class AttentionOptions(NamedTuple):
     bias_grad: bool
 
 
-def token_axis(options: AttentionOptions) -> int:
+class FlexOptions(NamedTuple):
+    """Those of a call with a sparse mask or a score function: `AttentionOptions`, and then more."""
+
+    layout: str
+    num_heads: int | None
+    scale: float | None
+    causal: bool
+    window: Window | None
+    softcap: float | None
+    dropout: float
+    return_lse: bool
+    deterministic: bool
+    tiles: TileSizes | None
+    bias_grad: bool
+    mask_sizes: tuple[int, ...]  # the `BlockMask`'s shape and then its block's, or nothing
+    structure: str  # this and the next two are the score function's trace, or empty
+    structure_integers: tuple[int, ...]
+    structure_reals: tuple[float, ...]
+    captured_grad: tuple[int, ...]  # the captured arrays whose gradients are wanted, if they hold floats
+    unit_slope: bool  # gradients pass through the score function unchanged
+
+
+Options = AttentionOptions | FlexOptions
+
+
+def token_axis(options: Options) -> int:
     """Of q, k, v and the output, as the caller spells them."""
     return -3 if options.layout == "bthd" and options.num_heads is None else -2
 
 
-def analyse(library: Library, given: Sequence[Any], options: AttentionOptions) -> Form:
-    backward = len(given) > AttentionOperands._fields.index("dout")
+def analyse(library: Library, given: Sequence[Any], options: Options, backward: bool = False) -> Form:
     operands = Operands(library, AttentionOperands(*given))
     q_spec = operands.array("q")
     dtype, wide = q_spec.dtype, accumulator(q_spec.dtype)
@@ -94,6 +120,13 @@ def analyse(library: Library, given: Sequence[Any], options: AttentionOptions) -
         "bias_repeats": bias_repeats,
     }
 
+    is_flex, finish_dcaptured = isinstance(options, FlexOptions), None
+    if isinstance(options, FlexOptions):
+        if options.mask_sizes:
+            fields["mask_block"] = read_block_mask(operands, options.mask_sizes, (math.prod(lead), *scores))
+        if options.structure:
+            fields["score_mod"], fields["wants_dcaptured"], finish_dcaptured = read_score_mod(operands, options, dtype)
+
     unviews: list[Step | None]
     if backward:
         finish_dsinks = (lambda x: library.astype(x, gradient_dtype(library, sinks.dtype, wide))) if sinks else None
@@ -102,18 +135,23 @@ def analyse(library: Library, given: Sequence[Any], options: AttentionOptions) -
         unviews = [out.unview(library), chain(reshaper(library, rows, out.rows)) if wants_lse else None]
 
     def finish(results: Results, given: Sequence[Any], canonical: Any) -> Results:
-        return tuple([unview(x) if unview else None for x, unview in zip(results, unviews, strict=True)])
+        own = tuple([unview(x) if unview else None for x, unview in zip(results, unviews, strict=False)])
+        if not (backward and is_flex):
+            return own
+        return own + (finish_dcaptured(results[len(own) :]) if finish_dcaptured else (None,) * MAX_CAPTURED)
 
     def without_keys(canonical: AttentionOperands) -> Results:
         if backward:
             arrays = (canonical.q, canonical.k, canonical.v, canonical.bias)
             zeros = [x if x is None else library.full(tuple(x.shape), 0, dtype) for x in arrays]
-            return *zeros, _dsinks_without_keys(library, canonical, rows, wide) if sinks else None
+            read = [canonical.captured[slot] for slot in fields.get("wants_dcaptured", ())]
+            dsinks = _dsinks_without_keys(library, canonical, rows, wide) if sinks else None
+            return *zeros, dsinks, *[library.full(tuple(x.shape), 0, wide) for x in read]
         lse = library.full(rows, 0 if sinks else -math.inf, wide)
         return library.full(out.canonical, 0, dtype), lse + canonical.sinks.reshape(q.heads, 1) if sinks else lse
 
     trivial = without_keys if 0 in rows or k.tokens == 0 or 0 in lead else None
-    only_views = not (backward and (wants_dbias or sinks))
+    only_views = not (backward and (wants_dbias or sinks or is_flex))
     return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, trivial, only_views=only_views)
 
 
@@ -129,7 +167,7 @@ def _dsinks_without_keys(library: Library, canonical: AttentionOperands, rows: S
     return dlse.sum((0, 2))
 
 
-def _read_heads(operands: Operands, q_spec: Spec, options: AttentionOptions) -> tuple[Heads, Heads, Heads]:
+def _read_heads(operands: Operands, q_spec: Spec, options: Options) -> tuple[Heads, Heads, Heads]:
     shapes = {"q": q_spec.shape}
     for name in ("k", "v"):
         spec = operands.array(name)

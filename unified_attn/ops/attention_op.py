@@ -1,16 +1,17 @@
 """The definitions of attention and its backward pass."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..arrays import Library, library_of
 from ..dispatch import Layout, Resizing
-from ..dtypes import accumulator
-from ..problems import AttentionOperands
+from ..dtypes import FLOATS, accumulator
+from ..problems import CAPTURED, AttentionOperands
 from . import attention_lengths
 from .arithmetic import zeros_like
-from .attention_form import AttentionOptions, analyse, token_axis
+from .attention_form import AttentionOptions, FlexOptions, Options, analyse, token_axis
 from .batching import ndim
 from .definition import Apply, Autocast, Derivative, Fold, Op, Saved, replaced
 from .heads import Heads, layout_of
@@ -20,7 +21,15 @@ from .score_gradients import gradient_of_slopes
 FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
 BACKWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("mask_blocks")]
 _BIAS, _SINKS, _SLOPES = map(FORWARD_OPERANDS.index, ("bias", "sinks", "alibi_slopes"))
-_FROM_KERNELS = (0, 1, 2, _BIAS, _SINKS)  # the slots whose gradients the backward pass returns, in its order
+_FROM_KERNELS: tuple[int, ...] = (
+    0,
+    1,
+    2,
+    _BIAS,
+    _SINKS,
+)  # the slots whose gradients the backward pass returns, in its order
+_CAPTURED = tuple(map(AttentionOperands._fields.index, CAPTURED))
+_DOUT = len(FORWARD_OPERANDS)
 
 
 def _layouts(library: Library, operands: Sequence[Any], options: AttentionOptions) -> list[Layout | None]:
@@ -37,7 +46,7 @@ def _layouts(library: Library, operands: Sequence[Any], options: AttentionOption
     ]
 
 
-def _layouts_of_backward(library: Library, operands: Sequence[Any], options: AttentionOptions) -> list[Layout | None]:
+def _layouts_of_backward(library: Library, operands: Sequence[Any], options: Options) -> list[Layout | None]:
     dtype = library.dtype(operands[0])
     token_major = options.num_heads is None and layout_of(library, operands[0], options.layout)[2]
 
@@ -47,7 +56,12 @@ def _layouts_of_backward(library: Library, operands: Sequence[Any], options: Att
         return tuple(x.shape), gradient_dtype(library, library_of(x).dtype(x), accumulator(dtype)), False
 
     dbias = gradient(operands[_BIAS]) if options.bias_grad else None
-    return [*[(tuple(x.shape), dtype, token_major) for x in operands[:3]], dbias, gradient(operands[_SINKS])]
+    layouts = [*[(tuple(x.shape), dtype, token_major) for x in operands[:3]], dbias, gradient(operands[_SINKS])]
+    if isinstance(options, FlexOptions):
+        for index, x in enumerate(operands[_CAPTURED[0] :]):
+            is_wanted = index in options.captured_grad and library_of(x).dtype(x) in FLOATS
+            layouts.append(gradient(x) if is_wanted else None)
+    return layouts
 
 
 def _fold(operands: Sequence[Any], options: AttentionOptions) -> Fold | None:
@@ -75,15 +89,21 @@ def _flops(operands: Sequence[Any], options: AttentionOptions) -> int:
 def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
     operands, options, backend, (out, lse) = saved
     dout, dlse = cotangents
-    operands = (*operands, zeros_like(out) if dout is None else dout, out, lse, dlse)
+    given = zeros_like(out) if dout is None else dout, out, lse, dlse
+    operands = (*operands[:_DOUT], *given, *operands[len(BACKWARD_OPERANDS) :])
+    backward, slots = ATTENTION_BACKWARD, _FROM_KERNELS
+    if type(options) is FlexOptions:
+        backward, slots = FLEX_ATTENTION_BACKWARD, _FROM_KERNELS + _CAPTURED
     found = {}
     if _SLOPES in needed:
-        found[_SLOPES] = gradient_of_slopes(apply, ATTENTION_BACKWARD, AttentionOperands(*operands), options, backend)
+        found[_SLOPES] = gradient_of_slopes(apply, backward, AttentionOperands(*operands), options, backend)
         if len(needed) == 1:
             return found
     if _BIAS in needed:
         options = options._replace(bias_grad=True)
-    found.update(zip(_FROM_KERNELS, apply(ATTENTION_BACKWARD, operands, options, backend), strict=True))
+    if backward is FLEX_ATTENTION_BACKWARD:
+        options = options._replace(captured_grad=tuple([n for n, slot in enumerate(_CAPTURED) if slot in needed]))
+    found.update(zip(slots, apply(backward, operands, options, backend), strict=True))
     return found
 
 
@@ -109,9 +129,38 @@ ATTENTION_BACKWARD = Op(
     BACKWARD_OPERANDS,
     AttentionOptions,
     ("dq", "dk", "dv", "dbias", "dsinks"),
-    analyse,
+    functools.partial(analyse, backward=True),
     _layouts_of_backward,
     fold=_fold,
     flops=_flops,
     resizing=Resizing(attention_lengths.SLOTS, attention_lengths.resizer),
+)
+
+# With a sparse mask or a score function. As ops of their own, they give other calls no more operands to look at.
+# Both take every slot. Their functions see the batch index, so `vmap` loops.
+FLEX_ATTENTION = Op(
+    "flex_attention",
+    AttentionOperands._fields,
+    FlexOptions,
+    ATTENTION.results,
+    analyse,
+    _layouts,
+    Derivative(
+        (*_FROM_KERNELS, _SLOPES, *_CAPTURED),
+        _gradient,
+        seldom=(_SLOPES, *_CAPTURED),
+        keeps_results=True,
+        options=_with_lse,
+    ),
+    autocast=ATTENTION.autocast,
+    flops=_flops,
+)
+FLEX_ATTENTION_BACKWARD = Op(
+    "flex_attention_backward",
+    AttentionOperands._fields,
+    FlexOptions,
+    (*ATTENTION_BACKWARD.results, *(f"d{name}" for name in CAPTURED)),
+    ATTENTION_BACKWARD.analyse,
+    _layouts_of_backward,
+    flops=_flops,
 )

@@ -7,12 +7,12 @@ from ..arrays import Library, library_of
 from ..errors import UnsupportedError
 from ..problems import AttentionOperands
 from .arithmetic import as_gradient_of, brought
-from .attention_form import AttentionOptions, token_axis
+from .attention_form import FlexOptions, Options, token_axis
 from .definition import Apply, Op, replaced
 
 
 def gradient_of_scores(
-    apply: Apply, backward: Op, given: AttentionOperands, options: AttentionOptions, backend: str | None
+    apply: Apply, backward: Op, given: AttentionOperands, options: Options, backend: str | None
 ) -> Any:
     """`[..., H, Tq, Tk]`: the gradient of a bias that has an element for each score."""
     library, rows = library_of(given.lse), tuple(given.lse.shape)
@@ -20,11 +20,12 @@ def gradient_of_scores(
     bias = library.full((), 0, wide) if given.bias is None else brought(library, given.bias, wide)
     bias = library.reshape(bias, tuple(bias.shape)[-len(rows) - 1 :])
     bias = library.broadcast_to(bias, (*rows, given.k.shape[token_axis(options)]))
-    return apply(backward, tuple(replaced(given, bias=bias)), replaced(options, bias_grad=True), backend)[3]
+    operands = tuple(replaced(given, bias=bias))[: len(backward.operands)]
+    return apply(backward, operands, replaced(options, bias_grad=True), backend)[3]
 
 
 def gradient_of_slopes(
-    apply: Apply, backward: Op, given: AttentionOperands, options: AttentionOptions, backend: str | None
+    apply: Apply, backward: Op, given: AttentionOperands, options: Options, backend: str | None
 ) -> Any:
     if given.cu_seqlens_q is not None:
         return _gradient_of_packed_slopes(apply, backward, given, options, backend)
@@ -46,12 +47,12 @@ def gradient_of_slopes(
 
 
 def _gradient_of_packed_slopes(
-    apply: Apply, backward: Op, given: AttentionOperands, options: AttentionOptions, backend: str | None
+    apply: Apply, backward: Op, given: AttentionOperands, options: Options, backend: str | None
 ) -> Any:
     """Packed sequences take no bias, so they are made one sequence under a mask, with ALiBi as its bias."""
-    if options.dropout:
+    if options.dropout or isinstance(options, FlexOptions):
         raise UnsupportedError(
-            "alibi_slopes has no gradient for packed sequences with dropout: "
+            "alibi_slopes has no gradient for packed sequences with dropout or score_mod: "
             "pass alibi_slopes.detach(), or mx.stop_gradient(alibi_slopes)"
         )
     library = library_of(given.lse)

@@ -6,7 +6,7 @@ from ..arrays import library_of
 from ..problems import AttentionOperands
 from .arithmetic import brought
 from .attention import KEYWORDS, describe_attention
-from .attention_op import ATTENTION_BACKWARD
+from .attention_op import ATTENTION_BACKWARD, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
 from .definition import Apply, replaced
 from .score_gradients import gradient_of_scores
 
@@ -26,4 +26,7 @@ def find_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> Any:
     dout = library.broadcast_to(library.astype(first_of_head, dtype), shape)
     v, out = library.full(tuple(k.shape), 1, dtype), library.full(shape, 0, dtype)
     stand_ins = replaced(AttentionOperands(q, k, v, *operands[3:]), dout=dout, out=out, lse=lse)
-    return library.astype(gradient_of_scores(apply, ATTENTION_BACKWARD, stand_ins, options, backend), dtype)
+    backward = ATTENTION_BACKWARD
+    if op is FLEX_ATTENTION:
+        backward, options = FLEX_ATTENTION_BACKWARD, replaced(options, unit_slope=True)
+    return library.astype(gradient_of_scores(apply, backward, stand_ins, options, backend), dtype)

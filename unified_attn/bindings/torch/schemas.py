@@ -19,6 +19,7 @@ from ...problems import MAX_POSITION
 from ...tile_sizes import TileSizes
 
 _TYPES: dict[Any, str] = {bool: "bool", int: "int", float: "float", str: "str", Window: "SymInt[]", TileSizes: "int[]"}
+_TYPES |= {tuple[int, ...]: "SymInt[]", tuple[float, ...]: "float[]"}
 _SCHEMA_TYPES = _TYPES | {kind | None: f"{name}?" for kind, name in _TYPES.items()}
 _OPEN_SIDE = 4 * MAX_POSITION  # of a window: the facade reads a side beyond every key as none
 

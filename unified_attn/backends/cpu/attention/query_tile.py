@@ -11,7 +11,7 @@ from .dropout import Dropout
 from .kv_source import KvSource
 from .mask import Mask
 from .products import Scratch, has_remainder, scaled_scores
-from .score_function import ScoreFunction
+from .score_function import Saved, ScoreFunction
 from .sequence_group import SequenceGroup
 from .tile_walk import Tile, TileWalk
 
@@ -19,7 +19,7 @@ from .tile_walk import Tile, TileWalk
 class Logits(NamedTuple):
     rounded: Array  # -inf where hidden
     remainders: Array | None  # a weight's relative error is its logit's absolute one, so large logits need more digits
-    saved: Array | None  # for `ScoreFunction.backward`
+    saved: Saved
 
 
 class Seams:

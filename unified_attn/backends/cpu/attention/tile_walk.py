@@ -34,6 +34,6 @@ class TileWalk:
     def key_tiles(self, queries: slice) -> Iterator[Tile]:
         first, last = self._mask.window_of(queries.start), self._mask.window_of(queries.stop - 1)
         for keys in spans(first.start, last.stop, self._tile_keys):
-            allowed = self._mask.allowed(queries, keys)
-            if allowed is None or allowed.any():
-                yield Tile(queries, keys, allowed is not None or keys.start < last.start or keys.stop > first.stop)
+            shows, hides = self._mask.coverage(queries, keys)
+            if shows:
+                yield Tile(queries, keys, hides or keys.start < last.start or keys.stop > first.stop)
