@@ -1,4 +1,4 @@
-// Which keys a query sees, by lengths, causal, window and mask. Kernels ask through their tile walk.
+// Which keys a query sees, by lengths, causal, window and masks. Kernels ask through their tile walk.
 #pragma once
 #include "attention/common/place.cuh"
 #include "attention/common/sequence.cuh"
@@ -23,12 +23,13 @@ INLINE KeySpan visible_keys(const Head& head, int i, int count) {
   return span;
 }
 
-// How a tile is masked when it is one of an interval: by position, and by reading the caller's mask.
+// How a partial tile is masked: by position, and by reading the caller's mask, dense or sparse.
 struct Mask {
   static INLINE bool shows(const Head& head, int i, int j) {
     const Range keys = head.sequence.keys_of(i);
     return i < head.sequence.q_len && j >= keys.begin && j < keys.end &&
-           (!MASK || head.element_of(head.p.mask, head.mask_entry, i, j));
+           (!MASK || head.element_of(head.p.mask, head.mask_entry, i, j)) &&
+           (!SPARSE || head.p.block_mask->piece(head.in_block_mask(), i, j).shows(i, j));
   }
 
   // Hidden keys get `hidden`. Queries past q_len are the caller's to ignore.
@@ -54,6 +55,18 @@ struct Mask {
       bool seen = scores.column_of(e) < range.end && (!BOUND_BEGIN || scores.column_of(e) >= range.begin);
       if (MASK && seen) seen = mask_rows[scores.half_of(e)][scores.column_of(e) * mask_step];
       if (!seen) scores.at[e] = hidden;
+    }
+    if constexpr (SPARSE) hide_by_blocks(head, scores, place, hidden);
+  }
+
+ private:
+  // Fragments start on multiples of 16, so each 16 columns are one piece of the mask.
+  template <int N, class Place>
+  static INLINE void hide_by_blocks(const Head& head, Fragment<N>& scores, Place place, float hidden) {
+    UNROLL for (int first = 0; first < scores.SIZE; first += 8) {
+      const MaskPiece piece = head.p.block_mask->piece(head.in_block_mask(), place.query(first), place.key(first));
+      UNROLL for (int e = first; e < first + 8; ++e)
+        if (!piece.shows(place.query(e), place.key(e))) scores.at[e] = hidden;
     }
   }
 };

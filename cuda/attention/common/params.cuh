@@ -5,6 +5,9 @@
 
 using Wide = WideOf<Element>;
 
+#include "attention/common/block_mask.cuh"
+#include "attention/common/score_mod.cuh"
+
 // The keys that a tile of queries may see, and among them an interval that all of its queries do see.
 struct alignas(16) KeySpan {
   int begin, end, unmasked_begin, unmasked_end;

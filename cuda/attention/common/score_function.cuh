@@ -1,6 +1,7 @@
 // The score function: what happens to a product q·k on its way to a weight, and to the gradient on its way back.
 //
-//   product --scale, softcap, ALiBi, bias--> logit --softmax--> weight --dropout--> final weight
+//   product --scale, softcap, ALiBi, bias--> score --score_mod--> logit
+//           --softmax--> weight --dropout--> final weight
 //
 // Each step comes for one score and for a fragment of them. An option that is off compiles to nothing.
 #pragma once
@@ -16,9 +17,9 @@ INLINE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 // For one head. Queries and keys past the arrays' ends are allowed.
 struct ScoreFunction {
   // What kernels may know of it.
-  static constexpr bool ONLY_SCALES = !SOFTCAP && !BIAS && !ALIBI;
-  static constexpr bool ADDS_DATA = BIAS;  // so a logit can be huge, or NaN past the lengths
-  static constexpr bool RISES_WITH_KEYS = ALIBI;
+  static constexpr bool ONLY_SCALES = !SOFTCAP && !BIAS && !ALIBI && !SCORE_MOD;
+  static constexpr bool ADDS_DATA = BIAS || SCORE_MOD;  // so a logit can be huge, or NaN past the lengths
+  static constexpr bool RISES_WITH_KEYS = ALIBI || SCORE_MOD;  // or may
   static constexpr bool CHANGES_WEIGHTS = DROPOUT;
 
   // Whether a logit is the bare product, and the scale joins the multiplication that the exponential needs anyway.
@@ -51,6 +52,12 @@ struct ScoreFunction {
     return logit(product, i, j, unused);
   }
 
+  // What `score_mod` is given.
+  INLINE Wide score(Wide product, int i, int j) const {
+    Wide unused;
+    return score_with(bias(i, j), product, i, j, unused);
+  }
+
   // It still lacks `weight_factor`, which is cheapest to apply to the result.
   INLINE Wide final_weight(Wide weight, int i, int j) const { return is_kept(i, j) ? weight : 0; }
   static INLINE Wide weight_factor(const Params& p) { return DROPOUT ? p.keep_scale : 1; }
@@ -58,6 +65,15 @@ struct ScoreFunction {
   // The gradient of a logit, from dout·v and the row's delta.
   INLINE Wide dlogit(Wide weight, Wide dweight, Wide delta, int i, int j) const {
     return weight * ((is_kept(i, j) ? dweight * weight_factor(head.p) : 0) - delta);
+  }
+
+  // The gradient of scale * q·k. Where a key is hidden, the derivative of `score_mod` may be anything.
+  static INLINE Wide dscore(Wide dlogit, Wide derivative) {
+    return MOD_HAS_SLOPE && dlogit == 0 ? 0 : dlogit * derivative;
+  }
+
+  INLINE Wide dbias(Wide dlogit, Wide product, int i, int j) const {
+    return MOD_HAS_SLOPE ? dscore(dlogit, modified(score(product, i, j), i, j).derivative) : dlogit;
   }
 
   // ---- A fragment.
@@ -101,12 +117,24 @@ struct ScoreFunction {
 
   INLINE bool is_kept(int i, int j) const { return !DROPOUT || dropout.at(i, j) >= head.p.drop_below; }
 
+  INLINE ScoreMod::Result modified(Wide score, int i, int j) const {
+    return (*head.p.score_mod)(score, head.sequence.index, head.index, i, j);
+  }
+
   INLINE Wide logit_with(Wide bias, Wide product, int i, int j, Wide& derivative) const {
+    const Wide score = score_with(bias, product, i, j, derivative);
+    if constexpr (!SCORE_MOD) return score;
+    const auto [logit, slope] = modified(score, i, j);
+    derivative *= slope;
+    return BIAS && bias == -INF ? bias : logit;
+  }
+
+  INLINE Wide score_with(Wide bias, Wide product, int i, int j, Wide& derivative) const {
     const Params& p = head.p;
     derivative = 1;
     if constexpr (DEFERS_SCALE) return product;
     if constexpr (ONLY_SCALES) return rounded_product(product, p.scale);
-    Wide x = product * p.scale;
+    Wide x = SCORE_MOD ? rounded_product(product, p.scale) : product * p.scale;
     if constexpr (SOFTCAP) {
       const Wide inner = product * p.scale_over_softcap;
       const Wide capped = SAME<Element, bf16> ? rough_tanh(inner) : tanh(inner);

@@ -80,6 +80,7 @@ struct Head {
   int mask_entry = p.mask_entry(sequence.index), bias_entry = p.bias_entry(sequence.index);
 
   INLINE int kv_index() const { return index / p.group; }
+  INLINE i64 in_block_mask() const { return p.block_mask->head_for(sequence.index, index); }
   INLINE Wide sink() const { return SINKS && (!PACKED || sequence.index < p.batch) ? p.sinks[index] : -Wide(INF); }
 
   // Of the mask or the bias. Queries and keys past the array's ends are allowed.

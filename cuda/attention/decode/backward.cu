@@ -17,7 +17,7 @@
 
 using Warps = Team<KEY_WARPS>;
 constexpr int THREADS = Warps::THREADS, KEYS = 16 * KEY_WARPS, SUM_THREADS = 128;
-using Step = QueryTile<QUERIES>;
+using Step = IntervalQueryTile<QUERIES>;
 
 // With SPLIT_KV, the workspace for each team's dq.
 struct DqSplits { DQ_SPLITS_FIELDS };
@@ -127,7 +127,7 @@ INLINE Fragment<QUERIES> differentiate(const Head& head, const Step& step, int j
   UNROLL for (int e = 0; e < weights.SIZE; ++e) {
     const float delta = stage.delta[place.query(e) - step.first];
     const float dlogit = score_function.dlogit(weights.at[e], dscores.at[e], delta, place.query(e), place.key(e));
-    dscores.at[e] = dlogit * derivatives.at[e];
+    dscores.at[e] = score_function.dscore(dlogit, derivatives.at[e]);
   }
   score_function.to_final_weights(weights, place);
   add_weighted_rows(dv, weights, stage.dout, 0);
@@ -147,7 +147,7 @@ decode_backward(const __grid_constant__ Params p, const DqSplits splits) {
   shared.k.fetch<THREADS>(kv.keys(first_key), p.head_dim, Warps::thread());
   shared.v.fetch<THREADS>(kv.values(first_key), p.value_dim, Warps::thread());
   __builtin_assume(p.q_len > 0);
-  const auto walk = TransposedTileWalk<QUERIES>::over(p, kv.head, {0, p.q_len});  // all, as each needs its dq written
+  const auto walk = TransposedIntervalWalk<QUERIES>::over(p, kv.head, {0, p.q_len});  // each needs its dq written
   Step ahead = walk.begin();
   auto fetch_ahead = [&](Stage& stage) {
     if (ahead.exists()) stage.fetch(p, sequence, ahead);

@@ -109,7 +109,7 @@ struct LaneRows {
 
   // `tile` is the warp's keys, which start at row `key_row` of the stage.
   INLINE void attend(const Params& p, const Shared& shared, int warp_row, const Stage& stage, int key_row,
-                     const KeyTile<WARP_KEYS>& tile) {
+                     const IntervalTile<WARP_KEYS>& tile) {
     auto scores = row_products<WARP_KEYS>(shared.q, warp_row, stage.tile.k, key_row);
     auto map_scores = [&](auto function) {
       UNROLL for (int e = 0; e < scores.SIZE; ++e) {
@@ -180,7 +180,12 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   const bool takes_all = SPLIT_KV && splits.per_block > SPLIT_GROUP;
   Share share, earlier_groups;
   int split = first_split, split_end = rows.walk.start_of_split(split + 1, split_count), n = 0;
+  auto to_next_split = [&] {
+    split_end = rows.walk.start_of_split(++split + 1, split_count);
+    if (takes_all && split % SPLIT_GROUP == 0) earlier_groups.merge(p, share), share = {};
+  };
   for (const auto tile : walk) {
+    while (SPLIT_KV && WALKS_HAVE_HOLES && tile.first >= split_end) to_next_split();
     Stage& stage = shared.stages[n];
     wait_for_copies<STAGES - 1>();
     Warps::barrier();
@@ -189,8 +194,7 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
     if (SPLIT_KV && tile.next().first >= split_end) {
       share.merge(p, merge_warps(p, own.result(), shared, stage));
       own.softmax = {}, own.out = {};
-      split_end = rows.walk.start_of_split(++split + 1, split_count);
-      if (takes_all && split % SPLIT_GROUP == 0) earlier_groups.merge(p, share), share = {};
+      to_next_split();
     }
     if constexpr (STAGES == 1) break;  // the host knows that there is one tile
     if (tile.next(STAGES).exists()) {

@@ -2,68 +2,8 @@
 //
 // A block owns a tile of dbias. It recomputes each tile of scores that the bias's tile is broadcast to, its terms, and
 // adds up their gradients in a fixed order. If dbias has too few tiles to fill the GPU, several blocks each take a
-// share of the terms, and `sum_shares` adds those up. Shared memory holds the operands, 64 columns at a time, and at
-// last the sum.
-#include "attention/common/tile_walk.cuh"
-#include "attention/simt/gradients.cuh"
-#if ARCH >= 80
-#include "attention/sm80/gradients.cuh"
-#include "attention/sm80/tiles.cuh"
-#endif
-
-constexpr int COLUMNS = 64;
-using TileOfSums = Wide[ROWS][COLUMNS + 1];
-
-// The two ways to find terms. Each has `Shared`, `add` and `store`.
-template <bool TENSOR_CORES> struct Terms;
-
-template <> struct Terms<false> {
-  using Shared = SimtProducts<ROWS>;
-  using Tile = SimtTile<ROWS>;
-  Tile sum;
-
-  INLINE void add(Shared& shared, const Head& head, int i, const KeyTile<COLUMNS>& keys) {
-    sum += SimtGradients<ROWS>::of<false>(shared, head, keys, i, keys.first).dlogits;
-  }
-  INLINE void store(TileOfSums& to) const {
-    Tile::each([&](int r, int c) { to[Tile::row(r)][Tile::score_column(c)] = sum.at[r][c]; });
-  }
-};
-
-#if ARCH >= 80
-template <bool TENSOR_CORES> struct Terms {
-  struct Shared { OperandTile<ROWS, 64> q, dout; OperandTile<COLUMNS, 64> k, v; };
-  Fragment<COLUMNS> sum{};
-
-  static INLINE int own_rows() { return threadIdx.x / 32 * 16; }
-
-  INLINE void add(Shared& shared, const Head& head, int i, const KeyTile<COLUMNS>& keys) {
-    const Params& p = head.p;
-    const Sequence& sequence = head.sequence;
-    const KvSource kv{p, sequence, head.kv_index()};
-    const RowTerms terms = RowTerms::of(p, sequence, head.index, i + own_rows());
-    Fragment<COLUMNS> scores[1] = {}, dweights[1] = {};
-    NO_UNROLL for (int d = 0; d < max(HEAD_DIM, VALUE_DIM); d += 64) {
-      auto fetch = [&](auto& tile, auto rows, int dim) { tile.template fetch<THREADS>(rows.from_column(d), dim - d); };
-      __syncthreads();
-      fetch(shared.q, query_rows(sequence, p.q, head.index, i), HEAD_DIM);
-      fetch(shared.k, kv.keys(keys.first), HEAD_DIM);
-      fetch(shared.dout, query_rows(sequence, p.dout, head.index, i), VALUE_DIM);
-      fetch(shared.v, kv.values(keys.first), VALUE_DIM);
-      wait_for_all_copies();
-      multiply_add<64>(scores, shared.q.rows(own_rows()), shared.k.rows());
-      multiply_add<64>(dweights, shared.dout.rows(own_rows()), shared.v.rows());
-    }
-    to_gradients<true>(head, keys, scores, dweights, terms, i + own_rows(), keys.first);
-    UNROLL for (int e = 0; e < sum.SIZE; ++e) sum.at[e] += dweights[0].at[e];
-  }
-
-  INLINE void store(TileOfSums& to) const {
-    const auto place = QueriesByKeys::of(own_rows(), 0);
-    UNROLL for (int e = 0; e < sum.SIZE; ++e) to[place.query(e)][place.key(e)] = sum.at[e];
-  }
-};
-#endif
+// share of the terms, and `sum_shares` adds those up. Shared memory holds the operands, and at last the sum.
+#include "attention/passes/logit_gradients.cuh"
 
 // A place among the tiles of scores, or a count of them along each axis.
 struct Tiles {
@@ -81,22 +21,27 @@ struct Shares { SHARES_FIELDS };
 
 KERNEL __launch_bounds__(THREADS)
     bias_gradient(const __grid_constant__ Params p, const __grid_constant__ Shares shares) {
-  using Sum = Terms<TENSOR_CORES>;
-  __shared__ union { Sum::Shared operands; TileOfSums sums; } shared;
+  using Gradients = LogitGradients<TENSOR_CORES>;
+  __shared__ union { Gradients::Shared operands; WideTile sums; } shared;
   const int share = blockIdx.x / shares.owned.count();
   const Tiles own = shares.owned.place_of(blockIdx.x % shares.owned.count());
 
-  Sum sum;
+  Wide sum[Gradients::SIZE] = {};
   for (i64 n = share; n < shares.summed.count(); n += shares.count) {
     const Tiles term = shares.summed.place_of(n);
     const Sequence sequence = Sequence::of(p, p.reader_of_bias(own.batch, term.batch));
     const Head head{p, sequence, own.heads + term.heads};
     const int i = (own.queries + term.queries) * ROWS, j = (own.keys + term.keys) * COLUMNS;
     const auto walk = TileWalk<COLUMNS>::of(head, i, ROWS);
-    if (walk.visits(j)) sum.add(shared.operands, head, i, walk.tile_at(j));
+    if (!walk.visits(j)) continue;
+    const auto gradients = Gradients::of(shared.operands, head, i, walk.tile_at(j));
+    const auto score_function = ScoreFunction::of(head);
+    UNROLL for (int e = 0; e < gradients.SIZE; ++e)
+      sum[e] +=
+          score_function.dbias(gradients.dlogit(e), gradients.product(e), i + gradients.row(e), j + gradients.column(e));
   }
   __syncthreads();
-  sum.store(shared.sums);
+  UNROLL for (int e = 0; e < Gradients::SIZE; ++e) shared.sums[Gradients::row(e)][Gradients::column(e)] = sum[e];
   __syncthreads();
 
   // A bias that is broadcast along queries or keys gets the sum along that side of the tile.

@@ -1,4 +1,4 @@
-// What the backward pass knows of a SIMT tile of scores. All of it is 0 for a key that is hidden.
+// What the backward pass knows of a SIMT tile of scores. All but q·k is 0 for a key that is hidden.
 #pragma once
 #include "attention/common/backward_weights.cuh"
 #include "attention/common/kv_source.cuh"
@@ -6,6 +6,7 @@
 
 template <int ROWS> struct SimtGradients {
   using Tile = SimtTile<ROWS>;
+  Tile qk;
   Tile weights;  // the final ones
   Tile dlogits;
   Tile dscores;  // the gradient of scale * q·k
@@ -24,7 +25,7 @@ template <int ROWS> struct SimtGradients {
     if constexpr (DERIVATIVES)
       dweights = products.template products<VALUE_DIM>(KEYS_ON_ROWS ? v : dout, KEYS_ON_ROWS ? dout : v);
 
-    SimtGradients result;
+    SimtGradients result{qk};
     Tile::each([&](int r, int c) {
       const int query = i + (KEYS_ON_ROWS ? Tile::score_column(c) : Tile::row(r));
       const int key = j + (KEYS_ON_ROWS ? Tile::row(r) : Tile::score_column(c));
@@ -35,7 +36,7 @@ template <int ROWS> struct SimtGradients {
       const Wide weight = weight_of(p, Rebase::of(p, row)(p, logit), weight_shift(p.lse[row]));
       result.weights.at[r][c] = score_function.final_weight(weight, query, key);
       result.dlogits.at[r][c] = score_function.dlogit(weight, dweights.at[r][c], p.delta[row], query, key);
-      result.dscores.at[r][c] = result.dlogits.at[r][c] * derivative;
+      result.dscores.at[r][c] = score_function.dscore(result.dlogits.at[r][c], derivative);
     });
     return result;
   }

@@ -154,7 +154,7 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
       if (Share<BLOCK_Q, HEAD_COLUMNS> dq; dq.exists()) {
         multiply<BLOCK_KV>(dq.fragments, shared.dscores.rows(dq.row()), shared.k.columns(dq.column()),
                            dscores_descale * k_descale);
-        const auto turn = DqTurn::of(p, block, tile, dq.row());
+        const auto turn = DqTurn::of(p, block, shared.number, tile, dq.row());
         turn.wait(semaphores, seen);
         turn.add(dq_accumulator, dq.column(), dq.fragments);
       }

@@ -37,10 +37,10 @@ struct DqAccumulator {
   }
 };
 
-// Makes the sums repeat bit for bit: a block adds to a tile of dq only after the block with the next keys has. Under a
-// causal mask that one is a step ahead from the start. All blocks pass the tiles in one order, and each publishes the
-// number of the last that it has added to, its mark. The first to reach a tile begins its sums, which unless ORDERED
-// must start as zeros.
+// Makes the sums repeat bit for bit: a block adds to a tile of dq only after the block with the next keys that it
+// sees has. Under a causal mask that one is a step ahead from the start.
+// All blocks pass the tiles in one order, and each publishes the number of the last that it has added to, its mark. The
+// first to reach a tile begins its sums, which unless ORDERED must start as zeros.
 //
 // Blocks are numbered as they start, wait only for a lower number, and end by publishing the highest mark. So whatever
 // else shares the GPU, and whatever the lengths hold, the block that is waited for is running or done.
@@ -71,13 +71,16 @@ struct DqTurn {
   int rows, earlier_block, mark;
   bool waits;  // for another block to add first
 
-  static INLINE DqTurn of(const Params& p, const Block& block, const Walk& tile, int row) {
+  // For the block of that `number`. Those of one head are numbered at even distances.
+  static INLINE DqTurn of(const Params& p, const Block& block, int number, const Walk& tile, int row) {
     const int i = tile.first + row;
-    return {block.sequence.row_index(p, tile.head(p, block), i), block.sequence.q_len - i, block.earlier,
-            tile.number(p), ORDERED && tile.sees_later_keys && block.earlier >= 0};
+    const int earlier = WALKS_HAVE_HOLES ? number - tile.blocks_to_later_keys * (number - block.earlier) : block.earlier;
+    return {block.sequence.row_index(p, tile.head(p, block), i), block.sequence.q_len - i, earlier, tile.number(p),
+            ORDERED && tile.sees_later_keys && block.earlier >= 0};
   }
 
   INLINE void wait(DqSemaphores semaphores, int& seen) const {
+    if (WALKS_HAVE_HOLES) seen = 0;  // it may have been another block's mark
     if (waits) semaphores.wait_for(earlier_block, mark, seen);
   }
 

@@ -43,7 +43,7 @@ INLINE void to_gradients(const Head& head, const Tile& tile, Fragment<N> (&score
       const float weight = may_be_nan ? 0 : weight_of(head.p, scores[s].at[e], shifts[half]);
       const float dlogit = score_function.dlogit(weight, dweights[s].at[e], delta[half], query, key);
       scores[s].at[e] = score_function.final_weight(weight, query, key);
-      dweights[s].at[e] = OF_LOGITS ? dlogit : dlogit * derivatives[s].at[e];
+      dweights[s].at[e] = OF_LOGITS ? dlogit : score_function.dscore(dlogit, derivatives[s].at[e]);
     }
   }
 }

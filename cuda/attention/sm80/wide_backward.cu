@@ -51,7 +51,7 @@ INLINE auto rows_of(const Panel* panels) {
 // The warps take turns at the columns, 32 at a time.
 INLINE void add_dq(const Params& p, const Shared& shared, const Walk& tile, DqAccumulator accumulator,
                    DqSemaphores semaphores, int& seen) {
-  const auto turn = DqTurn::of(p, shared.block, tile, 0);
+  const auto turn = DqTurn::of(p, shared.block, shared.number, tile, 0);
   UNROLL for (int first = 0; first < HEAD_DIM; first += 32 * SCORE_WARPS) {
     const int column = first + threadIdx.x / 32 * 32;
     if (first + 32 * SCORE_WARPS > HEAD_DIM && column >= HEAD_DIM) break;

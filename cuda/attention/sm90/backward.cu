@@ -139,8 +139,8 @@ struct Consumer {
       const float weight = scores.at[e];
       scores.at[e] = final_weights.final_weight(weight, e);
       if constexpr (WITH_DS)
-        dweights.at[e] =
-            final_weights.dlogit(weight, scores.at[e], dweights.at[e], queries.delta(notes, e)) * derivatives.at[e];
+        dweights.at[e] = score_function.dscore(
+            final_weights.dlogit(weight, scores.at[e], dweights.at[e], queries.delta(notes, e)), derivatives.at[e]);
     }
     if constexpr (WITH_DS) rows.dscores = to_half<Element>(dweights);
     if constexpr (WITH_P) rows.weights = to_half<Element>(scores);

@@ -58,9 +58,10 @@ INLINE Work work_of(const Params& p, const Schedule& schedule, u32 index) {
     place = locate_tile<OWN_TILE>(p, OWNS_KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, OWNS_KEYS ? p.kv_len : p.q_len, tile);
   Work work{Sequence::of(p, place.sequence), int(schedule.heads.remainder(head)), place.first};
   const int rows = OWNS_KEYS ? work.sequence.kv_rows : work.sequence.q_rows;
-  // Where the last queries see the most keys, it is the first tile that is left short.
-  const int spare =
-      !OWNS_KEYS && BOUND_RIGHT && work.first < rows ? (ceil_div(rows, OWN_TILE) * OWN_TILE - rows) / 64 * 64 : 0;
+  // Where the last queries see the most keys, it is the first tile that is left short, unless that would move the
+  // tiles off a mask's blocks.
+  constexpr bool SHORT_FIRST = !OWNS_KEYS && BOUND_RIGHT && !WALKS_HAVE_HOLES;
+  const int spare = SHORT_FIRST && work.first < rows ? (ceil_div(rows, OWN_TILE) * OWN_TILE - rows) / 64 * 64 : 0;
   work.end = min(work.first - spare + OWN_TILE, rows);
   work.first = max(work.first - spare, 0);
   if constexpr (SPLIT_KV) work.split = schedule.splits.remainder(index);

@@ -11,7 +11,14 @@ from .tracing import Traced
 
 SOURCES = KERNELS / "cuda"
 _FIRST_WITH_A_CACHE = (12, 9)
-_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double", "int64": "i64", "bool": "u8"}
+TYPES = {
+    **{"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double"},
+    **{"int64": "i64", "int32": "int", "bool": "u8"},
+}
+
+
+class Macro(str):
+    """A constant of a module that is generated code, and not the name of a dtype."""
 
 
 class Module(NamedTuple):
@@ -31,8 +38,10 @@ class Module(NamedTuple):
         """`ARCH` is the capability that the code may use, which a forced path sets below the GPU's own."""
         lines = [f"#define ARCH {arch}", *macros([strided("T"), *self.structs]), '#include "core/types.cuh"']
         for name, value in self.constants:
-            if isinstance(value, str):
-                lines.append(f"using {name} = {_TYPES[value]};")
+            if isinstance(value, Macro):
+                lines.append(f"#define {name} {value}")
+            elif isinstance(value, str):
+                lines.append(f"using {name} = {TYPES[value]};")
             else:
                 lines.append(f"constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {int(value)};")
         return "\n".join([*lines, f'#include "{self.source}"\n'])

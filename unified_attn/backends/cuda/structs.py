@@ -24,7 +24,7 @@ class Array:
         self.element, self.count = type_of(element), count
         self.name: str = self.element.name
         self.size: int = count * self.element.size
-        self.alignment: int = self.element.alignment
+        self.alignment: int = self.element.alignment if count else 1
 
 
 class Struct:
@@ -68,7 +68,7 @@ def _declaration(field: str, kind: Type) -> str:
         return f"{kind.name} {field};"
     if kind.count == 0:  # C++ has no empty arrays, and a static member takes no room
         return f"static constexpr const {kind.name}* {field} = nullptr;"
-    return f"{kind.name} {field}[{kind.count}];"
+    return f"{kind.name} {field}[{kind.count:d}];"
 
 
 def macros(types: Iterable[Type]) -> list[str]:

@@ -3,7 +3,6 @@
 from typing import Protocol
 
 from ....dtypes import accumulator
-from ....errors import UnsupportedError
 from ....problems import AttentionProblem
 from ..device import Device
 from ..plan import LaunchPlan
@@ -30,8 +29,6 @@ FAMILIES: tuple[Family, ...] = (few_queries, short, sm90, sm90_f16x2, sm80, simt
 
 def plan(problem: AttentionProblem, device: Device) -> LaunchPlan:
     """Lengths and strides may be traced (`tracing.py`): treat them as ints, and keep none beyond the plan."""
-    if problem.mask_block or problem.score_mod:
-        raise UnsupportedError("the cuda backend has no kernels for block masks and score functions")
     builder = AttentionBuilder(repack.in_vectors(problem), device)
     family = next(family for family in FAMILIES if family.serves(builder.problem, device))
     with repack.copies_around(builder, problem):

@@ -8,10 +8,20 @@ from ...structs import Array, Struct, strided
 SIZES = ("batch", "heads", "kv_heads", "group", "q_len", "kv_len", "head_dim", "value_dim")
 _REPEAT = Struct("Repeat", times="u32", step="u32")
 
+BLOCK_MASK = Struct(
+    "BlockMask",
+    entries="const int*",  # [batch, heads, rows, columns]
+    bits="const u16*",  # [bit_blocks, 64, 4], or null
+    table="Run*",  # [batch, heads, query_cells, key_cells]
+    table_by_keys="Run*",  # its transpose, in a backward pass
+    **dict.fromkeys(("block_queries", "block_keys"), DIVISOR),
+    **dict.fromkeys(("batch", "heads", "rows", "columns", "bit_blocks", "query_cells", "key_cells"), "int"),
+)
+
 
 @functools.cache
-def params_struct(wide: str, repeats: int) -> Struct:
-    """The first argument of every kernel. `wide` is "float" or "double"."""
+def params_struct(wide: str, repeats: int, is_sparse: bool, score_mod: Struct, has_score_mod: bool) -> Struct:
+    """The first argument of every kernel. `wide` is "float" or "double". An array of none takes no room."""
     return Struct(
         "Params",
         repeats=Array(_REPEAT, repeats),  # the mask's and then the bias's, outermost first
@@ -38,6 +48,8 @@ def params_struct(wide: str, repeats: int) -> Struct:
         window_right="int",
         drop_below="u32",
         **dict.fromkeys(("scale", "scale_log2", "softcap", "scale_over_softcap", "keep_scale"), wide),
+        block_mask=Array(BLOCK_MASK, is_sparse),
+        score_mod=Array(score_mod, has_score_mod),
     )
 
 
@@ -82,5 +94,10 @@ SHARES = Struct(
     partial="Wide*",  # [count, *dbias], if there are several
 )
 
+FIXED_POINT_SUMS = Struct("FixedPointSums", totals="u64*", size="i64")  # totals: zeros, [size + 2]
+
 # Every module is given all of them, and defines those that it needs.
-AFTER_PARAMS = (BLOCK_ORDER, SCHEDULE, KV_SPLITS, DQ_SPLITS, DQ_ACCUMULATOR, DQ_SEMAPHORES, F16X2_INPUTS, SHARES)
+AFTER_PARAMS = (
+    *(BLOCK_ORDER, SCHEDULE, KV_SPLITS, DQ_SPLITS, DQ_ACCUMULATOR, DQ_SEMAPHORES),
+    *(F16X2_INPUTS, SHARES, FIXED_POINT_SUMS),
+)

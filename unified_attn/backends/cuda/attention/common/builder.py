@@ -24,7 +24,8 @@ class Summary(NamedTuple):
 
 class AttentionBuilder(PlanBuilder):
     def __init__(self, problem: AttentionProblem, device: Device) -> None:
-        self._names = ("dq", "dk", "dv", "dbias", "dsinks") if problem.backward else ("out", "lse")
+        dcaptured = [f"dcaptured_{slot}" for slot in problem.wants_dcaptured]
+        self._names = ["dq", "dk", "dv", "dbias", "dsinks", *dcaptured] if problem.backward else ["out", "lse"]
         super().__init__(problem.operands, len(self._names), device)
         self.problem = problem
         # All kernels get the same `Params`, with the fields that are set after they were added.

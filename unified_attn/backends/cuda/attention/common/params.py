@@ -8,8 +8,10 @@ from .....problems import SCALAR, AttentionOperands, AttentionProblem, Shape
 from ...packets import strides_of
 from ...plan import View
 from ...structs import Struct
+from . import block_mask, score_mod
 from .arguments import SIZES, params_struct
 
+_OWN_FIELDS = AttentionOperands._fields[: AttentionOperands._fields.index("mask_blocks")]
 _WITH_STRIDES = ("q", "k", "v", "out", "dout", "mask", "bias")
 _AS_ARRAYS = {"q_offset": "q_offsets", "seed": "device_seed"}
 _SCORES_TO_SPAN = 2**29  # searching a bias that hides nothing takes 5 µs on an H100, about 1% of so many scores
@@ -18,7 +20,8 @@ _SHARERS_TO_SPAN = 4  # heads or sequences to an entry. With fewer, reading what
 
 def struct_for(problem: AttentionProblem) -> Struct:
     wide = "double" if problem.dtype == "float64" else "float"
-    return params_struct(wide, len(problem.mask_repeats + problem.bias_repeats))
+    repeats, mod = len(problem.mask_repeats + problem.bias_repeats), score_mod.struct_for(problem)
+    return params_struct(wide, repeats, bool(problem.mask_block), mod, bool(problem.score_mod))
 
 
 def spanned(problem: AttentionProblem) -> str | None:
@@ -43,6 +46,7 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "BOUND_LEFT": left is not None,
         "BOUND_RIGHT": right is not None,
         "MASK": operands.mask is not None,
+        "SPARSE": problem.mask_block is not None,
         "BIAS": operands.bias is not None,
         "BIAS_SPANS": spanned(problem) == "bias",
         "MASK_REPEATS": len(problem.mask_repeats),
@@ -52,6 +56,7 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "SINKS": operands.sinks is not None,
         "DROPOUT": problem.dropout > 0,
         "POSITIVE_SCALE": problem.scale > 1e-37,  # one that float32 rounds to 0 must not meet an infinity either
+        **score_mod.constants(problem),
     }
 
 
@@ -83,9 +88,13 @@ def sizes_and_options(problem: AttentionProblem) -> dict[str, Any]:
 def operand_fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) -> dict[str, Any]:
     """The fields of `Params` that hold the operands. `stand_in` gives what stands for one in an argument."""
     fields: dict[str, Any] = {}
-    for name, spec in zip(AttentionOperands._fields, problem.operands, strict=True):
+    for name, spec in zip(_OWN_FIELDS, problem.operands, strict=False):
         if spec and name in _WITH_STRIDES:
             fields[name] = View(stand_in(name), strides_of(spec))
         elif spec:
             fields[name if spec is SCALAR else _AS_ARRAYS.get(name, name)] = stand_in(name)
+    if problem.mask_block:
+        fields["block_mask"] = (block_mask.fields(problem, stand_in),)
+    if problem.score_mod:
+        fields["score_mod"] = (score_mod.fields(problem, stand_in),)
     return fields

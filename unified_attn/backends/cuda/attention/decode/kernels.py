@@ -10,9 +10,9 @@ from ...structs import Argument
 from ..common.arguments import DQ_SPLITS
 from ..common.builder import AttentionBuilder
 from ..common.split_kv import add_merge, kv_splits
-from ..passes.bias_gradient import add_bias_gradient
 from ..passes.lse_residuals import add_lse_residuals
-from ..passes.spans_and_delta import add_delta, add_mask_spans
+from ..passes.score_gradients import add_score_gradients
+from ..passes.spans_and_delta import add_delta, add_walk_passes
 from .tiling import BackwardTiling, ForwardTiling, padded_dims
 
 _SUM_THREADS = 128
@@ -53,7 +53,7 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
     )
     most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
     blocks, row_tiles = ceil_div(most, tiling.per_team), tiling.row_tiles(problem)
-    add_mask_spans(builder)
+    add_walk_passes(builder, by_groups=True)
     splits = kv_splits(builder, most, tiling.per_team, blocks)
     grid = ceil_div(problem.batch * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles // problem.kv_heads, problem.kv_heads)]
@@ -76,8 +76,8 @@ def add_backward(builder: AttentionBuilder, tiling: BackwardTiling) -> None:
         STAGES=tiling.stages,
         SPLIT_KV=count > 1,
     )
-    if problem.operands.bias:
-        add_mask_spans(builder)
+    if problem.operands.bias or problem.score_mod:
+        add_walk_passes(builder)
         add_lse_residuals(builder)
     grid, splits = (ceil_div(problem.batch * problem.kv_heads, teams), count), DQ_SPLITS(count=count)
     builder.with_params(module, "decode_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
@@ -86,6 +86,6 @@ def add_backward(builder: AttentionBuilder, tiling: BackwardTiling) -> None:
         splits.value["dqs"] = builder.workspace((*dq, count), "float32")
         blocks = ceil_div(math.prod(dq), _SUM_THREADS)
         builder.with_params(module, "sum_splits", blocks, _SUM_THREADS, [splits], early=True)
-    if problem.operands.sinks or problem.wants_dbias:
+    if problem.operands.sinks or problem.wants_dbias or problem.wants_dcaptured:
         add_delta(builder)
-    add_bias_gradient(builder)
+    add_score_gradients(builder)

@@ -29,7 +29,8 @@ def may_split(problem: AttentionProblem) -> bool:
 def has_score_options(problem: AttentionProblem) -> bool:
     """Whether a score takes more registers than its own."""
     operands = problem.operands
-    return bool(operands.mask or operands.bias or operands.alibi_slopes or problem.softcap or problem.dropout)
+    has_arrays = operands.mask or operands.mask_blocks or operands.bias or operands.alibi_slopes
+    return bool(has_arrays or problem.softcap or problem.score_mod or problem.dropout)
 
 
 def tile_for(size: int, most: int) -> int:

@@ -7,9 +7,9 @@ from ..common.f16x2 import on_tensor_cores
 
 
 def add_lse_residuals(builder: AttentionBuilder) -> None:
-    """With a bias, fill `params.lse_residuals`. This comes after `add_mask_spans`, and before any weights."""
+    """With a bias or `score_mod`, fill `params.lse_residuals`. This comes after `add_walk_passes`."""
     problem = builder.problem
-    if not problem.operands.bias:
+    if not problem.operands.bias and not problem.score_mod:
         return
     tensor_cores = problem.dtype in HALVES and on_tensor_cores(problem, builder.device)
     rows = 16 if problem.dtype == "float64" else 64  # to stay within 48 KB of shared memory

@@ -9,6 +9,7 @@ from ...structs import scalar
 from ..common.builder import AttentionBuilder
 from ..common.f16x2 import on_tensor_cores
 from ..common.params import spanned
+from .block_mask_table import add_block_mask_table
 
 _THREADS = 256
 _SPAN_ROWS = 64  # as in sequence.cuh
@@ -26,8 +27,13 @@ def _module(builder: AttentionBuilder) -> Module:
     return builder.module("passes/passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(builder))
 
 
-def add_mask_spans(builder: AttentionBuilder) -> None:
-    """With a mask or bias, find the keys that each block of queries can see. The tile walk needs this."""
+def add_walk_passes(builder: AttentionBuilder, by_groups: bool = False) -> None:
+    """With a mask or bias, find the keys that each block of queries can see. The tile walk needs this.
+
+    `by_groups` is for a kernel whose tiles hold the queries of all heads of a KV head.
+    """
+    if builder.problem.mask_block:
+        add_block_mask_table(builder, by_groups)
     if name := spanned(builder.problem):
         batch, heads, queries, _ = getattr(builder.problem.operands, name).shape
         blocks = ceil_div(queries, _SPAN_ROWS)

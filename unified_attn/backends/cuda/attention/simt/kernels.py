@@ -5,9 +5,9 @@ from .....problems import AttentionProblem
 from ...device import Device
 from ..common.blocks import key_order, query_order
 from ..common.builder import AttentionBuilder, Summary
-from ..passes.bias_gradient import add_bias_gradient
 from ..passes.lse_residuals import add_lse_residuals
-from ..passes.spans_and_delta import add_delta, add_mask_spans
+from ..passes.score_gradients import add_score_gradients
+from ..passes.spans_and_delta import add_delta, add_walk_passes
 
 _THREADS = 256  # as in simt/tiles.cuh
 _BLOCKS_PER_SM = 2  # that fit at once
@@ -28,11 +28,11 @@ def build(builder: AttentionBuilder) -> Summary:
     if problem.tiles and not problem.backward:
         dims = f"{problem.dtype} with head dims {problem.head_dim} and {problem.value_dim}"
         raise UnsupportedError(f"on {builder.device.name}, the kernel for {dims} has fixed tiles: leave tiles out")
-    add_mask_spans(builder)
+    add_walk_passes(builder)
     if problem.backward:
         add_lse_residuals(builder)
         add_delta(builder)
-        add_bias_gradient(builder)
+        add_score_gradients(builder)
     add_kernel(builder)
     return Summary("plain")
 

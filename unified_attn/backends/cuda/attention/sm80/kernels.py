@@ -9,9 +9,9 @@ from ..common.arguments import DQ_ACCUMULATOR, DQ_SEMAPHORES, F16X2_INPUTS
 from ..common.blocks import key_order, query_order
 from ..common.builder import AttentionBuilder, Summary
 from ..common.f16x2 import on_tensor_cores
-from ..passes.bias_gradient import add_bias_gradient
 from ..passes.lse_residuals import add_lse_residuals
-from ..passes.spans_and_delta import add_delta, add_mask_spans
+from ..passes.score_gradients import add_score_gradients
+from ..passes.spans_and_delta import add_delta, add_walk_passes
 from ..passes.to_f16x2 import add_to_f16x2
 from ..simt import kernels as simt
 from .tiling import BackwardTiling, Tiles, backward_tiling, choose, needs_wide_backward, shared_bytes
@@ -42,7 +42,7 @@ def _constants(problem: AttentionProblem, tiles: Tiles, nbytes: int) -> dict[str
 def _add_forward(builder: AttentionBuilder, tiles: Tiles) -> None:
     problem, is_f16x2 = builder.problem, builder.problem.dtype == "float32"
     order, nbytes = query_order(problem, builder.device, tiles.block_q), shared_bytes(problem, tiles)
-    add_mask_spans(builder)
+    add_walk_passes(builder)
     inputs = add_to_f16x2(builder) if is_f16x2 else F16X2_INPUTS()
     module = builder.module("sm80/forward.cu", **_constants(problem, tiles, nbytes))
     builder.with_params(module, "mma_forward", order.blocks, 32 * tiles.warps, [order.argument, inputs], nbytes)
@@ -53,11 +53,11 @@ def _add_forward(builder: AttentionBuilder, tiles: Tiles) -> None:
 def add_backward(builder: AttentionBuilder, source: str, tiling: BackwardTiling, for_wgmma: bool = False) -> None:
     """Blocks add to dq in a fixed order only if the problem asks to be deterministic."""
     problem, device, (tiles, stages, columns, nbytes) = builder.problem, builder.device, tiling
-    add_mask_spans(builder)
+    add_walk_passes(builder)
     inputs = add_to_f16x2(builder, for_wgmma) if problem.dtype == "float32" else F16X2_INPUTS()
     add_lse_residuals(builder)
     add_delta(builder)
-    add_bias_gradient(builder)
+    add_score_gradients(builder)
 
     by_key, by_query = key_order(problem, device, tiles.block_kv), query_order(problem, device, tiles.block_q)
     rows, ordered = math.prod(problem.operands.q.shape[:3]), problem.deterministic

@@ -4,7 +4,7 @@ from .....problems import AttentionProblem
 from ...device import Device
 from ..common.builder import AttentionBuilder, Summary
 from ..common.f16x2 import F16X2_TOKENS, part_columns
-from ..passes.spans_and_delta import add_mask_spans
+from ..passes.spans_and_delta import add_walk_passes
 from ..passes.to_f16x2 import add_to_f16x2
 from ..simt import kernels as simt
 from ..sm80.kernels import add_backward
@@ -49,7 +49,7 @@ def _forward_tiling(problem: AttentionProblem) -> tuple[int, int]:
 def _add_forward(builder: AttentionBuilder, stages: int, shared_bytes: int) -> None:
     problem = builder.problem
     (schedule,) = schedules_for(builder, [(False, 64 * _CONSUMERS)])
-    add_mask_spans(builder)
+    add_walk_passes(builder)
     inputs = add_to_f16x2(builder, for_wgmma=True)
     keys = problem.operands.k.shape[:3]
     maps = (

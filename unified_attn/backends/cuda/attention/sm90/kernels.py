@@ -9,9 +9,9 @@ from ...plan import TensorMap
 from ...structs import Argument
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import add_merge, kv_splits
-from ..passes.bias_gradient import add_bias_gradient
 from ..passes.lse_residuals import add_lse_residuals
-from ..passes.spans_and_delta import add_delta, add_mask_spans
+from ..passes.score_gradients import add_score_gradients
+from ..passes.spans_and_delta import add_delta, add_walk_passes
 from .schedule import Schedule, rows_map, schedules_for
 from .tiling import FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
 
@@ -27,13 +27,13 @@ def build(builder: AttentionBuilder) -> Summary:
     first = kernels[0][1]  # the forward pass, which alone splits keys, has no other
     owned = [(role.owns_keys, 64 * tiling.consumers) for role, tiling in kernels]
     schedules = schedules_for(builder, owned, first.splits)
-    add_mask_spans(builder)
+    add_walk_passes(builder)
     if problem.backward:
         add_lse_residuals(builder)
         add_delta(builder)
     for (role, tiling), schedule in zip(kernels, schedules, strict=True):
         _add_kernel(builder, role, tiling, schedule)
-    add_bias_gradient(builder)
+    add_score_gradients(builder)
     shapes = ", ".join(f"{role.name} {64 * tiling.consumers}x{tiling.step}" for role, tiling in kernels)
     how = ", keys split in a pair" if first.paired else f", keys split in {first.splits}" if first.splits > 1 else ""
     return Summary(f"hopper {shapes}{how}")

@@ -39,7 +39,8 @@ def _tail_heads(problem: AttentionProblem, device: Device, owns_keys: bool, tile
 
 
 def _is_ragged(problem: AttentionProblem) -> bool:
-    return problem.packed or any((problem.operands.q_lengths, problem.operands.kv_lengths, spanned(problem)))
+    operands = problem.operands
+    return problem.packed or any((operands.q_lengths, operands.kv_lengths, problem.mask_block, spanned(problem)))
 
 
 def _is_uneven(problem: AttentionProblem) -> bool:

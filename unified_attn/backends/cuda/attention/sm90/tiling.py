@@ -8,6 +8,7 @@ from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
 from ...tracing import search
+from ..common.score_mod import registers_per_score
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
@@ -90,7 +91,9 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
     per_score = 2 + bool(problem.softcap) if role.with_ds else 1.5
     if operands.bias:
         per_score += 0.25 if stages_bias(problem) else 0.5
+    per_score += registers_per_score(problem, role.with_ds)
     rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
+    rest += 20 * bool(problem.mask_block) + 16 * bool(problem.score_mod)
     return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
 
 
@@ -150,9 +153,13 @@ def _forward(problem: AttentionProblem, device: Device) -> Tiling:
     """Steps are as long as shared memory allows, up to 128: beyond that causal tiles waste what the others gain."""
     dim = max(problem.head_dim, problem.value_dim)
     tilings = [Tiling(2, 128, own_stages=2) if dim <= 128 else Tiling(2, 96 if dim <= 192 else 80)]
-    if dim <= 64 and _fits_registers(problem, FORWARD, three := Tiling(3, 128, own_stages=2)):
+    if (
+        dim <= 64
+        and not problem.mask_block
+        and _fits_registers(problem, FORWARD, three := Tiling(3, 128, own_stages=2))
+    ):
         tilings.append(three)
-    if problem.window == (None, None) and not problem.packed:
+    if problem.window == (None, None) and not problem.packed and not problem.mask_block:
         tilings = [_evened(tiling, problem.kv_len) for tiling in tilings]
     candidates = _Candidates(
         tuple(tilings),
@@ -171,7 +178,8 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     """The longest step whose scores and their gradients fit in registers beside the sums."""
     dim = max(problem.head_dim, problem.value_dim)
     if dim <= 64:
-        if role == DQ and _fits_registers(problem, DQ, three := Tiling(3, 96, own_stages=2, stages=3, value_stages=3)):
+        three = Tiling(3, 96, own_stages=2, stages=3, value_stages=3)
+        if role == DQ and not problem.mask_block and _fits_registers(problem, DQ, three):
             tall, short = (_tiles(problem, DQ, consumers) for consumers in (3, 2))
             all_at_once = tall <= device.sms - _tiles(problem, DK_DV, 2) < short  # beside the other kernel's blocks
             if all_at_once or 3 * ceil_div(tall, device.sms) < 2 * ceil_div(short, device.sms) * _THIRD_CONSUMER_GAIN:
@@ -211,5 +219,6 @@ def tiling_for(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     return _requested(problem) or next(
         tiling
         for tiling in _ever_smaller(_forward(problem, device) if role == FORWARD else _backward(problem, role, device))
+        if not problem.mask_block or tiling.step.bit_count() == 1  # other steps would straddle its blocks
         if shared_bytes(problem, role, tiling) <= device.shared_bytes and _fits_registers(problem, role, tiling)
     )

@@ -1,0 +1,29 @@
+// The caller's `score_mod`. The host generates its fields, which are the function's numbers and the arrays that it
+// reads, and its statements (attention/common/score_mod.py).
+#pragma once
+
+// The library's `sin` and `cos` have a slow path that takes local memory, and would be inlined once for each score.
+INLINE Wide half_turns(Wide angle) {
+  const double turns = angle * 0.15915494309189535;
+  return 2 * (turns - rint(turns));
+}
+INLINE Wide compact_sin(Wide angle) { return sinpi(half_turns(angle)); }
+INLINE Wide compact_cos(Wide angle) { return cospi(half_turns(angle)); }
+
+struct ScoreMod {
+  SCORE_MOD_FIELDS
+
+  struct Result { Wide logit, derivative; };
+
+  // What a load has read, and the derivative of the logit by that.
+  struct Load {
+    int offset;
+    Wide derivative;
+  };
+
+  INLINE Result operator()(Wide score, int b, int h, int i, int j) const { SCORE_MOD_RESULT }
+
+#ifdef SCORE_MOD_LOAD
+  INLINE Load load(Wide score, int b, int h, int i, int j) const { SCORE_MOD_LOAD }
+#endif
+};

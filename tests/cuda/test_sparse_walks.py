@@ -1,0 +1,78 @@
+"""Tile walks with holes, in every family of CUDA kernels. Without a GPU these run on the stand-in."""
+
+import numpy as np
+import pytest
+
+import unified_attn as ua
+from tests.conformance.checks import assert_same_bits, check_attention, run_attention
+from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, int32
+
+pytestmark = [pytest.mark.cuda_stand_in, pytest.mark.every_path]
+
+
+@pytest.fixture
+def cuda(target):
+    if target.backend != "cuda":
+        pytest.skip("these are the CUDA kernels' walks")
+    return target
+
+
+def chosen_blocks(cuda, shape, size, density, by_head=True):
+    blocks = (shape.batch, shape.heads if by_head else 1, -(-shape.queries // size), -(-shape.keys // size))
+    keep = np.random.default_rng(size).random(blocks) < density
+    return ua.block_mask(cuda.put(keep), shape.queries, shape.keys, block_size=size)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (Shape(1, 4, 2, 500, 900), FLOAT16),
+        (Shape(1, 1, 1, 130, 6000), FLOAT16),  # Hopper splits the keys
+        (Shape(1, 2, 1, 300, 600, 256), BFLOAT16),
+        (Shape(1, 2, 1, 300, 600), FLOAT32),
+    ],
+    ids=str,
+)
+def test_scattered_blocks(cuda, shape, dtype):
+    """Blocks that own keys wait for the next one that adds to the same queries, which may be several further on."""
+    arrays = shape.arrays(dtype)
+    for size, density in ((128, 0.3), (64, 0.15), (32, 0.1)):
+        check_attention(cuda, *arrays, mask=chosen_blocks(cuda, shape, size, density), causal=True)
+
+
+def test_holes_longer_than_one_run_of_the_table(cuda):
+    shape = Shape(1, 1, 1, 130, 20000)
+    check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (j < 3) | (j // 100 == 190), causal=True)
+
+
+def test_a_decoded_sequence_has_the_same_bits_in_any_batch(cuda):
+    """In a large batch one block takes many KV splits, and must count those that a hole passes over."""
+    shape = Shape(140, 2, 1, 1, 5000, 16)
+    q, k, v, _ = shape.arrays(FLOAT16)
+
+    def keep(b, h, i, j):
+        return (j // 200 % 11 == 9 - h) | (j == 4100)
+
+    many = check_attention(cuda, q, k, v, mask=keep, kv_lengths=int32([4999] * 140))
+    alone = run_attention(cuda, q[:1], k[:1], v[:1], mask=keep, kv_lengths=int32([4999]))
+    assert_same_bits(alone.out, many.out[:1])
+
+
+def test_hidden_tiles_cost_no_products(cuda):
+    if not cuda.cuda_stand_in:
+        pytest.skip("only the stand-in counts instructions")
+    shape, counts = Shape(1, 1, 1, 1024, 1024), cuda.cuda_stand_in.counts
+
+    def products(keep):
+        counts.clear()
+        run_attention(
+            cuda,
+            *shape.arrays(FLOAT16),
+            mask=ua.block_mask(cuda.put(keep), 1024, 1024, block_size=128),
+            causal=True,
+            q_offset=1024,
+        )
+        return sum(n for name, n in counts.items() if "mma." in name or "mma_async" in name) or counts["fma.rn.f32"]
+
+    checkered = np.indices((8, 8)).sum(0) % 4 == 0
+    assert 0.24 < products(checkered) / products(np.ones((8, 8), bool)) < 0.27

@@ -1,0 +1,89 @@
+"""The generated parts of `cuda/attention/common/score_mod.cuh`: a score function's statements, and its arguments."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .....dtypes import accumulator
+from .....expressions import Graph, LoadDerivative
+from .....problems import CAPTURED, AttentionProblem
+from ....emitter import Dialect, emit
+from ...compiler import TYPES, Macro
+from ...structs import Array, Struct
+
+_FUNCTIONS = {"sin": "compact_sin", "cos": "compact_cos"}
+_Signature = tuple[tuple[str, int], ...]  # the dtype of each captured array, and its number of axes
+
+
+def _signature(problem: AttentionProblem) -> _Signature:
+    return tuple((spec.dtype, len(spec.shape)) for spec in problem.operands.captured)
+
+
+@functools.cache
+def _struct(wide: str, integers: int, reals: int, arrays: _Signature) -> Struct:
+    fields: dict[str, Any] = {f"array_{slot}": f"const {TYPES[dtype]}*" for slot, (dtype, _) in enumerate(arrays)}
+    fields |= {f"sizes_{slot}": Array("int", axes) for slot, (_, axes) in enumerate(arrays)}
+    return Struct("ScoreMod", **fields, reals=Array(TYPES[wide], reals), integers=Array("int", integers or 1))
+
+
+def struct_for(problem: AttentionProblem) -> Struct:
+    counts = (len(problem.score_mod.integers), len(problem.score_mod.reals)) if problem.score_mod else (0, 0)
+    return _struct(accumulator(problem.dtype), *counts, _signature(problem))
+
+
+def fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) -> dict[str, Any]:
+    """The value of that struct."""
+    assert problem.score_mod
+    _, integers, reals = problem.score_mod
+    if problem.dtype != "float64":  # `struct` would refuse to round a float to infinity
+        reals = tuple(ctypes.c_float(x).value for x in reals)
+    values: dict[str, Any] = {"integers": integers, "reals": reals}
+    for slot, spec in enumerate(problem.operands.captured):
+        values |= {f"array_{slot}": stand_in(CAPTURED[slot]), f"sizes_{slot}": spec.shape}
+    return {name: value for name, value in values.items() if value != ()}
+
+
+def _dialect(arrays: _Signature) -> Dialect:
+    def load(slot: int, offset: str) -> str:
+        element = f"array_{slot}[{offset}]"
+        return element if arrays[slot][0] in ("bool", "int32") else f"widen({element})"
+
+    return Dialect(
+        real="Wide",
+        function=lambda name: _FUNCTIONS.get(name, name),
+        number=lambda kind, index: f"{'integers' if kind == 'int' else 'reals'}[{index}]",
+        size=lambda slot, axis: f"sizes_{slot}[{axis}]",
+        load=load,
+    )
+
+
+@functools.lru_cache(256)
+def _result(graph: Graph, arrays: _Signature) -> Macro:
+    code = emit(graph, _dialect(arrays), derivative=True)
+    return Macro(" ".join([*code.statements, f"return {{{code.result}, {code.dscore}}};"]))
+
+
+def constants(problem: AttentionProblem) -> dict[str, int | str]:
+    graph = problem.score_mod.graph if problem.score_mod else None
+    return {
+        "SCORE_MOD": graph is not None,
+        "MOD_HAS_SLOPE": graph is not None and not graph.keeps_slope,
+        "SCORE_MOD_RESULT": _result(graph, _signature(problem)) if graph else Macro("return {score, 1};"),
+    }
+
+
+def load_statements(problem: AttentionProblem, load: LoadDerivative) -> Macro:
+    """SCORE_MOD_LOAD, for one of the graph's `dloads`."""
+    assert problem.score_mod
+    graph = problem.score_mod.graph._replace(dloads=(load,))
+    code = emit(graph, _dialect(_signature(problem)), gradients_of=[load.slot])
+    (gradient,) = code.gradients
+    return Macro(" ".join([*code.statements, f"return {{{gradient.offset}, {gradient.derivative}}};"]))
+
+
+def registers_per_score(problem: AttentionProblem, with_derivative: bool) -> float:
+    """Beyond the score's own: for loads that are under way, and for a derivative that is not 1."""
+    if not problem.score_mod:
+        return 0
+    return 0.5 * bool(problem.operands.captured) + (with_derivative and not problem.score_mod.graph.keeps_slope)

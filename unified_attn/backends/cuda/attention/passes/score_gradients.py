@@ -1,0 +1,85 @@
+"""The gradients of the bias and of the arrays that `score_mod` reads, which every kernel family leaves to passes."""
+
+import math
+
+from .....dtypes import HALVES, accumulator
+from .....expressions import Graph, LoadDerivative
+from .....integers import ceil_div
+from ...compiler import Module
+from ...structs import scalar
+from ..common.arguments import FIXED_POINT_SUMS, SHARES
+from ..common.blocks import query_order
+from ..common.builder import AttentionBuilder
+from ..common.score_mod import load_statements
+
+_COLUMNS = 64
+_BLOCKS_PER_SM = 4  # about as many as run at once
+
+
+def add_score_gradients(builder: AttentionBuilder) -> None:
+    """Add those that are wanted. This comes after `add_walk_passes`, `add_lse_residuals` and `add_delta`."""
+    if builder.problem.wants_dbias:
+        _add_bias_gradient(builder)
+    for slot in builder.problem.wants_dcaptured:
+        _add_captured_gradient(builder, slot)
+
+
+def _tile(builder: AttentionBuilder) -> tuple[int, int]:
+    """Its rows and threads."""
+    rows = 16 if builder.problem.dtype == "float64" else 64  # to stay within 48 KB of shared memory
+    return rows, 128 if _has_tensor_cores(builder) else 256
+
+
+def _has_tensor_cores(builder: AttentionBuilder) -> bool:
+    return builder.problem.dtype in HALVES and builder.device.arch >= 80
+
+
+def _module(builder: AttentionBuilder, source: str, **more: int | str) -> Module:
+    """For a source that includes `logit_gradients.cuh`."""
+    (rows, threads), dims = (
+        _tile(builder),
+        {"HEAD_DIM": builder.problem.head_dim, "VALUE_DIM": builder.problem.value_dim},
+    )
+    return builder.module(source, **dims, TENSOR_CORES=_has_tensor_cores(builder), ROWS=rows, THREADS=threads, **more)
+
+
+def _add_bias_gradient(builder: AttentionBuilder) -> None:
+    problem, bias, (rows, threads) = builder.problem, builder.problem.operands.bias, _tile(builder)
+    tiles = (problem.batch, problem.heads, ceil_div(problem.q_len, rows), ceil_div(problem.kv_len, _COLUMNS))
+    owned = (*bias.shape[:2], ceil_div(bias.shape[2], rows), ceil_div(bias.shape[3], _COLUMNS))
+    summed = tuple(whole // part for whole, part in zip(tiles, owned, strict=True))
+    count = min(math.prod(summed), ceil_div(_BLOCKS_PER_SM * builder.device.sms, math.prod(owned)))
+    partial = builder.workspace((count, *bias.shape), accumulator(problem.dtype)) if count > 1 else None
+    shares = SHARES(owned=owned, summed=summed, count=count, queries=bias.shape[2], keys=bias.shape[3], partial=partial)
+
+    module = _module(builder, "passes/bias_gradient.cu")
+    builder.params["dbias"] = builder.result_view("dbias", bias.shape, bias.dtype)
+    builder.with_params(module, "bias_gradient", count * math.prod(owned), threads, [shares])
+    if count > 1:
+        builder.with_params(module, "sum_shares", ceil_div(math.prod(bias.shape), threads), threads, [shares])
+
+
+def _line(graph: Graph, load: LoadDerivative) -> dict[str, bool]:
+    """The way through a tile along which the load keeps to one element. Any other is right too, but slower."""
+    indices = graph.nodes[load.load].args
+    by_key = "j" in graph.inputs_of(*indices)
+    return {"DOWN": by_key, "ACROSS": by_key and graph.follows_distance(*indices)}
+
+
+def _add_captured_gradient(builder: AttentionBuilder, slot: int) -> None:
+    problem, (rows, threads) = builder.problem, _tile(builder)
+    assert problem.score_mod
+    graph, shape = problem.score_mod.graph, problem.operands.captured[slot].shape
+    size, order = math.prod(shape), query_order(problem, builder.device, rows)
+    sums = FIXED_POINT_SUMS(totals=builder.workspace((size + 2,), "int64", cleared=True), size=size)
+    modules = [
+        _module(builder, "passes/captured_gradient.cu", SCORE_MOD_LOAD=load_statements(problem, x), **_line(graph, x))
+        for x in graph.dloads
+        if x.slot == slot
+    ]
+    for measures in (1, 0):
+        for module in modules:
+            arguments = [order.argument, sums, scalar("int", measures)]
+            builder.with_params(module, "add_terms", order.blocks, threads, arguments)
+    gradient = scalar("Wide*", builder.named_result(f"dcaptured_{slot}", shape, accumulator(problem.dtype)))
+    builder.kernel(modules[0], "finish_gradient", ceil_div(size, threads), threads, [sums, gradient])
