@@ -5,8 +5,9 @@
 // A piece has 16 rows of 32 bytes: so many terms of a product's sum.
 template <class T> constexpr int DEPTH = 32 / sizeof(T);
 
-// Of a product's sum. Unrolled further, float32's parts are split so far ahead that they spill.
-template <class T> constexpr int STEPS_AT_ONCE = SAME<T, float> ? 4 : 16;
+// Of a product's sum. Unrolled further, float32's parts are split so far ahead that they spill. 16-bit
+// heads of any width are summed in one chain, as the other kernels sum them.
+template <class T> constexpr int STEPS_AT_ONCE = SAME<T, float> ? 4 : 64;
 
 // Among how many of `warps`, a power of two, so many columns can be shared out in whole pieces.
 constexpr int even_shares(int columns, int warps) {

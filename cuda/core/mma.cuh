@@ -1,10 +1,18 @@
-// The tensor cores as one warp uses them (sm_80 and later), and the tiles in shared memory that feed them.
+// The tensor cores as one warp uses them, and the tiles in shared memory that feed them.
+//
+// Turing (sm_75) has only float16, takes a product in two steps, and copies through registers.
 #pragma once
 #include "core/fragment.cuh"
 
 // sum (16 x 8) += left (16 x 16) * right (16 x 8), in 4, 4 and 2 registers.
 template <class T> INLINE void mma(float* sum, const u32* left, u32 right_low, u32 right_high) {
-  static_assert(SAME<T, f16> || SAME<T, bf16>);
+  static_assert(SAME<T, f16> || (SAME<T, bf16> && ARCH >= 80));
+#if ARCH < 80
+  UNROLL for (int step = 0; step < 2; ++step)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(left[2 * step]), "r"(left[2 * step + 1]), "r"(step ? right_high : right_low));
+#else
 #define MMA(TYPE)                                                           \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "        \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"     \
@@ -13,6 +21,7 @@ template <class T> INLINE void mma(float* sum, const u32* left, u32 right_low, u
   if constexpr (SAME<T, f16>) MMA("f16");
   else MMA("bf16");
 #undef MMA
+#endif
 }
 
 // A product takes 16 x 16 pieces. Its right operand is held transposed: the piece's rows are the result's columns.
@@ -34,6 +43,10 @@ INLINE void multiply_add(Fragment<N>& sum, int column, const Piece& left, const 
 // Starts a copy of BYTES (4, 8 or 16) to shared memory. Unless `real`, nothing is read and zeros arrive. L2 fetches the
 // whole line, which narrow heads share with their neighbours: that is worth 4% at head dim 16.
 template <int BYTES = 16> INLINE void copy_async(u32 to, const void* from, bool real = true) {
+#if ARCH < 80
+  using Bits = Choose<BYTES == 16, uint4, Choose<BYTES == 8, uint2, u32>>;
+  *static_cast<Bits*>(__cvta_shared_to_generic(to)) = real ? *static_cast<const Bits*>(from) : Bits{};
+#else
 #define COPY(CACHE)                                                                \
   asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %3, 0;"                       \
                "cp.async." CACHE ".shared.global.L2::128B [%0], [%1], %2, skip; }" \
@@ -41,14 +54,17 @@ template <int BYTES = 16> INLINE void copy_async(u32 to, const void* from, bool 
   if constexpr (BYTES == 16) COPY("cg");
   else COPY("ca");
 #undef COPY
+#endif
 }
 
 // The copies that this thread has started since the last call become a group.
-INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+INLINE void commit_copies() {
+  if constexpr (ARCH >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Until no more than the newest PENDING groups of this thread are under way. Other threads' copies need a barrier too.
 template <int PENDING = 0> INLINE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  if constexpr (ARCH >= 80) asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // A barrier after which all that the block's threads have started to copy is there.

@@ -20,6 +20,15 @@ template <int LANES = 32, class T, class Combine> INLINE T reduce_lanes(T x, Com
   return x;
 }
 
+// Of numbers that are not negative, which compare as their bits do.
+INLINE float largest_in_warp(float x) {
+#if ARCH >= 80
+  return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(x)));
+#else
+  return reduce_lanes(x, Max());
+#endif
+}
+
 // Over the block; all threads get the result.
 template <int THREADS, class T, class Combine> INLINE T reduce_block(T x, Combine combine) {
   constexpr int WARPS = THREADS / 32;

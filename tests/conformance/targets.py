@@ -33,6 +33,7 @@ SPECS = {
     "cpu-mlx": Spec("cpu", "mlx"),
     "cuda-cupy": Spec("cuda", "cupy", is_main=True),
     "cuda-mma": Spec("cuda", "cupy", cuda_path="mma"),
+    "cuda-turing": Spec("cuda", "cupy", cuda_path="turing"),
     "cuda-plain": Spec("cuda", "cupy", cuda_path="plain"),
     "cuda-torch": Spec("cuda", "torch"),
     "cuda-numpy": Spec("cuda", "numpy"),

@@ -91,19 +91,26 @@ struct Head {
 
 struct TilePlace { int sequence, first; };
 
+// The last sequence whose `key` is at most `bound`, where keys rise from 0. It may be the one past the last sum.
+template <class Key> INLINE int last_sequence_up_to(const Params& p, int bound, Key key) {
+  int low = 0, high = p.batch;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (key(middle) <= bound) low = middle;
+    else high = middle - 1;
+  }
+  return low;
+}
+
 // Tile number `slot` among the tiles of one head, as `heads_and_tiles` counts them. `sums` and `tokens` are the
-// queries' or the keys'. Packed sequence b owns the slots from start / TILE + b on, which is enough for it and may be
-// one too many: `first` then lies beyond its rows.
-template <int TILE> INLINE TilePlace locate_tile(const Params& p, const int* sums, int tokens, int slot) {
+// queries' or the keys', and each token is PER_TOKEN rows. Packed sequence b owns the slots from start / TILE + b on,
+// which is enough for it and may be one too many: `first` then lies beyond its rows.
+template <int TILE, int PER_TOKEN = 1>
+INLINE TilePlace locate_tile(const Params& p, const int* sums, int tokens, int slot) {
   if constexpr (PACKED) {
-    auto first_slot = [&](int b) { return b == 0 ? 0 : clamp(sums[b], 0, tokens) / TILE + b; };
-    int low = 0, high = p.batch;
-    while (low < high) {
-      const int middle = (low + high + 1) / 2;
-      if (first_slot(middle) <= slot) low = middle;
-      else high = middle - 1;
-    }
-    return {low, (slot - first_slot(low)) * TILE};
+    auto first_slot = [&](int b) { return b == 0 ? 0 : clamp(sums[b], 0, tokens) * PER_TOKEN / TILE + b; };
+    const int sequence = last_sequence_up_to(p, slot, first_slot);
+    return {sequence, (slot - first_slot(sequence)) * TILE};
   } else {
     const int per_sequence = ceil_div(tokens, TILE);
     return {slot / per_sequence, slot % per_sequence * TILE};

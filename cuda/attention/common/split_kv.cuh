@@ -93,10 +93,12 @@ INLINE void merge_splits(const Params& p, const KvSplits& splits, Count blocks_o
   constexpr int PER_GROUP = SPLIT_GROUP / PER_BLOCK, STRANDS = PER_BLOCK == 1 ? 4 : 1, LANES = 32 / STRANDS;
   constexpr int WARPS = ceil_div(COLUMNS, 4 * LANES);
   const u32 warp = blockIdx.x * (MERGE_THREADS / 32) + warp_index(), row = warp / WARPS;
-  const int i = row % p.q_len, batch = row / p.q_len / p.heads;
-  if (batch >= p.batch) return;
-  const Head head{p, Sequence::of(p, batch), int(row / p.q_len % p.heads)};
-  const int blocks = blocks_of(head, i);
+  const int token = row % p.q_len, batch = row / p.q_len / p.heads;
+  if (batch >= (PACKED ? 1 : p.batch)) return;
+  const int index = PACKED ? last_sequence_up_to(p, token, [&](int b) { return p.cu_seqlens_q[b]; }) : batch;
+  const Head head{p, Sequence::of(p, index), int(row / p.q_len % p.heads)};
+  const int i = token - head.sequence.q_start;
+  const int blocks = !PACKED || u32(i) < head.sequence.q_rows ? blocks_of(head, i) : 1;
   const int strand = lane_index() / LANES, lane = lane_index() % LANES, column = 4 * (warp % WARPS * LANES + lane);
   const RowTotal* totals = splits.totals + i64(row) * splits.blocks;
   const float* outs = splits.outs + i64(row) * splits.blocks * p.value_dim + min(column, p.value_dim - 4);

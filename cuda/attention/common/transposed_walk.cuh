@@ -61,6 +61,22 @@ template <int SIZE> struct TransposedIntervalWalk {
   INLINE auto end() const { return nullptr; }
 };
 
+// Number n of `count` parts of a walk, which share out its tiles evenly.
+template <int SIZE> struct TransposedSplit {
+  IntervalQueryTile<SIZE> start;
+
+  static INLINE TransposedSplit of(const Params& p, const TransposedIntervalWalk<SIZE>& walk, u32 n, u32 count) {
+    auto start_of = [&](u32 part) { return int(part * (walk.tiles / count) + min(part, walk.tiles % count)); };
+    const int skipped = start_of(n), in_head = max(walk.tiles / p.group, 1);
+    const int head = walk.first_head + skipped / in_head, first = walk.queries.begin + skipped % in_head * SIZE;
+    return {{{}, walk.queries, head, first, start_of(n + 1) - skipped}};
+  }
+
+  INLINE bool is_empty() const { return !start.exists(); }
+  INLINE IntervalQueryTile<SIZE> begin() const { return start; }
+  INLINE auto end() const { return nullptr; }
+};
+
 // ---- The same, with the holes of a sparse mask. A tile is its own walk, and a whole warp goes through it together.
 
 template <int SIZE> struct SparseQueryTile : Mask {

@@ -1,4 +1,4 @@
-// The whole backward pass in one kernel, for short sequences and for few queries (sm_80 and later).
+// The whole backward pass in one kernel, for short sequences and for few queries.
 //
 // A team takes KEYS keys of one KV head. Each warp owns 16 of them and keeps their dk and dv in registers, while the
 // queries of all heads of the group pass by, QUERIES in a step. Keys are on the rows of the scores, so weights and

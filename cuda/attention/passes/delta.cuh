@@ -1,9 +1,7 @@
 // Before a backward kernel: delta, the weighted mean of dout·v in each row, and from it the gradient of the sinks.
 #pragma once
 #include "attention/common/backward_weights.cuh"
-#if ARCH >= 80
 #include "core/mma.cuh"
-#endif
 
 // Where one key has all of a row's weight, out is its value, and the gradient of its score is dout·v - dout·out. That
 // is zero only if both products are rounded alike, so there is a way to find dout·out for each way to find dout·v.
@@ -11,8 +9,14 @@
 
 // 16-bit elements on tensor cores, 16 columns at a time: the diagonal of the product of the warp's 8 rows.
 template <class T> requires(DELTA_LANES == 4) INLINE bool dot(const T* out, const T* dout, int columns, Wide& sum) {
-#if ARCH >= 80
   float products[4] = {};
+#if ARCH < 80  // whose steps are of 8 columns, so each must be where the main kernel has it
+  for (int d = lane_column_offset(); d < ceil_div(columns, 16) * 16; d += 16) {
+    auto pair = [&](const T* row, int at) { return at < columns ? *reinterpret_cast<const u32*>(row + at) : 0; };
+    const u32 left[4] = {pair(dout, d), 0, pair(dout, d + 8), 0};
+    mma<T>(products, left, pair(out, d), pair(out, d + 8));
+  }
+#else
   const bool later = lane_index() & 2;  // its vector is among the second 16 columns
   _Pragma("unroll 4") for (int first = 0; first < columns; first += 32) {
     const int d = first + lane_index() % 4 * 8;
@@ -27,8 +31,8 @@ template <class T> requires(DELTA_LANES == 4) INLINE bool dot(const T* out, cons
     mma<T>(products, left[0], b.x, b.y);
     mma<T>(products, left[1], b.z, b.w);
   }
-  sum = diagonal_of(products);
 #endif
+  sum = diagonal_of(products);
   return holds_diagonal();
 }
 

@@ -4,10 +4,8 @@
 #pragma once
 #include "attention/common/tile_walk.cuh"
 #include "attention/simt/gradients.cuh"
-#if ARCH >= 80
 #include "attention/sm80/gradients.cuh"
 #include "attention/sm80/tiles.cuh"
-#endif
 
 constexpr int COLUMNS = 64;
 using WideTile = Wide[ROWS][COLUMNS + 1];
@@ -30,7 +28,6 @@ template <> struct LogitGradients<false> {
   INLINE Wide dlogit(int e) const { return all.dlogits.at[e / 4][e % 4]; }
 };
 
-#if ARCH >= 80
 template <bool TENSOR_CORES> struct LogitGradients {
   struct Shared { OperandTile<ROWS, 64> q, dout; OperandTile<COLUMNS, 64> k, v; };
   static constexpr int SIZE = Fragment<COLUMNS>::SIZE;
@@ -64,4 +61,3 @@ template <bool TENSOR_CORES> struct LogitGradients {
   INLINE Wide product(int e) const { return products.at[e]; }
   INLINE Wide dlogit(int e) const { return dlogits.at[e]; }
 };
-#endif

@@ -6,9 +6,7 @@
 #include "attention/common/blocks.cuh"
 #include "attention/common/kv_source.cuh"
 #include "attention/simt/softmax.cuh"
-#if ARCH >= 80
 #include "attention/sm80/tiles.cuh"
-#endif
 
 constexpr int COLUMNS = SIMT_COLUMNS;
 
@@ -33,7 +31,6 @@ template <> struct RowSums<false> {
   }
 };
 
-#if ARCH >= 80
 template <bool TENSOR_CORES> struct RowSums {
   struct Shared { OperandTile<ROWS, 64> q; OperandTile<COLUMNS, 64> k; };
   OnlineSoftmax<0> softmax;
@@ -65,7 +62,6 @@ template <bool TENSOR_CORES> struct RowSums {
     }
   }
 };
-#endif
 
 // Padding, where large biases are usual, has none, and then its weights do not matter.
 INLINE bool has_gradient(const Head& head, int i) {

@@ -63,7 +63,7 @@ INLINE float2 descales_of(const Scores& x, const Scores& y, Shared& shared) {
     if (Scores::exists())
       UNROLL for (const auto& fragment : share.fragments)
         UNROLL for (float element : fragment.at) largest = max(largest, abs(element));
-    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(largest)));
+    return largest_in_warp(largest);
   };
   float2 largest{largest_in(x), largest_in(y)};
   if (lane_index() == 0) shared.largest[threadIdx.x / 32] = largest;

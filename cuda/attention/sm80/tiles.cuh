@@ -3,7 +3,9 @@
 #include "attention/common/f16x2.cuh"
 
 // Head dims are padded with zeros to the columns of a tile.
-constexpr int tile_columns(int dim) { return dim <= 16 ? 16 : ceil_div(dim, 32) * 32; }
+constexpr int tile_columns(int dim) {
+  return dim <= 16 ? 16 : dim <= 256 ? ceil_div(dim, 32) * 32 : ceil_div(dim, 64) * 64;
+}
 
 template <int ROWS, int COLUMNS> struct OperandTile {
   SharedTile<ROWS, COLUMNS> part[PARTS];

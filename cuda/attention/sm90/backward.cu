@@ -8,6 +8,9 @@
 // So one kernel serves both. In each pair the "score" tile is HEAD_DIM wide and the "value" tile VALUE_DIM. A consumer
 // keeps its 64 rows of the own pair in shared memory, while the other pair passes through two rings, STEP rows at a
 // time. Barriers are as in forward.cu.
+//
+// Where tiles are too few to fill the GPU, several blocks each take a part of a tile's walk (SPLIT_KV). They leave
+// float32 sums, and `sum_parts` adds those in order.
 #include "attention/common/store.cuh"
 #include "attention/sm90/backward_notes.cuh"
 #include "core/wgmma.cuh"
@@ -66,6 +69,8 @@ INLINE void fetch_own(const Params& p, OwnSource score, OwnSource value, const T
   });
 }
 
+struct GradientParts { GRADIENT_PARTS_FIELDS };
+
 // A warp's 16 own rows, while it works on them.
 struct OwnRows {
   const Work& work;
@@ -79,6 +84,7 @@ struct Consumer {
   const Params& p;
   Shared& shared;
   int index;
+  const GradientParts& parts;
   Reader<OwnTiles, OWN_STAGES> own_tiles{shared.own_ring[index], shared.own[index]};
   Reader<ScoreTile, STAGES> score_tiles{shared.score_ring, shared.score};
   Reader<ValueTile, VALUE_STAGES> value_tiles{shared.value_ring, shared.value};
@@ -90,8 +96,14 @@ struct Consumer {
       OwnRows rows{work, work.first + warp_row(index)};
       if (!work.walk.is_empty()) walk(rows, work.walk.begin());
       const float factor = ScoreFunction::weight_factor(p);
-      if constexpr (WITH_P) store(rows, p.dv, rows.p_sums, p.value_dim, factor);
-      if constexpr (WITH_DS) store(rows, OWNS_KEYS ? p.dk : p.dq, rows.ds_sums, p.head_dim, p.scale * factor);
+      auto to = [&](const Strided<Element>& gradient, Strided<float> part) {
+        part.data += work.split * part.strides[3];
+        if constexpr (SPLIT_KV) return part;
+        else return gradient;
+      };
+      if constexpr (WITH_P) store(rows, to(p.dv, parts.of_p), rows.p_sums, p.value_dim, factor);
+      if constexpr (WITH_DS)
+        store(rows, to(OWNS_KEYS ? p.dk : p.dq, parts.of_ds), rows.ds_sums, p.head_dim, p.scale * factor);
     });
   }
 
@@ -160,8 +172,8 @@ struct Consumer {
   }
 
   // Rows past the length get zeros.
-  template <int N>
-  INLINE void store(const OwnRows& rows, const Strided<Element>& gradient, const Fragment<N>& sums, int columns,
+  template <class T, int N>
+  INLINE void store(const OwnRows& rows, const Strided<T>& gradient, const Fragment<N>& sums, int columns,
                     float factor) const {
     const Work& work = rows.work;
     const auto to = OWNS_KEYS ? key_results(work.sequence, gradient, work.head, rows.first)
@@ -176,12 +188,32 @@ KERNEL __launch_bounds__(THREADS, 1)
     attention_backward(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule,
                        const __grid_constant__ TensorMap own_score, const __grid_constant__ TensorMap own_value,
                        const __grid_constant__ TensorMap score, const __grid_constant__ TensorMap value,
-                       const __grid_constant__ TensorMap data_map) {
+                       const __grid_constant__ TensorMap data_map, const __grid_constant__ GradientParts parts) {
   auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) fetch_own(p, {own_score}, {own_value}, data_map, shared);
     else if (warp == 1) fetch_steps(p, {value}, shared.queue, shared.value_ring, shared.value);
     else if constexpr (!HAS_NOTES) fetch_steps(p, {score}, shared.queue, shared.score_ring, shared.score);
     else fetch_steps_with_notes(p, {score}, shared.queue, shared.score_ring, shared.score, shared.notes);
   };
-  run_block<Shared, FIRST>(p, schedule, produce, [&](Shared& shared, int index) { Consumer{p, shared, index}.run(); });
+  auto consume = [&](Shared& shared, int index) { Consumer{p, shared, index, parts}.run(); };
+  run_block<Shared, FIRST>(p, schedule, produce, consume);
+}
+
+// A thread takes four columns of one row. The second axis of the grid is 0 for the sums of dS, and 1 for those of P.
+KERNEL __launch_bounds__(256) sum_parts(const __grid_constant__ Params p, const __grid_constant__ GradientParts parts) {
+  if constexpr (SPLIT_KV) {
+    const bool of_p = !WITH_DS || blockIdx.y;
+    const Strided<float>& from = of_p ? parts.of_p : parts.of_ds;
+    const Strided<Element>& to = of_p ? p.dv : OWNS_KEYS ? p.dk : p.dq;
+    const u32 first = 4 * (blockIdx.x * 256 + threadIdx.x), columns = of_p ? p.value_dim : p.head_dim;
+    if (first >= from.strides[3]) return;
+    Vector<float> sum{};
+    _Pragma("unroll 4") for (int n = 0; n < parts.count; ++n) {
+      const auto part = Vector<float>::load(from.data + n * from.strides[3] + first);
+      UNROLL for (int e = 0; e < 4; ++e) sum.at[e] += part.at[e];
+    }
+    const u32 tokens = OWNS_KEYS ? p.kv_len : p.q_len, heads = OWNS_KEYS ? p.kv_heads : p.heads, row = first / columns;
+    Element* own = to.row(row / tokens / heads, row / tokens % heads, row % tokens) + first % columns;
+    *reinterpret_cast<uint2*>(own) = {pack<Element>(sum.at[0], sum.at[1]), pack<Element>(sum.at[2], sum.at[3])};
+  }
 }

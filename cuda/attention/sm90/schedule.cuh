@@ -27,7 +27,8 @@ template <class Walk> struct WorkOn {
   int split;
   Walk walk;
 };
-using Work = WorkOn<Choose<OWNS_KEYS, TransposedTileWalk<STEP>, TileWalk<STEP>>>;
+using WalkOverQueries = Choose<SPLIT_KV, TransposedSplit<STEP>, TransposedTileWalk<STEP>>;
+using Work = WorkOn<Choose<OWNS_KEYS, WalkOverQueries, TileWalk<STEP>>>;
 using Step = decltype(Work::walk.begin());
 
 // The query head that a step is for.
@@ -41,6 +42,10 @@ INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<TileWalk
 }
 INLINE void find_walk(const Params& p, const Schedule&, WorkOn<TransposedTileWalk<STEP>>& work) {
   work.walk = TransposedTileWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);
+}
+INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<TransposedSplit<STEP>>& work) {
+  const auto whole = TransposedIntervalWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);
+  work.walk = TransposedSplit<STEP>::of(p, whole, work.split, schedule.splits.value);
 }
 
 // Work is numbered head by head, so that few heads are in L2 at a time and long and short tiles run side by side. Only

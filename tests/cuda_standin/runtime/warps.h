@@ -72,11 +72,11 @@ template <Format FORMAT> struct Step {
   }
 
   // Into the first operands, from those at `addend` on, if it is not negative.
-  void multiply(Warp& w, const Instruction& i, int columns, int addend) const {
+  void multiply(Warp& w, const Instruction& i, int columns, int addend, int depth = DEPTH) const {
     for (int row = 0; row < 16; ++row) {
       double sums[256];
       std::fill_n(sums, columns, -0.0);
-      for (int k = 0; k < DEPTH; ++k)
+      for (int k = 0; k < depth; ++k)
         for (int n = 0; n < columns; ++n) sums[n] += left[row][k] * right[k][n];
       for (int n = 0; n < columns; ++n) {
         const int e = n / 8 * 4 + row / 8 * 2 + n % 2, lane = row % 8 * 4 + n % 8 / 2;
@@ -92,6 +92,15 @@ template <Format FORMAT> bool mma(Warp& w, const Instruction& i, u32) {
   step.left_from_registers(w, i, 4);
   step.unpack(w, i, 8, 2, [&](int r, int n, int k, double x) { step.right[k + r * step.DEPTH / 2][n] = x; });
   step.multiply(w, i, 8, 10);
+  return true;
+}
+
+// Turing's, which has half the depth.
+inline bool mma_of_8(Warp& w, const Instruction& i, u32) {
+  Step<F16> step;
+  step.unpack(w, i, 4, 2, [&](int r, int row, int k, double x) { step.left[row + 8 * r][k] = x; });
+  step.unpack(w, i, 6, 1, [&](int, int n, int k, double x) { step.right[k][n] = x; });
+  step.multiply(w, i, 8, 7, 8);
   return true;
 }
 
@@ -135,7 +144,7 @@ inline Execute across_lanes(Mnemonic m) {
   if (m.starts("elect.sync")) return elect;
   if (m.starts("ldmatrix")) return m.has("trans") ? load_matrices<true> : load_matrices<false>;
   if (m.starts("mma.sync.aligned.m16n8k16")) return m.has("bf16") ? mma<BF16> : mma<F16>;
-  if (m.starts("mma.sync.aligned.m16n8k8") && m.has("tf32")) return mma<TF32>;
+  if (m.starts("mma.sync.aligned.m16n8k8")) return m.has("tf32") ? mma<TF32> : m.has("f16") ? mma_of_8 : nullptr;
   if (m.starts("wgmma.mma_async")) return m.has("bf16") ? wgmma<BF16> : wgmma<F16>;
   return nullptr;
 }

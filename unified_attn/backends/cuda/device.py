@@ -12,10 +12,15 @@ class Device:
     shared_bytes: int  # the most that one block can have
     l2_bytes: int
     cluster_blocks: int = 8  # the most that a cluster can have, from sm_90 on
+    has_tensor_cores: bool = True
+
+    def multiplies(self, dtype: str) -> bool:
+        """Whether its tensor cores take this dtype as it is, or float32 as tf32. Turing's have only float16."""
+        return self.has_tensor_cores and dtype != "float64" and (self.arch >= 80 or dtype == "float16")
 
 
 # Smaller GPUs that a newer one can pose as, so that their kernels can be tested and timed on it.
-_POSES = {"mma": {"arch": 86, "shared_bytes": 99 * 1024}, "plain": {"arch": 75, "shared_bytes": 64 * 1024}}
+_POSES = {"mma": (86, 99 * 1024), "turing": (75, 64 * 1024), "plain": (75, 64 * 1024)}  # and their shared memory
 
 
 def as_forced(device: Device) -> Device:
@@ -25,7 +30,5 @@ def as_forced(device: Device) -> Device:
         return device
     if path not in _POSES:
         raise ValueError(f"UNIFIED_ATTN_CUDA_PATH must be one of {', '.join(map(repr, _POSES))}, got {path!r}")
-    pose = _POSES[path]
-    return replace(
-        device, arch=min(device.arch, pose["arch"]), shared_bytes=min(device.shared_bytes, pose["shared_bytes"])
-    )
+    arch, shared_bytes = map(min, (device.arch, device.shared_bytes), _POSES[path])
+    return replace(device, arch=arch, shared_bytes=shared_bytes, has_tensor_cores=path != "plain")

@@ -7,7 +7,7 @@ from ....problems import AttentionProblem
 from ..device import Device
 from ..plan import LaunchPlan
 from .common.builder import AttentionBuilder, Summary
-from .decode import few_queries, short
+from .decode import few_queries, short, wide
 from .passes import repack
 from .simt import kernels as simt
 from .sm80 import kernels as sm80
@@ -24,7 +24,7 @@ class Family(Protocol):
 
 
 # The most specialised first. The last serves anything.
-FAMILIES: tuple[Family, ...] = (few_queries, short, sm90, sm90_f16x2, sm80, simt)
+FAMILIES: tuple[Family, ...] = (few_queries, short, wide, sm90, sm90_f16x2, sm80, simt)
 
 
 def plan(problem: AttentionProblem, device: Device) -> LaunchPlan:

@@ -57,7 +57,7 @@ BLOCK_ORDER = Struct("BlockOrder", tiles="int", heads="int", together="int")
 
 SCHEDULE = Struct(
     "Schedule",
-    works="u32",  # one for each KV split of each tile
+    works="u32",  # one for each split of each tile
     early_heads="u32",  # the heads of the batch, or of all packed sequences together, are these and then the tail
     tail_heads=DIVISOR,  # whose tiles go out together, longest first
     heads=DIVISOR,  # of one sequence
@@ -74,6 +74,8 @@ KV_SPLITS = Struct(
     per_block="int",  # 1, SPLIT_GROUP or `most`
     blocks="int",  # for `most` splits
 )
+# Each is `count` dense arrays of a gradient's shape, which lie the last of its strides apart.
+GRADIENT_PARTS = Struct("GradientParts", of_ds=strided("float"), of_p=strided("float"), count="int")
 DQ_SPLITS = Struct("DqSplits", dqs="float*", count="int")  # dqs: [B, H, Tq, count, D]
 
 DQ_ACCUMULATOR = Struct("DqAccumulator", data="float*")
@@ -99,5 +101,5 @@ FIXED_POINT_SUMS = Struct("FixedPointSums", totals="u64*", size="i64")  # totals
 # Every module is given all of them, and defines those that it needs.
 AFTER_PARAMS = (
     *(BLOCK_ORDER, SCHEDULE, KV_SPLITS, DQ_SPLITS, DQ_ACCUMULATOR, DQ_SEMAPHORES),
-    *(F16X2_INPUTS, SHARES, FIXED_POINT_SUMS),
+    *(GRADIENT_PARTS, F16X2_INPUTS, SHARES, FIXED_POINT_SUMS),
 )

@@ -4,13 +4,19 @@ from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
 
-MAX_HEAD_DIM = 256
 F16X2_TOKENS = 128  # that share a scale
+WIDEST_WHOLE_HEAD = 256  # a warp has registers for the sums of so many columns
+_WIDEST_HEAD, _WIDEST_VALUE = 576, 512  # DeepSeek's latent attention
 
 
 def on_tensor_cores(problem: AttentionProblem, device: Device) -> bool:
+    """Both passes agree on it, so that they round the logits alike. Beyond these sizes their tiles would not fit."""
     widest = max(problem.head_dim, problem.value_dim)
-    return device.arch >= 80 and problem.dtype != "float64" and widest <= MAX_HEAD_DIM
+    if problem.dtype == "float32":
+        return device.multiplies("float16") and widest <= (WIDEST_WHOLE_HEAD if device.arch >= 80 else 128)
+    if widest > WIDEST_WHOLE_HEAD and (device.arch < 80 or problem.head_dim > _WIDEST_HEAD):
+        return False
+    return device.multiplies(problem.dtype) and problem.value_dim <= _WIDEST_VALUE
 
 
 def part_columns(dim: int) -> int:

@@ -13,7 +13,7 @@ from ...device import Device
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import SPLIT_GROUP
 from . import kernels, short
-from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, may_split, tile_for
+from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, may_split, tile_for, typical
 
 _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
@@ -28,9 +28,11 @@ _MOST_BLOCKS_IN_Y = 65535
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
+    problem = typical(problem)
     most_row_warps = 4 if problem.value_dim <= 64 else 2 if problem.value_dim <= 128 else 1  # a share of 64 columns
     row_warps = tile_for(ceil_div(problem.group * problem.q_len, 16), most_row_warps)
-    if problem.kv_len <= _DECODED_QUERIES:  # all keys would fall to the first warps anyway, so the bits are the same
+    # All keys would fall to the first warps anyway, so the bits are the same.
+    if problem.kv_len <= _DECODED_QUERIES and not problem.packed:
         return ForwardTiling(row_warps, 1, 16, 1)
     key_warps = 4 // row_warps
     most_keys = 32 if has_score_options(problem) else 64  # for the registers
@@ -52,6 +54,8 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     else:
         split_keys, most_splits = _FEW_SPLIT_KEYS, max(room // teams, 1)
     splits = min(most_splits, ceil_div(problem.reach, split_keys))
+    if problem.packed:  # sequences of more than twice the average length get longer splits, and not more of them
+        most_splits = splits = min(most_splits, 2 * splits)
     if splits > SPLIT_GROUP and teams >= _FULL * room * ceil_div(teams, room):
         per_team = most_splits
     else:
@@ -84,7 +88,11 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
     if problem.backward and problem.dtype == "float32":
         return _keeps_the_forward_arithmetic(problem, device)
     widest = (256 if problem.backward else 512) // itemsize(problem.dtype)
-    if not fits(problem, device, widest) or not may_split(problem) or problem.q_len > _FEW_QUERIES:
+    if not fits(problem, device, widest) or not may_split(problem):
+        return False
+    if problem.packed:  # one long prefill among the decoded sequences is better off with the general kernels
+        return typical(problem).q_len <= _DECODED_QUERIES and not short.serves(problem, device)
+    if problem.q_len > _FEW_QUERIES:
         return False
     if problem.q_len <= _DECODED_QUERIES and not problem.backward:
         return True

@@ -13,7 +13,7 @@ from ..common.split_kv import add_merge, kv_splits
 from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
-from .tiling import BackwardTiling, ForwardTiling, padded_dims
+from .tiling import BackwardTiling, ForwardTiling, padded_dims, row_tiles_of_head
 
 _SUM_THREADS = 128
 _LONE_WARPS = 4  # teams of one warp in a block
@@ -51,13 +51,28 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
         STAGES=tiling.stages,
         SPLIT_KEYS=tiling.split_keys,
     )
+    shape = 32 * warps * teams, teams * team_bytes
+    add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams)
+
+
+def add_by_group_rows(
+    builder: AttentionBuilder,
+    module: Module,
+    name: str,
+    tiling: ForwardTiling,
+    threads: int,
+    nbytes: int,
+    teams: int = 1,
+) -> None:
+    """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it."""
+    problem = builder.problem
     most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
-    blocks, row_tiles = ceil_div(most, tiling.per_team), tiling.row_tiles(problem)
+    blocks, row_tiles = ceil_div(most, tiling.per_team), row_tiles_of_head(problem, 16 * tiling.row_warps)
     add_walk_passes(builder, by_groups=True)
     splits = kv_splits(builder, most, tiling.per_team, blocks)
-    grid = ceil_div(problem.batch * row_tiles, teams), blocks
-    divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles // problem.kv_heads, problem.kv_heads)]
-    builder.with_params(module, "decode_forward", grid, 32 * warps * teams, [splits, *divisors], teams * team_bytes)
+    grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
+    divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
+    builder.with_params(module, name, grid, threads, [splits, *divisors], nbytes)
     add_merge(builder, module, splits)
 
 

@@ -5,9 +5,10 @@ from .....problems import AttentionProblem
 from ...device import Device
 from ..common.builder import AttentionBuilder, Summary
 from . import kernels
-from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, tile_for
+from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, tile_for, typical
 
 _WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
+_LONGEST_PACKED = 32  # on average. The longer ones among them take most of the time
 
 
 def _longest(problem: AttentionProblem, device: Device) -> int:
@@ -25,11 +26,12 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
 
 def forward_tiling(problem: AttentionProblem) -> ForwardTiling:
     """Four small blocks hide each other's loads better than two large ones. One tile needs no running softmax."""
+    problem = typical(problem)
     row_warps = tile_for(ceil_div(problem.group * problem.q_len, 16), 4)
     roomy = problem.dtype != "float32" and problem.kv_len <= 128 and not has_score_options(problem)
     keys = tile_for(max(problem.kv_len, 16), 128 if roomy else 64 if key_bytes(problem) <= 512 else 32)
     registers = 80 if keys == 128 and key_bytes(problem) <= 64 else None  # a sixth block on an SM: 7% faster
-    return ForwardTiling(row_warps, 1, keys, min(ceil_div(problem.kv_len, keys), 2), registers)
+    return ForwardTiling(row_warps, 1, keys, 2 if problem.packed else min(ceil_div(problem.kv_len, keys), 2), registers)
 
 
 def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
@@ -46,7 +48,8 @@ def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    if not fits(problem, device, _WIDEST) or max(problem.q_len, problem.kv_len) > _longest(problem, device):
+    sizes, longest = typical(problem), _LONGEST_PACKED if problem.packed else _longest(problem, device)
+    if not fits(problem, device, _WIDEST) or max(sizes.q_len, sizes.kv_len) > longest:
         return False
     tiling = backward_tiling(problem) if problem.backward else forward_tiling(problem)
     return tiling.shared_bytes(problem) <= device.shared_bytes

@@ -11,19 +11,40 @@ _MOST_ROWS = 2**24  # of a call with splits: the kernels that add them up count 
 
 
 def fits(problem: AttentionProblem, device: Device, widest: int) -> bool:
-    """What both kernels ask of any problem. `widest` is the largest head dim that the caller has registers for."""
+    """What these kernels ask of any problem. `widest` is the largest head dim that the caller has registers for.
+
+    Packed sequences have only a forward kernel here, and float32's backward pass must round as its forward pass does.
+    """
     return (
-        device.arch >= 80
-        and problem.dtype != "float64"
+        device.multiplies(problem.dtype)
         and problem.tiles is None
-        and not problem.packed
+        and (not problem.packed or (problem.dtype != "float32" and not problem.backward))
         and max(problem.head_dim, problem.value_dim) <= widest
-        and problem.batch * problem.heads * problem.q_len < 2**31
+        and query_rows(problem) < 2**31
     )
 
 
+def query_rows(problem: AttentionProblem) -> int:
+    return (1 if problem.packed else problem.batch) * problem.heads * problem.q_len
+
+
 def may_split(problem: AttentionProblem) -> bool:
-    return problem.batch * problem.heads * problem.q_len < _MOST_ROWS
+    return query_rows(problem) < _MOST_ROWS
+
+
+def typical(problem: AttentionProblem) -> AttentionProblem:
+    """To choose by. The lengths of packed sequences are on the GPU, so each counts as one of average length."""
+    if not problem.packed:
+        return problem
+    return problem.with_lengths(
+        problem.operands, *(ceil_div(n, problem.batch) for n in (problem.q_len, problem.kv_len))
+    )
+
+
+def row_tiles_of_head(problem: AttentionProblem, rows: int) -> int:
+    """As `GroupRows::numbered` counts them."""
+    group_rows = problem.group * problem.q_len
+    return group_rows // rows + problem.batch + 1 if problem.packed else ceil_div(group_rows, rows)
 
 
 def has_score_options(problem: AttentionProblem) -> bool:

@@ -31,7 +31,7 @@ def _tile(builder: AttentionBuilder) -> tuple[int, int]:
 
 
 def _has_tensor_cores(builder: AttentionBuilder) -> bool:
-    return builder.problem.dtype in HALVES and builder.device.arch >= 80
+    return builder.problem.dtype in HALVES and builder.device.multiplies(builder.problem.dtype)
 
 
 def _module(builder: AttentionBuilder, source: str, **more: int | str) -> Module:

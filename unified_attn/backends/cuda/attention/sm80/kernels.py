@@ -1,4 +1,4 @@
-"""The kernels on mma.sync, for GPUs from Ampere on. They take float32 too, as f16x2."""
+"""The kernels on mma.sync, for GPUs without wgmma. They take float32 too, as f16x2."""
 
 import math
 
@@ -8,7 +8,7 @@ from ...device import Device
 from ..common.arguments import DQ_ACCUMULATOR, DQ_SEMAPHORES, F16X2_INPUTS
 from ..common.blocks import key_order, query_order
 from ..common.builder import AttentionBuilder, Summary
-from ..common.f16x2 import on_tensor_cores
+from ..common.f16x2 import WIDEST_WHOLE_HEAD, on_tensor_cores
 from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
@@ -18,14 +18,16 @@ from .tiling import BackwardTiling, Tiles, backward_tiling, choose, needs_wide_b
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    return on_tensor_cores(problem, device)
+    whole = max(problem.head_dim, problem.value_dim) <= WIDEST_WHOLE_HEAD
+    return on_tensor_cores(problem, device) and (whole or problem.backward)
 
 
 def build(builder: AttentionBuilder) -> Summary:
     problem = builder.problem
     if problem.backward:
         tiling = backward_tiling(problem, builder.device)
-        add_backward(builder, "sm80/wide_backward.cu" if needs_wide_backward(problem) else "sm80/backward.cu", tiling)
+        source = "sm80/wide_backward.cu" if needs_wide_backward(problem, builder.device) else "sm80/backward.cu"
+        add_backward(builder, source, tiling)
         tiles = tiling.tiles
     else:
         tiles = choose(problem, builder.device)

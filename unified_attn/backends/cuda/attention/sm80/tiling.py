@@ -8,7 +8,7 @@ from .....integers import ceil_div
 from .....problems import AttentionProblem
 from .....tile_sizes import TileSizes, check_fit
 from ...device import Device
-from ..common.f16x2 import F16X2_TOKENS
+from ..common.f16x2 import F16X2_TOKENS, WIDEST_WHOLE_HEAD
 
 
 class Tiles(NamedTuple):
@@ -53,11 +53,20 @@ _BACKWARD = {
         256: [Tiles(32, 32, 8), Tiles(16, 16, 4)],
     },
 }
+# An SM of Turing has 64 KB. Its copies are not asynchronous, so two blocks share it wherever they can.
+_TURING_FORWARD = {
+    2: {64: [Tiles(128, 64, 4)], 256: [Tiles(64, 32, 4)]},
+    4: {128: [Tiles(64, 32, 4)]},
+}
+_TURING_BACKWARD = {
+    2: {64: [Tiles(64, 64, 8)], 128: [Tiles(32, 64, 8)], 256: [Tiles(16, 32, 8)]},
+    4: {64: [Tiles(32, 32, 4)], 128: [Tiles(16, 32, 4)]},
+}
 
 
 def tile_columns(dim: int) -> int:
     """As in sm80/tiles.cuh."""
-    return 16 if dim <= 16 else ceil_div(dim, 32) * 32
+    return 16 if dim <= 16 else ceil_div(dim, 32) * 32 if dim <= WIDEST_WHOLE_HEAD else ceil_div(dim, 64) * 64
 
 
 def forward_shared_bytes(block_q: int, block_kv: int, head_dim: int, value_dim: int, dtype: str) -> int:
@@ -80,19 +89,26 @@ def choose(problem: AttentionProblem, device: Device) -> Tiles:
     """The caller's tiles are for the forward pass: the backward pass holds twice as much, and keeps to its own."""
     if problem.tiles and not problem.backward:
         return _requested(problem, problem.tiles, device)
-    table = (_BACKWARD if problem.backward else _FORWARD)[itemsize(problem.dtype)]
+    tables = (_FORWARD, _BACKWARD) if device.arch >= 80 else (_TURING_FORWARD, _TURING_BACKWARD)
+    table = tables[problem.backward][itemsize(problem.dtype)]
     candidates = next(row for dim, row in table.items() if max(problem.head_dim, problem.value_dim) <= dim)
     return next(tiles for tiles in candidates if shared_bytes(problem, tiles) <= device.shared_bytes)
 
 
-def needs_wide_backward(problem: AttentionProblem) -> bool:
-    return problem.dtype != "float32" and max(problem.head_dim, problem.value_dim) > 128
+def needs_wide_backward(problem: AttentionProblem, device: Device) -> bool:
+    is_wide = 128 < max(problem.head_dim, problem.value_dim) <= WIDEST_WHOLE_HEAD
+    return is_wide and problem.dtype != "float32" and device.arch >= 80
 
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
-    if needs_wide_backward(problem):
+    if needs_wide_backward(problem, device):
         return _wide_backward_tiling(problem)
-    tiles = choose(problem, device)
+    widest = max(problem.head_dim, problem.value_dim)
+    if widest > WIDEST_WHOLE_HEAD:  # a warp sums 64 columns of dk and of dv
+        shapes = (Tiles(*sides, ceil_div(widest, 64)) for sides in ((32, 32), (16, 32), (16, 16)))
+        tiles = next(tiles for tiles in shapes if shared_bytes(problem, tiles) <= device.shared_bytes)
+    else:
+        tiles = choose(problem, device)
     return BackwardTiling(tiles, 1, tile_columns(problem.head_dim), shared_bytes(problem, tiles))
 
 

@@ -48,7 +48,7 @@ def _forward_tiling(problem: AttentionProblem) -> tuple[int, int]:
 
 def _add_forward(builder: AttentionBuilder, stages: int, shared_bytes: int) -> None:
     problem = builder.problem
-    (schedule,) = schedules_for(builder, [(False, 64 * _CONSUMERS)])
+    (schedule,) = schedules_for(builder, [(False, 64 * _CONSUMERS, 1)])
     add_walk_passes(builder)
     inputs = add_to_f16x2(builder, for_wgmma=True)
     keys = problem.operands.k.shape[:3]

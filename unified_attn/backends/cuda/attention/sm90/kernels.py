@@ -1,12 +1,16 @@
 """16-bit attention on Hopper's TMA and wgmma (`cuda/attention/sm90/`)."""
 
+import math
+
 from .....dtypes import HALVES
 from .....integers import ceil_div
-from .....problems import AttentionProblem
+from .....problems import AttentionProblem, dense_strides
 from .....tile_sizes import check_fit
+from ...compiler import Module
 from ...device import Device
-from ...plan import TensorMap
+from ...plan import TensorMap, View
 from ...structs import Argument
+from ..common.arguments import GRADIENT_PARTS
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import add_merge, kv_splits
 from ..passes.lse_residuals import add_lse_residuals
@@ -14,6 +18,8 @@ from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
 from .schedule import Schedule, rows_map, schedules_for
 from .tiling import FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
+
+_SUM_THREADS = 256  # as in backward.cu
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
@@ -24,22 +30,39 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
 def build(builder: AttentionBuilder) -> Summary:
     problem = builder.problem
     kernels = [(role, tiling_for(problem, role, builder.device)) for role in roles(problem)]
-    first = kernels[0][1]  # the forward pass, which alone splits keys, has no other
-    owned = [(role.owns_keys, 64 * tiling.consumers) for role, tiling in kernels]
-    schedules = schedules_for(builder, owned, first.splits)
+    schedules = schedules_for(builder, [(role.owns_keys, 64 * x.consumers, x.splits) for role, x in kernels])
     add_walk_passes(builder)
     if problem.backward:
         add_lse_residuals(builder)
         add_delta(builder)
-    for (role, tiling), schedule in zip(kernels, schedules, strict=True):
-        _add_kernel(builder, role, tiling, schedule)
+    added = [_add_kernel(builder, *kernel, schedule) for kernel, schedule in zip(kernels, schedules, strict=True)]
+    for (role, _), (module, results) in zip(kernels, added, strict=True):  # last, so that the kernels run side by side
+        if role == FORWARD:
+            add_merge(builder, module, results)
+        elif sums := [view for name in ("of_ds", "of_p") if (view := results.value.get(name))]:
+            grid = ceil_div(max(view.strides[3] for view in sums), 4 * _SUM_THREADS), len(sums)
+            builder.with_params(module, "sum_parts", grid, _SUM_THREADS, [results])
     add_score_gradients(builder)
-    shapes = ", ".join(f"{role.name} {64 * tiling.consumers}x{tiling.step}" for role, tiling in kernels)
-    how = ", keys split in a pair" if first.paired else f", keys split in {first.splits}" if first.splits > 1 else ""
-    return Summary(f"hopper {shapes}{how}")
+    return Summary("hopper " + ", ".join(_name(*kernel) for kernel in kernels))
 
 
-def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, schedule: Schedule) -> None:
+def _name(role: Role, tiling: Tiling) -> str:
+    name, side = f"{role.name} {64 * tiling.consumers}x{tiling.step}", "queries" if role.owns_keys else "keys"
+    return name if tiling.splits == 1 else f"{name}, {side} split in {'a pair' if tiling.paired else tiling.splits}"
+
+
+def _gradient_parts(builder: AttentionBuilder, role: Role, count: int) -> Argument:
+    q, k, v = builder.problem.operands[:3]
+    parts = GRADIENT_PARTS(count=count)
+    for name, is_summed, like in (("of_ds", role.with_ds, k if role.owns_keys else q), ("of_p", role.with_p, v)):
+        if is_summed and count > 1:
+            strides = (*dense_strides(like.shape)[:3], math.prod(like.shape))
+            parts.value[name] = View(builder.workspace((count, *like.shape), "float32"), strides)
+    return parts
+
+
+def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, schedule: Schedule) -> tuple[Module, Argument]:
+    """Returns its module, and the argument that says where the results of splits go."""
     problem, device, step = builder.problem, builder.device, tiling.step
     nbytes = shared_bytes(problem, role, tiling)
 
@@ -72,8 +95,11 @@ def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, schedule:
         SHARED_BYTES=nbytes,
         **{name.upper(): value for name, value in tiling._asdict().items() if name != "splits"},
     )
-    splits = kv_splits(builder, most=tiling.splits, per_block=1, blocks=tiling.parts)
-    arguments: list[Argument | TensorMap] = [schedule.argument, *maps, *([] if problem.backward else [splits])]
+    if role == FORWARD:
+        results = kv_splits(builder, most=tiling.splits, per_block=1, blocks=tiling.parts)
+    else:
+        results = _gradient_parts(builder, role, tiling.splits)
+    arguments: list[Argument | TensorMap] = [schedule.argument, *maps, results]
     name = f"attention_{direction}"
     builder.with_params(module, name, schedule.blocks, tiling.threads, arguments, nbytes, early=True)
-    add_merge(builder, module, splits)
+    return module, results

@@ -57,13 +57,14 @@ def _needs_tile_counter(problem: AttentionProblem, device: Device, heads: int, t
     return problem.kv_len <= _SHORT_HEAD and nbytes > 4 * device.l2_bytes
 
 
-def schedules_for(builder: AttentionBuilder, kernels: Sequence[tuple[bool, int]], splits: int = 1) -> list[Schedule]:
-    """One for each kernel of a call, given whether it owns keys and the rows in its tile."""
+def schedules_for(builder: AttentionBuilder, kernels: Sequence[tuple[bool, int, int]]) -> list[Schedule]:
+    """One for each kernel of a call, given whether it owns keys, the rows in its tile, and the splits of a tile."""
     problem, device = builder.problem, builder.device
-    sizes = [heads_and_tiles(problem, owns_keys, tile) for owns_keys, tile in kernels]
+    sizes = [heads_and_tiles(problem, owns_keys, tile) for owns_keys, tile, _ in kernels]
     counts = any(_needs_tile_counter(problem, device, *size) for size in sizes)
+    counts = counts or (problem.backward and any(splits > 1 for *_, splits in kernels))
     schedules = []
-    for counter, ((owns_keys, _), (heads, tiles)) in enumerate(zip(kernels, sizes, strict=True)):
+    for counter, ((owns_keys, _, splits), (heads, tiles)) in enumerate(zip(kernels, sizes, strict=True)):
         tail_heads = 1
         if _is_uneven(problem):
             tail_heads = min(_tail_heads(problem, device, owns_keys, tiles), heads) if counts else heads

@@ -13,6 +13,7 @@ from ..common.score_mod import registers_per_score
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another
+_LEAST_PART = 4096  # of a backward pass: about 25 µs at head dim 128, beside which adding the parts up is small
 
 
 class Role(NamedTuple):
@@ -38,7 +39,7 @@ class Tiling(NamedTuple):
     stages: int = 2
     value_stages: int = 2
     take_turns: bool = True
-    splits: int = 1  # forward: KV splits, which different blocks take
+    splits: int = 1  # parts of a tile's walk, which different blocks take
     paired: bool = False  # there are two, whose blocks merge their rows between them
 
     @property
@@ -192,6 +193,27 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     return Tiling(2, 128) if dim <= 128 else Tiling(2, 64)
 
 
+def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
+    """The products of the role's longest tile, and of all of its tiles, in units of one with a single row."""
+    left, right = problem.window
+    other = problem.q_len if role.owns_keys else problem.kv_len
+    seen = other if left is None or right is None else min(other, left + right + 128)
+    longest = seen * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
+    is_triangle = right is not None and left is None and 2 * problem.q_len > problem.kv_len
+    return longest, longest * _tiles(problem, role, 2) // (1 + is_triangle)
+
+
+def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device) -> Tiling:
+    """A backward pass is split if its longest tile would leave most SMs idle. The parts are half an SM's fair share."""
+    if problem.packed or problem.mask_block:  # how long their tiles are is known only on the GPU
+        return tiling
+    longest = _backward_work(problem, role)[0]
+    fair_share = sum(_backward_work(problem, each)[1] for each in roles(problem)) // device.sms
+    if longest < 2 * max(fair_share, _LEAST_PART):
+        return tiling
+    return tiling._replace(splits=min(longest // max(fair_share // 2, _LEAST_PART), _MOST_SPLITS))
+
+
 def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
     """What to give up when options need room, cheapest first."""
     for step in range(tiling.step, 0, -16):
@@ -216,9 +238,10 @@ def can_build(problem: AttentionProblem) -> bool:
 
 
 def tiling_for(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
-    return _requested(problem) or next(
+    tiling = _requested(problem) or next(
         tiling
         for tiling in _ever_smaller(_forward(problem, device) if role == FORWARD else _backward(problem, role, device))
         if not problem.mask_block or tiling.step.bit_count() == 1  # other steps would straddle its blocks
         if shared_bytes(problem, role, tiling) <= device.shared_bytes and _fits_registers(problem, role, tiling)
     )
+    return tiling if role == FORWARD else _split(problem, role, tiling, device)

@@ -1,0 +1,98 @@
+"""Calls that reach each family of kernels and each way of sharing out work. Without a GPU these run on the stand-in."""
+
+import numpy as np
+import pytest
+
+import unified_attn as ua
+from tests.conformance import targets
+from tests.conformance.checks import assert_same_bits, check_attention, run_attention
+from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, option_values
+
+TURING, MMA, HOPPER, PLAIN = "cuda-turing", "cuda-mma", "cuda-cupy", "cuda-plain"
+
+
+def kernels_of(target, q, k, v, dout, *cu_seqlens, **options):
+    prefix = "varlen_" * bool(cu_seqlens)
+    out, lse = run_attention(None, q, k, v, None, *cu_seqlens, **options)[:2]
+    passes = {"attention": (q, k, v), "attention_backward": (dout, q, k, v, out.astype(q.dtype), lse.astype(FLOAT32))}
+    return [
+        ua.plan(getattr(ua, prefix + name), *map(target.put, (*arrays, *cu_seqlens)), backend="cuda", **options).kernel
+        for name, arrays in passes.items()
+    ]
+
+
+def check(name, arrays, expected, **options):
+    """`expected` has a word from the name of each pass's kernel."""
+    with targets.opened(name, may_stand_in=True) as target:
+        forward, backward = kernels_of(target, *arrays, **options)
+        if name == HOPPER and "hopper" in expected[1] and "hopper" not in backward:
+            pytest.skip("this GPU is not a Hopper")
+        assert expected[0] in forward and expected[1] in backward, (forward, backward)
+        first = check_attention(target, *arrays, **options)
+        assert_same_bits(run_attention(target, *arrays, **options), first)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "kernels"),
+    [
+        (Shape(1, 2, 1, 200, 300), FLOAT16, ("mma 128x64", "mma 64x64")),
+        (Shape(1, 2, 1, 100, 150, 128), FLOAT16, ("mma 64x32", "mma 32x64")),
+        (Shape(1, 2, 1, 100, 150, 256), FLOAT16, ("mma 64x32", "mma 16x32")),
+        (Shape(1, 2, 1, 100, 150), FLOAT32, ("mma-split", "mma-split")),
+        (Shape(1, 2, 1, 100, 150, 128), FLOAT32, ("mma-split", "mma-split")),
+        (Shape(1, 8, 2, 1, 2100, 128), FLOAT16, ("decode", "")),
+        (Shape(3, 2, 2, 30, 30, 16), FLOAT16, ("short", "short")),
+        (Shape(1, 2, 1, 70, 90), BFLOAT16, ("plain", "plain")),
+    ],
+    ids=str,
+)
+def test_turing(shape, dtype, kernels):
+    check(TURING, shape.arrays(dtype), kernels, causal=True)
+
+
+@pytest.mark.parametrize("name", [HOPPER, MMA])
+@pytest.mark.parametrize(
+    "shape",
+    [Shape(1, 1, 1, 150, 200, 512), Shape(2, 128, 1, 1, 600, 576, 512), Shape(1, 4, 2, 3, 70, 320, 72)],
+    ids=["vae", "latent", "odd"],
+)
+def test_wide_heads(name, shape):
+    check(name, shape.arrays(BFLOAT16), ("wide", "mma"), causal=True)
+
+
+def test_wide_heads_with_every_option():
+    shape = Shape(2, 4, 2, 70, 300, 320)
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        check_attention(target, *shape.arrays(FLOAT16), **option_values(OPTIONS, shape, FLOAT16))
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "kernel"),
+    [
+        (Shape(1, 8, 1, 300, 300), {"causal": True}, "queries split in 2"),
+        (Shape(2, 12, 1, 330, 200, 256), {"kv_lengths": int32([200, 77]), "q_lengths": int32([9, 330])}, "queries split"),
+        (Shape(1, 1, 1, 130, 6000), {}, "keys split in 4"),
+    ],
+    ids=["few-kv-heads", "three-kernels", "few-queries"],
+)
+def test_hoppers_backward_pass_is_split_where_tiles_are_few(shape, options, kernel):
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        if "hopper" not in kernels_of(target, *shape.arrays(FLOAT16))[1]:
+            pytest.skip("this GPU is not a Hopper")
+    check(HOPPER, shape.arrays(FLOAT16), ("hopper", kernel), **options)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "kernel"),
+    [
+        ([1, 1, 0, 21, 1, 1], [1700, 3, 40, 600, 0, 530], 64, "decode"),
+        ([9, 1, 70, 0, 12, 30], [9, 5, 70, 2, 12, 30], 32, "short"),
+        ([1, 40, 2], [700, 90, 0], 320, "wide"),
+    ],
+)
+def test_packed_sequences(queries, keys, dim, kernel):
+    """The arrays have three more tokens than the sequences."""
+    sums = [int32(np.cumsum([0, *lengths])) for lengths in (queries, keys)]
+    q_shape, kv_shape = (sum(queries) + 3, 6, dim), (sum(keys) + 3, 2, dim)
+    arrays = normal(FLOAT16, q_shape, kv_shape, kv_shape, q_shape)
+    check(HOPPER, [*arrays, *sums], (kernel, ""), causal=True, sinks=np.linspace(-1, 1, 6, dtype=FLOAT32))
