@@ -56,7 +56,7 @@ _BACKWARD = {
 # An SM of Turing has 64 KB. Its copies are not asynchronous, so two blocks share it wherever they can.
 _TURING_FORWARD = {
     2: {64: [Tiles(128, 64, 4)], 256: [Tiles(64, 32, 4)]},
-    4: {128: [Tiles(64, 32, 4)]},
+    4: {64: [Tiles(64, 32, 4)], 128: [Tiles(64, 16, 4)]},
 }
 _TURING_BACKWARD = {
     2: {64: [Tiles(64, 64, 8)], 128: [Tiles(32, 64, 8)], 256: [Tiles(16, 32, 8)]},
@@ -105,7 +105,9 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling
         return _wide_backward_tiling(problem)
     widest = max(problem.head_dim, problem.value_dim)
     if widest > WIDEST_WHOLE_HEAD:  # a warp sums 64 columns of dk and of dv
-        shapes = (Tiles(*sides, ceil_div(widest, 64)) for sides in ((32, 32), (16, 32), (16, 16)))
+        warps = ceil_div(widest, 64)
+        keys = 32 if warps <= 8 else 16  # more warps have fewer registers each
+        shapes = (Tiles(*sides, warps) for sides in ((32, keys), (16, keys), (16, 16)))
         tiles = next(tiles for tiles in shapes if shared_bytes(problem, tiles) <= device.shared_bytes)
     else:
         tiles = choose(problem, device)

@@ -94,7 +94,7 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
         per_score += 0.25 if stages_bias(problem) else 0.5
     per_score += registers_per_score(problem, role.with_ds)
     rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
-    rest += 20 * bool(problem.mask_block) + 16 * bool(problem.score_mod)
+    rest += 12 * bool(problem.mask_block) + 16 * bool(problem.score_mod)
     return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
 
 
