@@ -79,7 +79,7 @@ class Evaluator:
             case "cast":
                 return self.library.astype(args[0], self._dtypes[kind])
             case "floordiv" | "mod":
-                return self._division(op, *args, is_positive=(self.number(sources[1]) or 0) > 0)
+                return self._division(op, args[0], args[1], is_positive=(self.number(sources[1]) or 0) > 0)
             case "shl" | "shr":
                 count = self.library.clip(args[1], 0, 31)
                 return args[0] << count if op == "shl" else args[0] >> count

@@ -120,12 +120,7 @@ class Symbol:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), options: Any = None) -> Any:
-        name = function.__name__
-        if name == "__getitem__":
-            return Captured(args[0], ())[args[1]]
-        if name == "where" and function.__qualname__.startswith("Tensor"):  # the method takes its condition second
-            return Symbol.where(*args, **(options or {}))
-        return _interpreter().call(name[2:-2] if name.startswith("__") else name, args, options or {})
+        return called_by_torch(torch_name(function), args, options or {})
 
     def where(self: Any, condition: Any, other: Any) -> Any:
         return _interpreter().call("where", (condition, self, other), {})
@@ -159,6 +154,21 @@ class Captured(Symbol):
         if len(indices) < self.array.ndim:
             return Captured(self.array, indices)
         return _interpreter().load(self.array, indices)
+
+
+def torch_name(function: Any) -> str:
+    name: str = function.__name__
+    if name == "where" and function.__qualname__.startswith("Tensor"):
+        return "Tensor.where"
+    return name[2:-2] if name.startswith("__") else name
+
+
+def called_by_torch(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    if name == "getitem":
+        return Captured(args[0], ())[args[1]]
+    if name == "Tensor.where":  # it takes its condition second
+        return Symbol.where(*args, **options)
+    return _interpreter().call(name, args, options)
 
 
 def is_array(x: Any) -> bool:

@@ -1,5 +1,7 @@
 """Runs a user's function once on symbols, and returns what it did. Dynamo traces this module."""
 
+import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +61,8 @@ class _Tracer(Tape):
 
     def run(self, name: str, function: Callable[..., Any], first_input: int) -> Any:
         try:
-            result = interpreted(self, function, self.inputs()[first_input:])
+            with _mode(self._like):
+                result = interpreted(self, function, self.inputs()[first_input:])
         except ValueError as error:
             if str(error).startswith(_MLX_REFUSALS):
                 raise TypeError(f"{name} uses an MLX array, which cannot be traced: use ua.capture(array)") from error
@@ -72,6 +75,17 @@ class _Tracer(Tape):
         node = self.cast(result, kind).node
         structure = ";".join([*self.lines, f"{node}"])
         return Trace(structure, tuple(self.integers), tuple(self.reals), tuple(self.arrays))
+
+
+def _mode(like: Any) -> contextlib.AbstractContextManager[Any]:
+    if hasattr(like, "is_mps") or (like is None and "torch" in sys.modules):
+        import torch
+
+        if torch.compiler.is_dynamo_compiling():
+            from .dynamo import SymbolMode
+
+            return SymbolMode()
+    return contextlib.nullcontext()
 
 
 def trace_mask(keep: Callable[..., Any], like: Any = None) -> Trace:

@@ -27,7 +27,8 @@ def with_functions(
     """`operands` are those of the plain op, in either direction."""
     q, mask = operands[0], operands[_MASK]
     values = [*operands, *[None] * (_MASK_BLOCKS - len(operands))]
-    tables, sizes = (None, None), ()
+    tables: tuple[Any, Any] = None, None
+    sizes: Shape = ()
     if mask is not None and is_sparse(mask):
         like = q if is_array(q) else host_array("q", q)
         if not isinstance(mask, BlockMask):

@@ -12,7 +12,7 @@ from ..errors import UnsupportedArgumentError
 
 def _unwrapped(value: Any) -> Any:
     """A NumPy scalar or 0-d array as Python's. Not a tensor: it is hashed by identity, so a plan would go stale."""
-    return value.item() if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 else value
+    return value.item() if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0 else value
 
 
 def refuse_array(name: str) -> NoReturn:
