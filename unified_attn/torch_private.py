@@ -68,6 +68,15 @@ def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
+def spelled(reals: Any) -> str:
+    """Floats as one argument of an op, as `torch.jit.trace` takes no list of them. Dynamo fixes each at its value."""
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        reals = [guard_scalar(x) for x in reals]
+    return " ".join([f"{x}" for x in reals])
+
+
 def configure_compiler_for_benchmarks() -> None:
     """Otherwise it gives up on a function after eight shapes, and frees saved tensors that a benchmark uses again."""
     import torch._dynamo.config
@@ -133,6 +142,7 @@ def may_change_its_operands(op: Any) -> bool:
 # Subclasses
 
 no_torch_function = _C._disabled_torch_function_impl
+without_subclass_functions, without_torch_functions = _C.DisableTorchFunctionSubclass, _C.DisableTorchFunction
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 

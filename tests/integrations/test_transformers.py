@@ -63,7 +63,7 @@ def no_square_mask():
     """Fails a call of ours that gets a mask or bias with both a query and a key axis."""
 
     def attention(*qkv, **options):
-        assert all(options[name].shape[-2] == 1 for name in ("mask", "bias") if name in options)
+        assert all(options[name].shape[-2] == 1 for name in ("mask", "bias") if torch.is_tensor(options.get(name)))
         return ua.attention(*qkv, **options)
 
     with mock.patch.object(ua.transformers.forward, "attention", attention):
@@ -107,8 +107,63 @@ def test_a_learned_position_bias_and_cross_attention():
     assert_close(*(outputs_and_gradients(model, **inputs) for model in models), 5e-5)
 
 
-def test_a_pattern_without_an_option_becomes_a_mask():
-    assert_close(*(outputs_and_gradients(model, input_ids=TOKENS) for model in small("llama4_text")), 5e-5)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_chunked_attention_is_not_dense(batch, no_square_mask):
+    inputs = {"input_ids": TOKENS, "use_cache": False, **BATCHES[batch]}
+    results = (outputs_and_gradients(model, inputs.get("attention_mask"), **inputs) for model in small("llama4_text"))
+    assert_close(*results, 5e-5)
+
+
+def pattern_of(function, **request):
+    """Checked against transformers' dense mask."""
+    request = {"batch_size": 2, "q_length": LENGTH, "kv_length": LENGTH, "mask_function": function, **request}
+    mask = transformers.AttentionMaskInterface()["unified_attn"](**request)
+    dense = transformers.masking_utils.sdpa_mask(**request, allow_is_causal_skip=False)
+    q, k = randn((2, 2, request["q_length"], 8), (2, 2, LENGTH, 8))
+    out, _ = transformers.AttentionInterface()["unified_attn"](None, q, k, k, mask)
+    assert_close(out.transpose(1, 2), ua.attention(q, k, k, mask=dense))
+    return getattr(mask, "pattern", None)
+
+
+def test_windows_padding_and_packing_become_options():
+    utils, sequences = transformers.masking_utils, (PACKED == 0).cumsum(1)
+    assert pattern_of(utils.causal_mask_function).options == {"causal": True, "q_offset": 0}
+    options = pattern_of(utils.sliding_window_causal_mask_function(4), attention_mask=RIGHT.bool()).options
+    assert (options["causal"], options["window"], options["kv_lengths"].tolist()) == (True, (3, None), [LENGTH, 7])
+    assert pattern_of(utils.sliding_window_bidirectional_mask_function(4)).options["window"] == (4, 4)
+    assert pattern_of(lambda b, h, i, j: (i + 2 >= j) & (i - j < 6)).options["window"] == (5, 2)
+
+    def by_position(b, h, i, j):
+        return (PACKED[b, j] <= PACKED[b, i]) & (sequences[b, i] == sequences[b, j])
+
+    packed = pattern_of(by_position)
+    assert (packed.options, packed.cu_seqlens.tolist()) == ({"causal": True}, [0, 3, 9, 11, 19, 22])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b, h, i, j: j < i,
+        lambda b, h, i, j: i == j,
+        lambda b, h, i, j: i + j <= 9,
+        lambda b, h, i, j: (j <= i) & (i >= 2),
+        lambda b, h, i, j: PACKED[b, j] <= PACKED[b, i],  # positions without sequences
+        lambda b, h, i, j: PACKED[b, i] == PACKED[b, j],  # groups that are not runs
+        lambda b, h, i, j: (PACKED[b, j] <= PACKED[b, i]) & (RIGHT.flip(1)[b, i] == RIGHT.flip(1)[b, j]),
+        lambda b, h, i, j: (j <= i) | ((PACKED[b, i] > 2) & (PACKED[b, j] > 2)),  # as a picture's tokens are
+    ],
+)
+def test_what_only_resembles_an_option_becomes_a_block_mask(function):
+    assert isinstance(pattern_of(function).options["mask"], ua.BlockMask)
+
+
+def test_a_block_mask_with_offsets_and_padding():
+    request = {"q_length": 4, "q_offset": torch.tensor(9), "kv_offset": 2, "attention_mask": torch.ones(2, 12).bool()}
+    assert isinstance(pattern_of(lambda b, h, i, j: (i - j) % 3 == b, **request).options["mask"], ua.BlockMask)
+
+
+def test_a_function_that_cannot_be_traced_becomes_a_dense_mask():
+    assert pattern_of(lambda b, h, i, j: torch.atan2(i + 1, j + 1) > 0.5) is None
 
 
 def test_the_callers_own_mask_is_all_that_counts():
@@ -173,6 +228,49 @@ def test_compiled(part, monkeypatch):
     if part == "layers":
         monkeypatch.setattr(transformers.masking_utils, "sdpa_mask", lambda **_: pytest.fail("a mask was built"))
     assert_close(outputs_and_gradients(ours, RIGHT, **inputs), expected, 5e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "extra"),
+    [
+        ("gemma2", "left", {}),
+        ("llama4_text", "packed", {}),
+        ("llama", "packed", dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 3, 9, 11, 19, 22]))),
+    ],
+    ids=["padded", "chunked-and-packed", "with-sums"],
+)
+def test_a_compiled_model_makes_no_dense_mask(name, batch, extra):
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+
+    def compiler(graph, _):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    ours, eager = small(name)
+    torch.compiler.reset()
+    ours.compile(fullgraph=True, backend=aot_autograd(fw_compiler=compiler))
+    inputs = {"input_ids": TOKENS, "use_cache": False, **BATCHES[batch]}
+    keep = inputs.get("attention_mask")
+    assert_close(
+        outputs_and_gradients(ours, keep, **inputs, **extra), outputs_and_gradients(eager, keep, **inputs), 5e-5
+    )
+    values = [node.meta.get("val") for node in graphs[0].graph.nodes]
+    assert not [x for x in values if torch.is_tensor(x) and x.shape[-2:] == (LENGTH, LENGTH)]
+    assert ("unified_attn.block_mask" in graphs[0].code) == (name == "llama4_text")
+
+
+def test_a_compiled_model_may_write_to_its_mask():
+    def attend(x):
+        mask = transformers.masking_utils.create_causal_mask(config, x[:, 0], RIGHT, None)
+        mask[:, :, 5:, 1] = -torch.inf
+        return ua.transformers.forward.attention_forward(None, x, x, x, mask)[0]
+
+    config, (x,) = small("gpt_oss")[0].config, randn((2, 1, LENGTH, 8))
+    torch.compiler.reset()
+    assert_close(torch.compile(attend, fullgraph=True, backend="aot_eager")(x), attend(x))
 
 
 def test_what_cannot_be_honoured_is_named():

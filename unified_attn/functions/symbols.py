@@ -24,6 +24,12 @@ class Interpreter(Protocol):
         """`dtype` or `device`."""
 
 
+# As PyTorch names them. It puts "r" before a reflected one.
+TORCH_OPERATORS = (
+    *("add", "sub", "mul", "div", "truediv", "floordiv", "floor_divide", "mod", "remainder", "pow"),
+    *("and", "or", "xor", "lshift", "rshift", "bitwise_and", "bitwise_or", "bitwise_xor"),
+)
+
 _thread = threading.local()
 
 
@@ -165,7 +171,9 @@ def torch_name(function: Any) -> str:
 
 def called_by_torch(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     if name == "getitem":
-        return Captured(args[0], ())[args[1]]
+        return capture(args[0])[args[1]]
+    if name[0] == "r" and name[1:] in TORCH_OPERATORS:
+        name, args = name[1:], args[::-1]
     if name == "Tensor.where":  # it takes its condition second
         return Symbol.where(*args, **options)
     return _interpreter().call(name, args, options)

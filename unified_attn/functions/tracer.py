@@ -1,6 +1,5 @@
 """Runs a user's function once on symbols, and returns what it did. Dynamo traces this module."""
 
-import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -60,9 +59,20 @@ class _Tracer(Tape):
         return getattr(torch, _DTYPES[kind_of(symbol)])
 
     def run(self, name: str, function: Callable[..., Any], first_input: int) -> Any:
+        inputs = self.inputs()[first_input:]
         try:
-            with _mode(self._like):
-                result = interpreted(self, function, self.inputs()[first_input:])
+            # Dynamo cannot resume within a `try`: it traces all of this, or runs this frame and tries each one below.
+            if "torch._dynamo" not in sys.modules:
+                result = interpreted(self, function, inputs)
+            else:
+                import torch
+
+                from . import dynamo
+
+                if torch.compiler.is_dynamo_compiling():
+                    result = dynamo.interpreted_on_tensors(self, function, inputs, self.attribute(inputs[0], "device"))
+                else:
+                    result = dynamo.interpreted_unseen(self, function, inputs)
         except ValueError as error:
             if str(error).startswith(_MLX_REFUSALS):
                 raise TypeError(f"{name} uses an MLX array, which cannot be traced: use ua.capture(array)") from error
@@ -75,17 +85,6 @@ class _Tracer(Tape):
         node = self.cast(result, kind).node
         structure = ";".join([*self.lines, f"{node}"])
         return Trace(structure, tuple(self.integers), tuple(self.reals), tuple(self.arrays))
-
-
-def _mode(like: Any) -> contextlib.AbstractContextManager[Any]:
-    if hasattr(like, "is_mps") or (like is None and "torch" in sys.modules):
-        import torch
-
-        if torch.compiler.is_dynamo_compiling():
-            from .dynamo import SymbolMode
-
-            return SymbolMode()
-    return contextlib.nullcontext()
 
 
 def trace_mask(keep: Callable[..., Any], like: Any = None) -> Trace:

@@ -95,8 +95,10 @@ def _round(tape: Tape, x: Any) -> Traced:
 
 def _fmod(tape: Tape, x: Any, y: Any) -> Traced:
     x, y = tape.alike("int", x, y)
-    rest = abs(x) % abs(y)
-    return _where(tape, x < 0, -rest, rest)
+    if x.kind == "int":
+        rest = x % y
+        return _where(tape, (rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
+    return x - _trunc(tape, x / y) * y
 
 
 def _divide(tape: Tape, x: Any, y: Any, rounding_mode: str | None = None) -> Traced:

@@ -37,8 +37,9 @@ class BlockBounds:
         return known[self._graph.result] or self._widest(self._graph.result)
 
     def _widest(self, index: int) -> Bounds:
-        kind = self._graph.nodes[index].type
-        low, high = (False, True) if kind == "bool" else (INT_MIN, INT_MAX)
+        """They keep within the node's magnitude, on which arithmetic with them relies."""
+        kind, size = self._graph.nodes[index].type, self._magnitudes[index]
+        low, high = (False, True) if kind == "bool" else (max(-size, INT_MIN), min(size, INT_MAX))
         return self._evaluator.constant(low, kind), self._evaluator.constant(high, kind)
 
     def _step(self, index: int, args: list[Bounds]) -> Bounds:

@@ -11,7 +11,7 @@ from ..arrays.torch import on_device
 from ..functions.structures import parse
 from ..functions.tracer import Trace
 from ..problems import BIT_BLOCK, Shape
-from ..torch_private import has_no_memory, has_own_dispatch, is_transformed, unseen_by_dynamo
+from ..torch_private import has_no_memory, has_own_dispatch, is_transformed, spelled, unseen_by_dynamo
 from .build import Tables, build, check_room_for_all, table_shape
 
 
@@ -27,7 +27,7 @@ def build_for_tensor(like: Tensor, trace: Trace, shape: Shape) -> tuple[Tables, 
     if not is_traced(like, *trace.arrays):
         return build(on_device(like.device), trace, shape)
     arrays = [(x if isinstance(x, Tensor) else torch.as_tensor(x)).detach() for x in trace.arrays]
-    numbers = list(trace.integers), list(trace.reals)
+    numbers = list(trace.integers), spelled(trace.reals)
     anchor = torch.empty(0, device=like.device)
     blocks, bits = torch.ops.unified_attn.block_mask.default(anchor, arrays, trace.structure, *numbers, list(shape))
     return Tables(blocks, bits), False
@@ -43,7 +43,7 @@ def _kernel(
     """`anchor` gives the device. Unless a CUDA graph is captured, it still computes only the undecided blocks."""
     table = table_shape(parse(structure), shape)
     check_room_for_all(table)
-    trace = Trace(structure, tuple(integers), tuple(reals), tuple(arrays))
+    trace = Trace(structure, tuple(integers), tuple(map(float, reals.split())), tuple(arrays))
     (blocks, bits), waited = build(on_device(anchor.device), trace, tuple(shape))
     if not waited:
         return blocks, bits
@@ -68,7 +68,7 @@ def _batched(info: Any, axes: Sequence[Any], anchor: Tensor, arrays: Sequence[Te
 
 _LIBRARY = torch.library.Library("unified_attn", "FRAGMENT")
 _LIBRARY.define(
-    "block_mask(Tensor anchor, Tensor[] arrays, str structure, SymInt[] integers, float[] reals, SymInt[] shape)"
+    "block_mask(Tensor anchor, Tensor[] arrays, str structure, SymInt[] integers, str reals, SymInt[] shape)"
     " -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )

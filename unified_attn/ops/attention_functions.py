@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import UnsupportedArgumentError
 from ..expressions import MAX_CAPTURED
 from ..functions.symbols import is_array
 from ..functions.tracer import Trace, trace_score_mod
@@ -41,9 +42,17 @@ def with_functions(
     return (*values, *tables, *arrays, *[None] * (MAX_CAPTURED - len(arrays))), flex
 
 
+def _sizes(x: Any) -> Shape:
+    """`torch.jit.trace` gives them as tensors."""
+    return tuple([int(size) if hasattr(size, "is_mps") else size for size in x.shape])
+
+
 def _scores(q: Any, k: Any, options: AttentionOptions) -> Shape:
     """`(B, H, Tq, Tk)`. A call whose arguments do not fit gets an empty mask, and then its own error."""
-    q_shape, k_shape = tuple(q.shape), tuple((k if is_array(k) else host_array("k", k)).shape)
+    for name, x in (("q", q), ("k", k)):
+        if getattr(x, "is_nested", False):
+            raise UnsupportedArgumentError(f"{name} must be a dense tensor, got a nested one")
+    q_shape, k_shape = _sizes(q), _sizes(k if is_array(k) else host_array("k", k))
     if len(q_shape) < 2 or len(k_shape) != len(q_shape):
         return 0, 0, 0, 0
     if options.num_heads is not None or len(q_shape) == 2:

@@ -1,8 +1,16 @@
 """Drop-ins for PyTorch's and FlashAttention's functions, and attention over a sequence that is split across ranks."""
 
 from ..bindings.torch import graphs as _graphs  # noqa: F401  (a saved graph needs `torch.ops.unified_attn` to load)
+from ..masks import torch_op as _torch_op  # noqa: F401  (likewise)
 from .flash import flash_attn_func, flash_attn_varlen_func
+from .flex import flex_attention
 from .ring import ring_attention
 from .sdpa import scaled_dot_product_attention
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "ring_attention", "scaled_dot_product_attention"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flex_attention",
+    "ring_attention",
+    "scaled_dot_product_attention",
+]

@@ -21,6 +21,7 @@ TOKENS_FIRST = {"q": (2, 3, 2, 8), "k": (2, 4, 1, 8), "v": (2, 4, 1, 8)}
 PACKED = {"q": (6, 2, 8), "k": (7, 1, 8), "v": (7, 1, 8)}
 SUMS = [0, 2, 5], [0, 4, 7]
 OF_SCORES = {"bias": (2, 3, 4), "sinks": (2,), "alibi_slopes": (2,)}
+OF_FUNCTIONS = {"table": (2, 5)}
 X = (2, 2, 3, 8)
 TABLES = {"cos": (3, 3), "sin": (3, 3)}
 
@@ -52,6 +53,16 @@ def with_its_forward(name, make):
 
 def scaled(**options):
     return lambda ops, scale, **arrays: ops.attention(**arrays, scale=float(scale), **options)
+
+
+def with_functions(call, **options):
+    def case(ops, table, **arrays):
+        def score_mod(score, b, h, i, j):
+            return (score / 2).tanh() + ua.capture(table)[h, i - j] * (b + 1)
+
+        return call(score_mod=score_mod, **options)(ops, **arrays)
+
+    return case
 
 
 def sdpa(_, q, k, v, bias, scale=None):
@@ -87,6 +98,17 @@ CASES = {
     "attention-scale": Case(calling("attention"), QKV | {"scale": ()}, NOTHING),
     "varlen": Case(
         packed("varlen_attention", window=(1, 1)), PACKED | {"sinks": (2,), "alibi_slopes": (2, 2)}, FIRST_REVERSE
+    ),
+    "attention-functions": Case(
+        with_functions(functools.partial(calling, "attention"), mask=lambda b, h, i, j: j <= i + b + 1),
+        QKV | OF_FUNCTIONS | OF_SCORES,
+        FIRST_REVERSE,
+    ),
+    "varlen-functions": Case(
+        with_functions(functools.partial(packed, "varlen_attention")),
+        PACKED | OF_FUNCTIONS | {"alibi_slopes": (2,)},
+        FIRST_REVERSE,
+        {"alibi_slopes": CONSTANT},
     ),
     "merge": Case(calling("merge_attention"), {"outs": (2, *X), "lses": (2, *X[:3])}, FIRST_REVERSE),
     "weights": Case(calling("attention_weights"), {"q": QKV["q"], "k": QKV["k"]} | OF_SCORES, CONSTANT),
@@ -146,12 +168,15 @@ CASES = {
 }
 
 
+VARIED = {"scale": ["scale"], "functions": ["q", "table", "alibi_slopes"]}  # by the end of a case's name
+
+
 def operands_for(library):
-    """Pairs of a case and one of its operands. A case that is there for `scale` varies nothing else."""
+    """Pairs of a case and one of its operands."""
     return [
         (name, operand)
         for name, case in CASES.items()
-        for operand in (["scale"] if name.endswith("-scale") else case.shapes)
+        for operand in VARIED.get(name.rpartition("-")[2], case.shapes)
         if case.library in (None, library)
     ]
 

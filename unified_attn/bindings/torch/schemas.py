@@ -17,9 +17,10 @@ from ...ops.definition import Op
 from ...ops.scalars import refuse_array
 from ...problems import MAX_POSITION
 from ...tile_sizes import TileSizes
+from ...torch_private import spelled
 
 _TYPES: dict[Any, str] = {bool: "bool", int: "int", float: "float", str: "str", Window: "SymInt[]", TileSizes: "int[]"}
-_TYPES |= {tuple[int, ...]: "SymInt[]", tuple[float, ...]: "float[]"}
+_TYPES |= {tuple[int, ...]: "SymInt[]", tuple[float, ...]: "str"}
 _SCHEMA_TYPES = _TYPES | {kind | None: f"{name}?" for kind, name in _TYPES.items()}
 _OPEN_SIDE = 4 * MAX_POSITION  # of a window: the facade reads a side beyond every key as none
 
@@ -29,6 +30,7 @@ class Schema:
         self._count, self._options = len(op.operands), op.options
         types = typing.get_type_hints(op.options)
         self._tiles = [index for index, kind in enumerate(types.values()) if TileSizes in typing.get_args(kind)]
+        self._reals = [index for index, kind in enumerate(types.values()) if kind == tuple[float, ...]]
         arguments = [f"Tensor? {name}" for name in op.operands] + ["SymInt[] integers", "int[] slots"]
         arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in types.items()] + ["str? backend"]
         self._lists = [index for index, text in enumerate(arguments[self._count + 1 :]) if "[]" in text]
@@ -55,6 +57,8 @@ class Schema:
         options = [tuple(x) if isinstance(x, list) else x for x in arguments[self._count + 2 : -1]]
         for index in self._tiles:
             options[index] = options[index] and TileSizes(*options[index])
+        for index in self._reals:
+            options[index] = tuple(map(float, options[index].split()))
         return self.operands(arguments), self._options(*options), arguments[-1]
 
 
@@ -72,6 +76,8 @@ def _setting(name: str, option: Any) -> Any:
         refuse_array(name)
     if isinstance(option, TileSizes):
         return [x for x in (option.block_q, option.block_kv, option.threads) if x is not None]
+    if name.endswith("_reals"):
+        return spelled(option)
     if isinstance(option, (tuple, list)):
         return [_OPEN_SIDE if side is None else side for side in option]
     return option
