@@ -204,12 +204,12 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
 
 
 def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device) -> Tiling:
-    """A backward pass is split if its longest tile would leave most SMs idle. The parts are half an SM's fair share."""
+    """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that."""
     if problem.packed or problem.mask_block:  # how long their tiles are is known only on the GPU
         return tiling
     longest = _backward_work(problem, role)[0]
     fair_share = sum(_backward_work(problem, each)[1] for each in roles(problem)) // device.sms
-    if longest < 2 * max(fair_share, _LEAST_PART):
+    if longest < max(fair_share, 2 * _LEAST_PART):
         return tiling
     return tiling._replace(splits=min(longest // max(fair_share // 2, _LEAST_PART), _MOST_SPLITS))
 
