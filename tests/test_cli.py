@@ -11,7 +11,7 @@ import pytest
 import unified_attn as ua
 from tests.conformance import targets
 from unified_attn.cli import main
-from unified_attn.cli.bench import peers, runner, suites
+from unified_attn.cli.bench import flex, peers, runner, suites
 from unified_attn.cli.bench.attention import Attention
 from unified_attn.cli.bench.contest import BACKWARD, BOTH, FORWARD
 from unified_attn.cli.bench.host import NewLength, TrainingStep
@@ -236,6 +236,16 @@ def test_every_suite_can_be_drawn(tmp_path):
     report.save(tmp_path / "run.json")
     assert main(["bench", "--load", str(tmp_path / "run.json"), "--plot", str(tmp_path / "run.svg")]) == 0
     assert "head dim 128" in (tmp_path / "run.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize("with_torch", [False, True])
+def test_masks_and_score_functions_are_checked_against_the_oracle(with_torch, monkeypatch):
+    monkeypatch.setattr(flex._Inputs, "theirs", lambda *_: 1 / 0)  # it takes seconds to trace
+    machine = Machine("cpu", with_torch)
+    cases = [flex.Flex(name, 2, 300, 8, "float32") for name in (*flex.MASKS, flex.TABLE, flex.LEARNED_TABLE)]
+    for case in [*cases, flex.MaskBuilding(flex.MASKS[0], 300)]:
+        for row in runner.rows_of(suites.Suite("", [case]), case, machine, 0):
+            assert not row.failed and row.errors["ours"] < 5e-6, row
 
 
 def test_cases_of_a_suite_have_different_names():

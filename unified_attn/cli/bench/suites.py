@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...configs import PRESETS, AttentionConfig
 from .attention import Attention
 from .contest import BACKWARD, BOTH, FORWARD, Case
+from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
 from .host import NewLength, TrainingStep
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
 from .streaming import Mse, Rope, Softmax
@@ -85,6 +86,8 @@ SUITES = {
             _option(2, 16, 8192, 128, True, window=1024),
         ],
     ),
+    "flex": Suite("Sparse masks and score functions", [Flex(pattern) for pattern in (*MASKS, TABLE, LEARNED_TABLE)]),
+    "mask-building": Suite("Building a mask, until the device is done", [*map(MaskBuilding, MASKS)], HOST_TIME),
     "packed": Suite(
         "Packed sequences of 64 to 4096 tokens, beside equal ones",
         [
@@ -164,7 +167,9 @@ SUITES = {
         HOST_TIME,
     ),
     "first-call": Suite(
-        "A process's first call", [Attention(1, 8, 4096, 128, True, directions=(FORWARD, BACKWARD))], FIRST_CALL
+        "A process's first call",
+        [Attention(1, 8, 4096, 128, True, directions=(FORWARD, BACKWARD)), Flex(LEARNED_TABLE, 8, 4096)],
+        FIRST_CALL,
     ),
 }
 _FOR_LARGE_GPUS = tuple(SUITES)
@@ -189,6 +194,10 @@ SUITES["small"] = Suite(
         Rope((1, 16, 512, 128), "float32"),
         Mse(4, 2**18, "float32"),
     ],
+)
+SUITES["flex-small"] = Suite(
+    "Sparse masks and score functions, at sizes for a laptop",
+    [Flex(pattern, 2, 1024, 64, "float32") for pattern in (*MASKS, TABLE, LEARNED_TABLE)],
 )
 
 DEFAULTS = {"cuda": "main", "metal": "laptop", "cpu": "small"}
