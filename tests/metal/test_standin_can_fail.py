@@ -139,6 +139,29 @@ def test_fault_with_matrices(old, new, message):
         square(planted(SQUARE, old, new))
 
 
+@pytest.mark.parametrize("name", ["quad", "complex", "float16", "int8"])
+def test_a_reserved_type_name_is_no_name_for_a_function(name):
+    with pytest.raises(CompileError, match=f"redefinition of '{name}'"):
+        softmax(header=f"{HEADER}inline float {name}(float x) {{ return x; }}\n")
+
+
+@pytest.mark.parametrize("use", ["matrix.thread_elements() = float2(1.0f);", "float2 z = matrix.thread_elements();"])
+def test_the_elements_of_a_matrix_are_no_vector_of_two(use):
+    with pytest.raises(CompileError, match="no viable"):
+        square(planted(SQUARE, "simdgroup_multiply", f"{use} simdgroup_multiply"))
+
+
+@pytest.mark.parametrize(
+    ("before", "zeroed", "message"), [("", None, "uninitialised read"), ("if (i == 0) y[0] = 1;", 0, "race")]
+)
+def test_fault_with_atomics(before, zeroed, message):
+    add = "atomic_fetch_add_explicit((device atomic_uint*)y, x[i], memory_order_relaxed);"
+    kernel = mx.fast.metal_kernel("atomic", ["x"], ["y"], f"uint i = thread_index_in_threadgroup; {before} {add}")
+    launch = {"grid": (8, 1, 1), "threadgroup": (8, 1, 1), "output_shapes": [(1,)], "output_dtypes": [mx.uint32]}
+    with pytest.raises(RuntimeError, match=message):
+        mx.eval(kernel(inputs=[mx.ones(8, mx.uint32)], init_value=zeroed, **launch))
+
+
 def test_an_uninitialised_variable_is_nan():
     assert np.isnan(softmax(planted(SOFTMAX, ANYWHERE, "float sum;"))).all()
 

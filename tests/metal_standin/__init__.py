@@ -1,6 +1,6 @@
 """Runs Metal shaders on x86-64 Linux, more strictly than a Mac does. docs/metal.md says how.
 
-It replaces `mx.fast.metal_kernel`, `torch.mps.compile_shader` and the detection of the GPU, and nothing else.
+It replaces `mx.fast.metal_kernel`, `torch.mps.compile_shader`, `torch.mps.Event` and the detection of the GPU.
 """
 
 import contextlib
@@ -45,8 +45,10 @@ def _replacements() -> Iterator[tuple[object, str, object]]:
 
     yield mlx_front.mx.fast, "metal_kernel", mlx_front.metal_kernel
     yield device, "mlx_has_gpu", lambda: True
+    yield device, "name", lambda: "Metal stand-in"
     if find_spec("torch"):
         from . import torch_front
 
         yield torch_front.torch.mps, "compile_shader", torch_front.ShaderLibrary
+        yield torch_front.torch.mps, "Event", torch_front.Event
         yield device, "torch_device", lambda: torch_front.torch.device("cpu")

@@ -34,6 +34,7 @@ ATTRIBUTES = (
 
 _one_at_a_time = threading.Lock()
 _tallies = []
+_commits = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,23 @@ class Work:
     threadgroup_bytes: int
     multiplies: int  # of 8 x 8 matrices
     bytes_read: dict[str, int]  # from each buffer, by all threads
+    command_buffer: int  # launches with different numbers are sure to be in different ones
+
+
+def commit() -> None:
+    """The library has ended its command buffer."""
+    global _commits
+    _commits += 1
+
+
+@contextlib.contextmanager
+def other_matrix_layout() -> Iterator[None]:
+    """As a GPU whose lanes hold other elements of a matrix than today's do."""
+    _runtime().standin_use_other_layout(True)
+    try:
+        yield
+    finally:
+        _runtime().standin_use_other_layout(False)
 
 
 @contextlib.contextmanager
@@ -156,4 +174,5 @@ def dispatch(shader: Shader, memories: Sequence[Memory], grid: Sequence[int], th
         raise KernelError(f"{error.decode()} in {shader.name}")
     for tally in _tallies:
         reads = {parameter.name: count for parameter, count in zip(shader.buffers, launch.bytes_read, strict=False)}
-        tally.append(Work(shader.name, math.prod(threadgroup), launch.threadgroup_bytes, launch.multiplies, reads))
+        threads = math.prod(threadgroup)
+        tally.append(Work(shader.name, threads, launch.threadgroup_bytes, launch.multiplies, reads, _commits))

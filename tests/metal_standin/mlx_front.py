@@ -14,8 +14,10 @@ import numpy as np
 
 from . import toolchain
 from .compiler import Shader, compile_shader, mlx_include
-from .dispatch import Memory, check_launch, dispatch
+from .dispatch import Memory, check_launch, commit, dispatch
 from .errors import KernelError
+
+_MAX_MEBI_ELEMENTS = 50  # MLX ends a command buffer whose arrays span more, on any GPU
 
 _real_metal_kernel = mx.fast.metal_kernel
 _shaders: dict[str, Shader] = {}
@@ -87,7 +89,12 @@ def _bytes_of(value: float, dtype: mx.Dtype) -> list[int]:
 
 
 class _ArrayView(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("strides", ctypes.POINTER(ctypes.c_int64)), ("offset", ctypes.c_int64))
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("offset", ctypes.c_int64),
+        ("data_size", ctypes.c_size_t),
+    )
 
 
 def _run(description: bytes, views) -> None:
@@ -106,6 +113,8 @@ def _run(description: bytes, views) -> None:
         memories[f"{name}_ndim"] = Memory.of(np.array(len(shape), np.int32))
     shader = _shaders[shader_name]
     dispatch(shader, [memories[buffer.name] for buffer in shader.buffers], grid, threadgroup)
+    if max(views[index].data_size for index in range(len(arrays))) >> 20 > _MAX_MEBI_ELEMENTS:
+        commit()
 
 
 @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.POINTER(_ArrayView))

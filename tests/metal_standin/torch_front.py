@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from . import compiler
-from .dispatch import Memory, dispatch
+from .dispatch import Memory, commit, dispatch
 from .errors import KernelError
 
 MAX_INLINE_BYTES = 4096  # what Metal lets a launch pass by value
@@ -21,6 +21,11 @@ class ShaderLibrary:
 
     def __getattr__(self, name: str):
         return functools.partial(_launch, compiler.compile_shader(self._source, name))
+
+
+class Event:
+    def record(self) -> None:
+        commit()
 
 
 def _launch(shader: compiler.Shader, *arguments, threads, group_size) -> None:

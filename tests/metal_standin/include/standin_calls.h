@@ -36,6 +36,7 @@ extern "C" {
 const standin::Lanes* standin_share(standin::Bytes16 value, standin::Site);
 standin::Pair standin_multiply_accumulate(standin::Pair a, standin::Pair b, standin::Pair c, standin::Site);
 unsigned standin_matrix_access(unsigned long address, unsigned long stride, standin::Site);  // gives the caller's lane
+unsigned* standin_atomic(unsigned long address, standin::Site);  // gives the real address
 void standin_threadgroup_barrier(int flags, standin::Site);
 void standin_simdgroup_barrier(int flags, standin::Site);
 unsigned long standin_threadgroup_variable(int id, unsigned long bytes, int item_bytes, const char* name);

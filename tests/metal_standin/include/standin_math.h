@@ -72,6 +72,7 @@ STANDIN_INTEGER(uint)
 STANDIN_INTEGER(long)
 STANDIN_INTEGER(ulong)
 
+inline float ldexp(float x, int exponent) { return __builtin_ldexpf(x, exponent); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float2 fma(float2 a, float2 b, float2 c) { return __builtin_elementwise_fma(a, b, c); }
 inline float4 fma(float4 a, float4 b, float4 c) { return __builtin_elementwise_fma(a, b, c); }

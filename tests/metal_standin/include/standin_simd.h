@@ -24,6 +24,14 @@ template <class T> T value_of(const Lanes* lanes, uint lane) {
   return value;
 }
 
+// Metal declares `thread_elements()` as a vector of 64, of which a lane owns the first two. So it can be indexed, but
+// neither assigned nor read as a vector of two.
+template <class T> struct LaneElements {
+  T& operator[](int index) { return own[index]; }
+  LaneElements& operator=(const LaneElements&) = delete;
+  T own[2];
+};
+
 }  // namespace standin
 
 namespace metal {
@@ -68,7 +76,7 @@ inline bool simd_all(bool value, STANDIN_SITE) { return simd_min(uint(value), si
 
 template <class T, int Rows, int Columns = Rows> struct simdgroup_matrix {
   static_assert(Rows == 8 && Columns == 8 && !__is_integral(T), "a simdgroup_matrix is 8 x 8 float, half or bfloat");
-  vec<T, 2>& thread_elements() { return standin_pair; }
+  standin::LaneElements<T>& thread_elements() { return *(standin::LaneElements<T>*)&standin_pair; }
   vec<T, 2> standin_pair = T(NAN);
 };
 using simdgroup_float8x8 = simdgroup_matrix<float, 8>;

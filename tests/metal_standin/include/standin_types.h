@@ -87,6 +87,28 @@ STANDIN_VECTORS(ushort)
 STANDIN_VECTORS(long)
 STANDIN_VECTORS(ulong)
 
+// Metal reserves these type names, globally and in `metal`, so a function or variable there cannot have one.
+#define STANDIN_RESERVE(NAME)                  \
+  typedef struct standin_reserved_##NAME NAME; \
+  namespace metal {                            \
+  using ::NAME;                                \
+  }
+#define STANDIN_RESERVE_WIDE(T) STANDIN_RESERVE(T##8) STANDIN_RESERVE(T##16)
+STANDIN_RESERVE(quad)
+STANDIN_RESERVE(complex)
+STANDIN_RESERVE(imaginary)
+STANDIN_RESERVE(llong)
+STANDIN_RESERVE(ullong)
+STANDIN_RESERVE_WIDE(float)
+STANDIN_RESERVE_WIDE(half)
+STANDIN_RESERVE_WIDE(bfloat)
+STANDIN_RESERVE_WIDE(int)
+STANDIN_RESERVE_WIDE(uint)
+STANDIN_RESERVE_WIDE(short)
+STANDIN_RESERVE_WIDE(ushort)
+STANDIN_RESERVE_WIDE(long)
+STANDIN_RESERVE_WIDE(ulong)
+
 // C++ has no vector constructors, so `float4(...)` and its kind are macros for these.
 namespace standin {
 template <class T, int N> struct Make {

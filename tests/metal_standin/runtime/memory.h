@@ -51,6 +51,7 @@ struct Mark {
 
 struct Cell {
   Mark write, read;
+  bool is_atomic;
 };
 
 struct Region : Buffer {
@@ -94,6 +95,7 @@ ulong threadgroup_variable(int id, ulong bytes, int item_bytes, const char* name
   for (long i = (offset - region.begin) >> shift; i <= (offset - region.begin + bytes - 1) >> shift; ++i) {
     Cell& cell = region.cells[i];
     if (shared && cell.write.threadgroup != threadgroup_number) cell = {};  // left by an earlier threadgroup
+    if (cell.is_atomic) fail(site, "race on byte %ld of %s: it is also updated atomically", i << shift, region.name);
     if (!cell.write.happened_before(fenced))
       fail(site, "race on byte %ld of %s: no barrier since the write at line %d", i << shift, region.name,
            cell.write.line);
@@ -112,8 +114,8 @@ ulong threadgroup_variable(int id, ulong bytes, int item_bytes, const char* name
   }
 }
 
-// The real address behind one of the shader's, if the access is sound.
-[[gnu::always_inline]] char* translate(ulong address, long bytes, ulong alignment, bool write, Site site) {
+// The region that an access lies in, if it is aligned and within bounds.
+[[gnu::always_inline]] int region_of(ulong address, long bytes, ulong alignment, Site site) {
   const int index = int(address >> 48) - 1;
   if (index < 0 || index >= region_count) fail(site, "out of bounds: %s", "a null or wild pointer");
   Region& region = regions[index];
@@ -122,11 +124,33 @@ ulong threadgroup_variable(int id, ulong bytes, int item_bytes, const char* name
     fail(site, "out of bounds: byte %ld of %s, which ends at %ld", offset, region.name, region.end);
   if (address & (alignment - 1))
     fail(site, "misaligned: byte %ld of %s, taken to be a multiple of %lu", offset, region.name, alignment);
+  return index;
+}
+
+// The real address behind one of the shader's, if the access is sound.
+[[gnu::always_inline]] char* translate(ulong address, long bytes, ulong alignment, bool write, Site site) {
+  const int index = region_of(address, bytes, alignment, site);
+  Region& region = regions[index];
+  const long offset = address - address_of(index);
   if (region.writable)
     check_order(region, offset, bytes, write, site);
   else if (write)
     fail(site, "write to the input %s", region.name);
   if (!write) region.bytes_read += bytes;
+  return region.data + offset;
+}
+
+// A word that a dispatch updates atomically must have a value beforehand, and be accessed in no other way.
+char* translate_atomic(ulong address, Site site) {
+  const int index = region_of(address, 4, 4, site);
+  Region& region = regions[index];
+  const long offset = address - address_of(index);
+  if (!region.writable) fail(site, "write to the input %s", region.name);
+  if (!region.initialised) fail(site, "uninitialised read of byte %ld of %s", offset, region.name);
+  Cell& cell = region.cells[(offset - region.begin) / region.item_bytes];
+  if (cell.write.threadgroup || cell.read.threadgroup)
+    fail(site, "race on byte %ld of %s: it is also updated atomically", offset, region.name);
+  cell.is_atomic = true;
   return region.data + offset;
 }
 

@@ -15,9 +15,12 @@ struct ArrayView {
   const void* data;
   const int64_t* strides;
   int64_t offset;
+  size_t data_size;
 };
 
-ArrayView view_of(const mx::array& x) { return {x.size() ? x.data<char>() : nullptr, x.strides().data(), x.offset()}; }
+ArrayView view_of(const mx::array& x) {
+  return {x.size() ? x.data<char>() : nullptr, x.strides().data(), x.offset(), x.data_size()};
+}
 
 // Gets the inputs, then the outputs. Gives true on success.
 using Evaluate = bool (*)(const char* call, const ArrayView* arrays);

@@ -118,6 +118,8 @@ const char* standin_dispatch(Dispatch* dispatch) {
   return error;
 }
 
+void standin_use_other_layout(bool other) { has_other_layout = other; }
+
 char* standin_read(ulong address, long bytes, ulong alignment, Site site) {
   return translate(address, bytes, alignment, false, site);
 }
@@ -130,6 +132,8 @@ char* standin_read_constant(ulong address, long bytes, ulong alignment, Site sit
 char* standin_write(ulong address, long bytes, ulong alignment, Site site) {
   return translate(address, bytes, alignment, true, site);
 }
+
+uint* standin_atomic(ulong address, Site site) { return (uint*)translate_atomic(address, site); }
 
 ulong standin_threadgroup_variable(int id, ulong bytes, int item_bytes, const char* name) {
   return threadgroup_variable(id, bytes, item_bytes, name);

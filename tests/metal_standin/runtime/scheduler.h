@@ -88,28 +88,30 @@ struct MatrixOperands {
   Pair a, b, c;
 };
 
+bool has_other_layout;  // lanes hold a matrix's pairs in row-major order, as a future GPU's might
+
 // Replaces each lane's part of `c` with its part of `a * b + c`.
 void multiply_accumulate(Lanes& lanes) {
   using Row = float __attribute__((ext_vector_type(8)));
   union Matrix {
     Row rows[8];
-    Pair pairs[8][4];
+    Pair pairs[32];
+    Pair& of(uint lane) { return pairs[has_other_layout ? lane : 4 * row(lane) + column(lane) / 2]; }
   } a, b, c;
   ++multiplies;
 #pragma unroll
   for (uint lane = 0; lane < 32; ++lane) {
     const auto& operands = *(MatrixOperands*)lanes.values[lane];
-    a.pairs[row(lane)][column(lane) / 2] = operands.a;
-    b.pairs[row(lane)][column(lane) / 2] = operands.b;
-    c.pairs[row(lane)][column(lane) / 2] = operands.c;
+    a.of(lane) = operands.a;
+    b.of(lane) = operands.b;
+    c.of(lane) = operands.c;
   }
 #pragma unroll
   for (uint k = 0; k < 8; ++k)
 #pragma unroll
     for (uint i = 0; i < 8; ++i) c.rows[i] = __builtin_elementwise_fma(Row(a.rows[i][k]), b.rows[k], c.rows[i]);
 #pragma unroll
-  for (uint lane = 0; lane < 32; ++lane)
-    ((MatrixOperands*)lanes.values[lane])->c = c.pairs[row(lane)][column(lane) / 2];
+  for (uint lane = 0; lane < 32; ++lane) ((MatrixOperands*)lanes.values[lane])->c = c.of(lane);
 }
 
 bool same_place(const Fiber& a, const Fiber& b) { return a.wait == b.wait && a.site.line == b.site.line; }

@@ -31,6 +31,18 @@ def torch_device() -> Any:
 
 
 @functools.cache
+def name() -> str:
+    """Such as "Apple M2 Max". Both libraries give Metal's own name of the GPU."""
+    if mlx_has_gpu():
+        import mlx.core as mx
+
+        return str(mx.device_info()["device_name"])
+    import torch
+
+    return str(torch.backends.mps.get_name())
+
+
+@functools.cache
 def explain_absence() -> str:
     """Why neither library reaches a GPU. If there is one and only MLX is missing, this also warns, once."""
     if not _APPLE_SILICON:
