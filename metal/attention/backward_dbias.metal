@@ -37,9 +37,11 @@ UA_INLINE void store_as(device Element* p, float value) { *p = Element(value); }
 
 UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
   const Lane lane = Lane::of(t);
-  int stripe = int(t.group.z);
-  const int bias_head = unravel(stripe, args.bias_heads), bias_batch = unravel(stripe, args.bias_batch);
-  const TileIndex own = {bias_batch, bias_head, int(t.group.y) * kTileRows, int(t.group.x) * kTileColumns};
+  const int piece_heads = args.end_head - args.first_head, entry = args.first_entry + int(t.group.z) / piece_heads;
+  const int stripe = entry / args.bias_batch;
+  const TileIndex own = {entry % args.bias_batch, args.first_head + int(t.group.z) % piece_heads,
+                         args.first_token + int(t.group.y) * kTileRows,
+                         (args.first_slot + int(t.group.x)) * kTileColumns};
 
   KvStage stage = KvStage::of(shared, t);
   Fragment dbias = {};
@@ -68,10 +70,10 @@ UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgro
 
   const QueriesByKeys place = {own.first_query + lane.row, own.first_key + lane.column};
   if (t.simdgroup % kDimSlices != 0 || place.row >= args.dbias_rows) return;
-  const int batch = stripe * args.bias_batch + own.batch;
+  const auto row = Piece::row_of(args, args.dbias, entry, own.head, place.row);
   UA_UNROLL for (int e = 0; e < kScores; ++e) {
     const int key = place.key(e);
-    if (key < args.dbias_columns) store_as(args.dbias.at(batch, own.head, place.row, key), dbias.at[e]);
+    if (key < args.dbias_columns) store_as(row + (key - args.first_slot * kTileColumns), dbias.at[e]);
   }
 }
 

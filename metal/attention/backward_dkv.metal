@@ -12,7 +12,7 @@ namespace ua {
 
 UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
   const Lane lane = Lane::of(t);
-  const KeyTile rows = KeyTile::of(args, int(t.group.x), t);
+  const KeyTile rows = KeyTile::of(args, Piece::entry(args, t), t);
   const TileWalk walk = rows.walk;
   const KvSource kv = KvSource::of(args, rows.sequence, rows.kv_head, rows.sequence.kv_len);
   const Operand<kHeadDim> k = kv.key(rows.key, lane);
@@ -44,9 +44,9 @@ UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup
     }
   }
 
-  if (!rows.is_written()) return;
-  dk.store(rows.row_of(args.dk), rows.takes_part() ? ScoreFunction::gradient_scale(args) : 0.0f, lane);
-  dv.store(rows.row_of(args.dv), rows.takes_part() ? Dropout::keep_scale(args) : 0.0f, lane);
+  if (!rows.is_written(args)) return;
+  dk.store(rows.row_of(args, args.dk), rows.takes_part() ? ScoreFunction::gradient_scale(args) : 0.0f, lane);
+  dv.store(rows.row_of(args, args.dv), rows.takes_part() ? Dropout::keep_scale(args) : 0.0f, lane);
 }
 
 }  // namespace ua

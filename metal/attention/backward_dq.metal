@@ -12,7 +12,7 @@ namespace ua {
 
 UA_INLINE void attention_dq(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
   const Lane lane = Lane::of(t);
-  const QueryTile rows = QueryTile::of(args, int(t.group.x), t);
+  const QueryTile rows = QueryTile::of(args, Piece::entry(args, t), t);
   const TileWalk walk = rows.walk;
   const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.end());
   const ScoreFunction score_function = ScoreFunction::of(args, rows.head);
@@ -40,9 +40,9 @@ UA_INLINE void attention_dq(const thread Arguments& args, Thread t, threadgroup 
 
   const float delta_error = balance.delta_error(args, rows.head, rows.query, terms, lane);
   balance.correct(dq, delta_error, kv, lane);
-  if (!rows.is_written()) return;
-  if (lane.leads_row()) *rows.row_of(args.found_delta_error) = delta_error;
-  dq.store(rows.row_of(args.dq), rows.takes_part() ? ScoreFunction::gradient_scale(args) : 0.0f, lane);
+  if (!rows.is_written(args)) return;
+  if (lane.leads_row()) *rows.row_of(args, args.found_delta_error) = delta_error;
+  dq.store(rows.row_of(args, args.dq), rows.takes_part() ? ScoreFunction::gradient_scale(args) : 0.0f, lane);
 }
 
 }  // namespace ua

@@ -13,9 +13,9 @@
 namespace ua {
 
 UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
-  const int splits = kSplitKv ? args.kv_splits : 1, split = int(t.group.x) % splits;
+  const int entry = Piece::entry(args, t), split = kSplitKv ? entry / args.batch : 0, first_batch = split * args.batch;
   const Lane lane = Lane::of(t);
-  const QueryTile rows = QueryTile::of(args, int(t.group.x) / splits, t);
+  const QueryTile rows = QueryTile::of(args, entry - first_batch, t);
   TileWalk walk = rows.walk;
   if (kSplitKv) walk = split_kv(args, walk, split);
   const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.end());
@@ -42,12 +42,11 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
   // Splits follow one another along the batch axis. They leave row_max and row_sum in place of lse, in which a huge
   // bias would absorb the sum.
   const RowEnd end = softmax.finish(kSplitKv ? -INFINITY : rows.head.sink(args));
-  const int first_batch = split * args.batch;
-  if (!rows.is_written()) return;
-  out.store(rows.row_of(args.out, first_batch), end.factor * Dropout::keep_scale(args), lane);
+  if (!rows.is_written(args)) return;
+  out.store(rows.row_of(args, args.out, first_batch), end.factor * Dropout::keep_scale(args), lane);
   if (!lane.leads_row()) return;
-  *rows.row_of(args.lse, first_batch) = kSplitKv ? end.row_max : end.lse();
-  if (kSplitKv) *rows.row_of(args.row_sum, first_batch) = end.row_sum * precise::exp(end.max_remainder);
+  *rows.row_of(args, args.lse, first_batch) = kSplitKv ? end.row_max : end.lse();
+  if (kSplitKv) *rows.row_of(args, args.row_sum, first_batch) = end.row_sum * precise::exp(end.max_remainder);
 }
 
 }  // namespace ua

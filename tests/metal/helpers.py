@@ -1,10 +1,14 @@
+import contextlib
 import io
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tests.metal_standin import ON_A_MAC
+from unified_attn.backends.metal import gpu
+from unified_attn.dispatch import clear_plans
 
 standin_only = pytest.mark.skipif(ON_A_MAC, reason="this tests the stand-in, which a Mac does not use")
 
@@ -20,6 +24,17 @@ def assert_close(got, want, slack=1):
     got, want = np.asarray(got), np.asarray(want, np.float64)
     assert got.shape == want.shape
     assert np.linalg.norm(got.astype(np.float64) - want) <= slack * TOLERANCE[got.dtype.name] * np.linalg.norm(want)
+
+
+@contextlib.contextmanager
+def piece_flops(limit):
+    """As on a GPU so slow that a launch may have no more work than this."""
+    with mock.patch.object(gpu, "_PIECE_FLOPS", limit):
+        clear_plans()
+        try:
+            yield
+        finally:
+            clear_plans()
 
 
 def graph_of(*arrays):

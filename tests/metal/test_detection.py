@@ -15,7 +15,7 @@ from .helpers import assert_close, normal
 def test_numpy_arrays_go_through_pytorch(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr(device, "mlx_has_gpu", lambda: False)
-    monkeypatch.delattr(mlx_launcher, "run")
+    monkeypatch.delattr(mlx_launcher, "prepare")
     x = normal((3, 5, 8))
     clear_plans()
     try:

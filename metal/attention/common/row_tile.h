@@ -1,6 +1,7 @@
-// Which rows a threadgroup owns. The grid is (tiles of rows, KV heads, batch).
+// Which rows a threadgroup owns. The grid is (tiles of rows, KV heads, entries) of one piece.
 #pragma once
 
+#include "attention/common/piece.h"
 #include "attention/common/tile_walk.h"
 
 namespace ua {
@@ -14,8 +15,8 @@ struct TileStart {
 // many: `first_row` then lies beyond its rows.
 template <class Index>
 UA_INLINE TileStart locate_tile(const thread Arguments& args, const device Index* cu_seqlens, int rows_per_token,
-                                int slot, Thread t) {
-  if (!kPacked) return {int(t.group.z), slot * kTileRows};
+                                int slot, int batch) {
+  if (!kPacked) return {batch, slot * kTileRows};
   int low = 0, low_slot = 0;
   for (int high = args.batch; low < high;) {
     const int middle = (low + high + 1) / 2;
@@ -39,17 +40,23 @@ struct QueryTile {
   TileWalk walk;
 
   // Later queries see more keys under `causal`, so they start first, and short tiles fill the GPU's last wave.
-  static UA_INLINE QueryTile of(const thread Arguments& args, int number, Thread t) {
-    const TileStart start = locate_tile(args, args.cu_seqlens_q, args.group, args.tiles - 1 - number, t);
+  static UA_INLINE QueryTile of(const thread Arguments& args, int batch, Thread t) {
+    const int slot = args.end_slot - 1 - int(t.group.x);
+    const TileStart start = locate_tile(args, args.cu_seqlens_q, args.group, slot, batch);
     const Sequence sequence = Sequence::of(args, start.sequence);
     const int low = start.first_row / args.group, high = (start.first_row + kTileRows - 1) / args.group;
-    const int row = start.first_row + Lane::of(t).row, kv_head = int(t.group.y);
+    const int row = start.first_row + Lane::of(t).row, kv_head = args.first_head / args.group + int(t.group.y);
     const Head head = {sequence, kv_head * args.group + row % args.group};
-    return {head, row / args.group, kv_head, TileWalk::over_keys(sequence, low, high)};
+    const bool is_ours = Piece::has_tokens(args, sequence.q_start + low, sequence.q_start + high);
+    return {head, row / args.group, kv_head, is_ours ? TileWalk::over_keys(sequence, low, high) : TileWalk{}};
   }
 
   UA_INLINE bool takes_part() const thread { return query < head.sequence.q_len; }
-  UA_INLINE bool is_written() const thread { return query < head.sequence.q_rows; }
+
+  UA_INLINE bool is_written(const thread Arguments& args) const thread {
+    const int token = head.sequence.q_start + query;
+    return query < head.sequence.q_rows && Piece::has_tokens(args, token, token);
+  }
 
   template <int Dim>
   UA_INLINE Operand<Dim> load(View<const T> x, Lane lane) const thread {
@@ -57,8 +64,8 @@ struct QueryTile {
   }
 
   template <class Element>
-  UA_INLINE device Element* row_of(View<Element> x, int first_batch = 0) const thread {
-    return x.at(first_batch + head.sequence.batch(), head.index, head.sequence.q_start + query);
+  UA_INLINE device Element* row_of(const thread Arguments& args, View<Element> x, int first_batch = 0) const thread {
+    return Piece::row_of(args, x, first_batch + head.sequence.batch(), head.index, head.sequence.q_start + query);
   }
 };
 
@@ -69,19 +76,24 @@ struct KeyTile {
   int kv_head;
   TileWalk walk;
 
-  static UA_INLINE KeyTile of(const thread Arguments& args, int number, Thread t) {
-    const TileStart start = locate_tile(args, args.cu_seqlens_k, 1, number, t);
+  static UA_INLINE KeyTile of(const thread Arguments& args, int batch, Thread t) {
+    const TileStart start = locate_tile(args, args.cu_seqlens_k, 1, args.first_slot + int(t.group.x), batch);
     const Sequence sequence = Sequence::of(args, start.sequence);
-    const TileWalk walk = TileWalk::over_queries(sequence, start.first_row, start.first_row + kTileRows - 1);
-    return {sequence, start.first_row + Lane::of(t).row, int(t.group.y), walk};
+    const int low = start.first_row, high = low + kTileRows - 1;
+    const bool is_ours = Piece::has_tokens(args, sequence.k_start + low, sequence.k_start + high);
+    const TileWalk walk = is_ours ? TileWalk::over_queries(sequence, low, high) : TileWalk{};
+    return {sequence, low + Lane::of(t).row, args.first_head + int(t.group.y), walk};
   }
 
   UA_INLINE bool takes_part() const thread { return key < sequence.kv_len; }
-  UA_INLINE bool is_written() const thread { return key < sequence.kv_rows; }
+
+  UA_INLINE bool is_written(const thread Arguments& args) const thread {
+    return key < sequence.kv_rows && Piece::has_tokens(args, sequence.k_start + key, sequence.k_start + key);
+  }
 
   template <class Element>
-  UA_INLINE device Element* row_of(View<Element> x) const thread {
-    return x.at(sequence.batch(), kv_head, sequence.k_start + key);
+  UA_INLINE device Element* row_of(const thread Arguments& args, View<Element> x) const thread {
+    return Piece::row_of(args, x, sequence.batch(), kv_head, sequence.k_start + key);
   }
 };
 

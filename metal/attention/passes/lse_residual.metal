@@ -38,7 +38,7 @@ UA_INLINE RowEnd recompute_row(const thread Arguments& args, QueryTile rows, boo
 
 UA_INLINE void attention_lse_residual(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
   const Lane lane = Lane::of(t);
-  const QueryTile rows = QueryTile::of(args, int(t.group.x), t);
+  const QueryTile rows = QueryTile::of(args, Piece::entry(args, t), t);
   const float lse = rows.takes_part() ? args.lse[rows.head.row_index(args, rows.query)] : 0.0f;
   const bool is_large = abs(lse) > kLargeLse && lse != -INFINITY;
 
@@ -50,7 +50,7 @@ UA_INLINE void attention_lse_residual(const thread Arguments& args, Thread t, th
     // More than rounding can explain means that lse also counts keys that are not in this call.
     if (is_large && abs(missing) < kRoundoff * (abs(lse) + kRoundingsOfSum)) residual = missing;
   }
-  if (rows.is_written() && lane.leads_row()) *rows.row_of(args.lse_residual) = residual;
+  if (rows.is_written(args) && lane.leads_row()) *rows.row_of(args, args.lse_residual) = residual;
 }
 
 }  // namespace ua

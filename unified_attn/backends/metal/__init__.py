@@ -1,14 +1,13 @@
 """The Metal backend: our shaders on Apple GPUs, launched through MLX or through PyTorch."""
 
-import functools
-
 from ...arrays import Library
 from ...errors import UnsupportedError
 from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
 from ..base import Launch
-from . import device, mse, rope, softmax
+from . import device, first_use, mse, rope, softmax
 from .attention import backward, forward, merge
-from .executor import Launcher, execute
+from .executor import Launcher, runner
+from .gpu import Gpu, piece_flops_of
 from .plan import LaunchPlan
 
 
@@ -35,7 +34,7 @@ def home() -> Library:
     return on_device(device.torch_device())
 
 
-def choose(problem: Problem) -> LaunchPlan:
+def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
     """A pure function: it needs no GPU and no array library."""
     for name, spec in zip(problem.operands._fields, problem.operands, strict=True):
         if spec is not None and spec.dtype == "float64":
@@ -46,7 +45,7 @@ def choose(problem: Problem) -> LaunchPlan:
         case AttentionProblem():
             if problem.mask_block or problem.score_mod:
                 raise UnsupportedError("the metal backend has no kernels for block masks and score functions")
-            return backward.plan(problem) if problem.backward else forward.plan(problem)
+            return backward.plan(problem, gpu) if problem.backward else forward.plan(problem, gpu)
         case MergeProblem():
             return merge.plan(problem)
         case SoftmaxProblem():
@@ -58,8 +57,13 @@ def choose(problem: Problem) -> LaunchPlan:
 
 
 def prepare(problem: Problem, library: Library) -> Launch:
-    plan = choose(problem)
-    return Launch(functools.partial(execute, plan, _launcher(library)), plan.name, "float32", plan.workspace_bytes)
+    launcher = _launcher(library)
+    plan = choose(problem, _gpu_for_attention(launcher) if isinstance(problem, AttentionProblem) else Gpu())
+    return Launch(runner(plan, launcher), plan.name, "float32", plan.workspace_bytes)
+
+
+def _gpu_for_attention(launcher: Launcher) -> Gpu:
+    return Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()))
 
 
 def _launcher(library: Library) -> Launcher:

@@ -1,18 +1,23 @@
 """Launches through `mx.fast.metal_kernel`, which only adds a node to MLX's lazy graph."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from .plan import Array, Step
+from ...problems import dense_strides
+from .executor import RunStep, scalar_words
+from .plan import Array, Piece, Step
 from .shader import Shader
 
 # MLX passes an array of fewer elements in the `constant` address space, and our kernels take `device` pointers.
 _MIN_DEVICE_ELEMENTS = 8
 _PADDING = (0,) * _MIN_DEVICE_ELEMENTS
+
+_COMMITTING_SPAN = 2**30  # elements. MLX's limit is 40 or 50 times 2^20, or MLX_MAX_MB_PER_BUFFER times
 
 
 @functools.cache
@@ -27,20 +32,57 @@ def compiled(shader: Shader) -> Any:
     )
 
 
-def run(step: Step, inputs: list[Any], scalars: list[int], arrays: Mapping[str, Any]) -> list[mx.array]:
-    inputs = [
-        array if member.axes is not None else _contiguous(array)
-        for member, array in zip(step.shader.inputs, inputs, strict=True)
-    ]
-    words = mx.array([*step.dense_strides, *scalars, *_PADDING], mx.int64)
-    results = compiled(step.shader)(
-        inputs=[*map(_in_device_space, inputs), words],
-        output_shapes=[_shape_in_memory(output) for output in step.outputs],
-        output_dtypes=[getattr(mx, output.dtype) for output in step.outputs],
-        grid=step.grid,
-        threadgroup=(step.threads, 1, 1),
-    )
-    return [x.swapaxes(1, 2) if output.token_major else x for x, output in zip(results, step.outputs, strict=True)]
+def prepare(step: Step) -> RunStep:
+    launches = [_prepare_piece(step, piece) for piece in step.pieces]
+    buffers = [slot for slot, member in enumerate(step.shader.inputs) if member.axes is None]
+
+    def run(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
+        for slot in buffers:
+            inputs[slot] = _contiguous(inputs[slot])
+        inputs = [*map(_in_device_space, inputs)]
+        if len(launches) == 1:
+            return launches[0](inputs, arrays)
+        by_piece = [launch(inputs, arrays) for launch in launches]
+        return [_joined(list(zip(step.pieces, parts, strict=True))) for parts in zip(*by_piece, strict=True)]
+
+    return run
+
+
+def _prepare_piece(step: Step, piece: Piece) -> RunStep:
+    """A kernel's outputs are always new arrays, so each piece gets its own."""
+    kernel = compiled(step.shader)
+    outputs = [x._replace(shape=(*map(len, piece.window), *x.shape[len(piece.window) :])) for x in step.outputs]
+    strides = [stride for x in outputs for stride in dense_strides(x.shape, x.token_major)]
+    settings = {
+        "output_shapes": [_shape_in_memory(output) for output in outputs],
+        "output_dtypes": [getattr(mx, output.dtype) for output in outputs],
+        "grid": step.grid(piece),
+        "threadgroup": (step.threads, 1, 1),
+        "init_value": 0 if step.starts_from_zero else None,
+    }
+
+    def launch(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
+        words = mx.array([*strides, *scalar_words(step, arrays), *piece.scalars, *_PADDING], mx.int64)
+        results = kernel(inputs=[*inputs, _ending_command_buffer(words) if piece.is_long else words], **settings)
+        return [x.swapaxes(1, 2) if output.token_major else x for x, output in zip(results, outputs, strict=True)]
+
+    return launch
+
+
+def _ending_command_buffer(words: mx.array) -> mx.array:
+    """The same words, as the first row of a view that claims to span many more. Nothing reads the second row.
+
+    A lazy graph has no node that commits. But MLX ends a command buffer once the arrays bound in it span enough.
+    """
+    return mx.as_strided(words, (2, words.size), (_COMMITTING_SPAN, 1))
+
+
+def _joined(parts: list[tuple[Piece, mx.array]], axis: int = 0) -> mx.array:
+    """The pieces' windows form a regular grid, in row-major order."""
+    if len(parts) == 1:
+        return parts[0][1]
+    groups = itertools.groupby(parts, lambda part: part[0].window[axis])
+    return mx.concatenate([_joined(list(group), axis + 1) for _, group in groups], axis)
 
 
 def _contiguous(array: Any) -> mx.array:

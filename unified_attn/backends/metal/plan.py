@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import UnsupportedError
-from ...problems import SCALAR, Problem, Shape, dense_strides
+from ...problems import SCALAR, Problem, Shape
 from .shader import Member, Shader
 
 LANES = 32  # threads in a SIMD group
@@ -58,16 +58,29 @@ class ScalarOperand(NamedTuple):
 Scalar = int | float | np.integer[Any] | ScalarOperand
 
 
+class Piece(NamedTuple):
+    """One launch. Most steps are a single piece; `attention/pieces.py` cuts those that could run for too long."""
+
+    groups: tuple[int, int, int]
+    window: tuple[range, ...] = ()  # the part that it writes of each output, along their first axes
+    scalars: tuple[int, ...] = ()  # they follow the step's
+    is_long: bool = False  # the command buffer ends after it
+
+
 class Step(NamedTuple):
-    """One launch of one kernel."""
+    """One kernel's work on whole arrays."""
 
     shader: Shader
     inputs: tuple[Array | Table, ...]  # one for each of `shader.inputs`
     outputs: tuple[Array, ...]
-    dense_strides: tuple[int, ...]  # of the outputs, one after another, where they are new arrays
     scalars: tuple[int | ScalarOperand, ...]  # an int is the 64-bit word that carries the scalar
-    grid: tuple[int, int, int]  # in threads
+    pieces: tuple[Piece, ...]
     threads: int  # in a threadgroup
+    starts_from_zero: bool = False  # the outputs are cleared first, for a kernel that adds to them
+
+    def grid(self, piece: Piece) -> tuple[int, int, int]:
+        """In threads."""
+        return piece.groups[0] * self.threads, piece.groups[1], piece.groups[2]
 
 
 class LaunchPlan(NamedTuple):
@@ -114,10 +127,11 @@ class Kernel(NamedTuple):
         buffers: Mapping[str, Array | Table | None] | None = None,
         outputs: Mapping[str, Array | None],
         scalars: Mapping[str, Scalar],
-        groups: tuple[int, int, int],
+        groups: tuple[int, int, int] | list[Piece],
         threads: int,
+        piece_scalars: tuple[str, ...] = (),
     ) -> Step:
-        """A launch of `groups` threadgroups of `threads` threads.
+        """A launch of `groups` threadgroups of `threads` threads, or one for each piece.
 
         Each of `constants` is compiled in: a bool, an int, or for the name of a dtype, a type. The rest become the
         members of `Arguments`, and only their dtypes and numbers of axes are compiled in:
@@ -125,7 +139,8 @@ class Kernel(NamedTuple):
         - `views` are read in place as `View<const T>`, and take two of Metal's 31 buffers each;
         - `buffers` are made contiguous and read as `const device T*`;
         - `outputs` are written as `View<T>`, every element of them;
-        - of `scalars`, an int is an `int` and a float a `float`; the others have a type of their own.
+        - of `scalars`, an int is an `int` and a float a `float`; the others have a type of their own;
+        - `piece_scalars` name the ints that each piece brings.
 
         An array that is None is a null pointer to floats. No array may be empty.
         """
@@ -136,14 +151,13 @@ class Kernel(NamedTuple):
             *(_member(name, x, len(x.shape) if x else 0, is_output=True) for name, x in outputs.items()),
         )
         scalar_types = tuple((name, _dtype_of(value)) for name, value in scalars.items())
-        written = tuple(filter(None, outputs.values()))
+        scalar_types += tuple((name, "int32") for name in piece_scalars)
         return Step(
             shader=_shader(self.file, self.function, self.shared, tuple(constants.items()), members, scalar_types),
             inputs=tuple(filter(None, (*views.values(), *buffers.values()))),
-            outputs=written,
-            dense_strides=tuple(stride for x in written for stride in dense_strides(x.shape, x.token_major)),
+            outputs=tuple(filter(None, outputs.values())),
             scalars=tuple(map(_word, scalars.values())),
-            grid=(groups[0] * threads, groups[1], groups[2]),
+            pieces=tuple(groups) if isinstance(groups, list) else (Piece(groups),),
             threads=threads,
         )
 

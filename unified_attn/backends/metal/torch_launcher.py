@@ -9,7 +9,8 @@ import torch
 
 from ...problems import dense_strides
 from . import device
-from .plan import Array, Step
+from .executor import RunStep, scalar_words
+from .plan import Array, Piece, Step
 from .shader import ATTRIBUTES, Shader
 
 
@@ -29,17 +30,37 @@ def compiled(shader: Shader) -> Any:
     return getattr(torch.mps.compile_shader(source), shader.function)
 
 
-def run(step: Step, inputs: list[Any], scalars: list[int], arrays: Mapping[str, Any]) -> list[torch.Tensor]:
-    results = [_allocate(output) if output.into is None else arrays[output.into] for output in step.outputs]
-    words = [stride for result in results for stride in result.stride()] + scalars
-    arguments: list[Any] = []
-    for member, array in zip(step.shader.inputs, inputs, strict=True):
-        arguments.append(array if member.axes is not None else _contiguous(array))
-        if member.axes:
-            arguments.append(array.stride())
-    kernel = compiled(step.shader)
-    kernel(*arguments, words, *results, threads=step.grid, group_size=(step.threads, 1, 1))
-    return results
+def prepare(step: Step) -> RunStep:
+    kernel, members, group_size = compiled(step.shader), step.shader.inputs, (step.threads, 1, 1)
+
+    def run(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
+        results = [_allocate(output) if output.into is None else arrays[output.into] for output in step.outputs]
+        if step.starts_from_zero:
+            results = [result.zero_() for result in results]
+        words = [stride for result in results for stride in result.stride()] + scalar_words(step, arrays)
+        arguments: list[Any] = []
+        for member, array in zip(members, inputs, strict=True):
+            arguments.append(array if member.axes is not None else _contiguous(array))
+            if member.axes:
+                arguments.append(array.stride())
+        for piece in step.pieces:
+            parts = results if len(step.pieces) == 1 else [_part(result, piece) for result in results]
+            kernel(*arguments, [*words, *piece.scalars], *parts, threads=step.grid(piece), group_size=group_size)
+            if piece.is_long:
+                _event().record()
+        return results
+
+    return run
+
+
+def _part(result: torch.Tensor, piece: Piece) -> torch.Tensor:
+    return result[tuple(slice(span.start, span.stop) for span in piece.window)]
+
+
+@functools.cache
+def _event() -> Any:
+    """Recording it commits the command buffer, and waits for nothing."""
+    return torch.mps.Event()
 
 
 def _contiguous(array: Any) -> torch.Tensor:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ....problems import SCALAR, AttentionOperands, AttentionProblem, Repeat, entries
-from ..plan import Array, Kernel, Scalar, Step, Table, scalar_operand
+from ..plan import Array, Kernel, Piece, Scalar, Step, Table, scalar_operand
 from .decode import is_decoding
-from .tiling import Tiling, row_tiles
+from .pieces import PIECE_SCALARS
+from .tiling import Tiling
 
 _UNBOUNDED = 2**31 - 1
 
@@ -47,29 +48,19 @@ class TiledArguments:
         views: Mapping[str, Array | None] | None = None,
         buffers: Mapping[str, Array | Table | None],
         outputs: Mapping[str, Array | None],
-        scalars: Mapping[str, Scalar],
-        groups: tuple[int, int, int],
+        scalars: Mapping[str, Scalar] | None = None,
+        pieces: list[Piece],
     ) -> Step:
         return kernel.step(
             constants={**self._constants, **tiling.constants, **constants},
             views={**self._views, **(views or {})},
             buffers={**self._buffers, **buffers},
             outputs=outputs,
-            scalars={**self._scalars, **scalars},
-            groups=groups,
+            scalars={**self._scalars, **(scalars or {})},
+            groups=pieces,
             threads=tiling.threads,
+            piece_scalars=PIECE_SCALARS,
         )
-
-    def query_grid(self, tiling: Tiling) -> tuple[int, int, int]:
-        """A threadgroup for each `QueryTile`."""
-        return self._grid(self._problem.group * self._problem.q_len, tiling)
-
-    def key_grid(self, tiling: Tiling) -> tuple[int, int, int]:
-        """A threadgroup for each `KeyTile`."""
-        return self._grid(self._problem.kv_len, tiling)
-
-    def _grid(self, rows: int, tiling: Tiling) -> tuple[int, int, int]:
-        return row_tiles(self._problem, rows, tiling), self._problem.kv_heads, self._problem.operands.q.shape[0]
 
     def _sequence(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
         left, right = (_UNBOUNDED if side is None else side for side in problem.window)

@@ -1,7 +1,9 @@
 """Attention's backward pass: each row's terms, then a launch for each of dq, dk with dv, dbias and dsinks."""
 
 from ....problems import AttentionOperands, AttentionProblem
+from ..gpu import Gpu
 from ..plan import Array, Kernel, LaunchPlan, Step, operands_of
+from . import pieces
 from .arguments import TiledArguments
 from .bias_gradient import dbias_steps
 from .passes import RowTerms, clamp_cu_seqlens, delta_step, dsinks_step, lse_residual_step
@@ -11,7 +13,7 @@ _DQ = Kernel("attention/backward_dq.metal", "attention_dq", shared="Shared")
 _DKV = Kernel("attention/backward_dkv.metal", "attention_dkv", shared="Shared")
 
 
-def plan(problem: AttentionProblem) -> LaunchPlan:
+def plan(problem: AttentionProblem, gpu: Gpu) -> LaunchPlan:
     steps, operands = clamp_cu_seqlens(problem, operands_of(problem))
     arguments = TiledArguments(problem, operands)
 
@@ -23,37 +25,37 @@ def plan(problem: AttentionProblem) -> LaunchPlan:
 
     lse_residual = for_each_row("lse_residual") if operands.bias or problem.dtype == "float32" else None
     terms = RowTerms(operands.lse, lse_residual, for_each_row("delta"))
-    steps.append(delta_step(problem, operands, terms.delta))
+    steps.append(delta_step(problem, gpu, operands, terms.delta))
     if lse_residual:
-        steps.append(lse_residual_step(problem, arguments, terms))
+        steps.append(lse_residual_step(problem, gpu, arguments, terms))
 
     dq, dk, dv = map(gradient, (operands.q, operands.k, operands.v))
     delta_error = for_each_row("delta_error")
-    steps.append(_dq_step(problem, arguments, terms, operands, dq, delta_error))
+    steps.append(_dq_step(problem, gpu, arguments, terms, operands, dq, delta_error))
     terms = terms._replace(delta_error=delta_error)
-    steps.append(_dkv_step(problem, arguments, terms, dk, dv))
+    steps.append(_dkv_step(problem, gpu, arguments, terms, dk, dv))
 
     dbias = dsinks = None
     if problem.wants_dbias:
-        steps += dbias_steps(problem, arguments, terms)
+        steps += dbias_steps(problem, gpu, arguments, terms)
         (dbias,) = steps[-1].outputs
     if operands.sinks:
         dsinks = Array("dsinks", (problem.heads,), "float32")
         steps.append(dsinks_step(operands.sinks, terms, dsinks))
-    name = f"attention_{tiling_of('dkv', problem).path}_backward"
+    name = f"attention_{tiling_of('dkv', problem, gpu).path}_backward"
     return LaunchPlan(name, tuple(steps), (dq, dk, dv, dbias, dsinks))
 
 
 def _dq_step(
     problem: AttentionProblem,
+    gpu: Gpu,
     arguments: TiledArguments,
     terms: RowTerms,
     operands: AttentionOperands,
     dq: Array,
     delta_error: Array,
 ) -> Step:
-    tiling = tiling_of("dq", problem)
-    groups = arguments.query_grid(tiling)
+    tiling = tiling_of("dq", problem, gpu)
     return arguments.step(
         _DQ,
         tiling,
@@ -61,20 +63,19 @@ def _dq_step(
         views={"out": operands.out},
         buffers={**terms._asdict(), "dlse": operands.dlse},
         outputs={"dq": dq, "found_delta_error": delta_error},
-        scalars={"tiles": groups[0]},
-        groups=groups,
+        pieces=pieces.of_queries(problem, gpu, tiling, pieces.score_flops(problem, tiling, products=3)),
     )
 
 
-def _dkv_step(problem: AttentionProblem, arguments: TiledArguments, terms: RowTerms, dk: Array, dv: Array) -> Step:
-    tiling = tiling_of("dkv", problem)
-    groups = arguments.key_grid(tiling)
+def _dkv_step(
+    problem: AttentionProblem, gpu: Gpu, arguments: TiledArguments, terms: RowTerms, dk: Array, dv: Array
+) -> Step:
+    tiling = tiling_of("dkv", problem, gpu)
     return arguments.step(
         _DKV,
         tiling,
         constants=terms.constants,
         buffers=terms._asdict(),
         outputs={"dk": dk, "dv": dv},
-        scalars={"tiles": groups[0]},
-        groups=groups,
+        pieces=pieces.of_keys(problem, gpu, tiling, pieces.score_flops(problem, tiling, products=4)),
     )

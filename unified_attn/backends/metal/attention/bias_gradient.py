@@ -6,7 +6,9 @@ import numpy as np
 
 from ....integers import ceil_div
 from ....problems import AttentionProblem, entries
+from ..gpu import Gpu
 from ..plan import LANES, Array, Kernel, Step, Table
+from . import pieces
 from .arguments import TiledArguments
 from .passes import RowTerms
 from .tiling import tiling_of
@@ -16,12 +18,13 @@ _SUM = Kernel("attention/passes/dbias_sum.metal", "attention_sum_dbias")
 
 _BUSY_GROUPS = 256  # threadgroups that give each of the 80 cores of the largest Apple GPU a few
 _MIN_STRIPE_TERMS = 8  # with fewer tiles for a threadgroup to visit, adding up the stripes costs more than it gains
+_MAX_STRIPE_TERMS = 4096  # as many as in a row of 128K keys: no piece can be shorter than one threadgroup
 _SUMMED = "summed_batch", "summed_heads", "summed_query_tiles", "summed_key_tiles"
 
 
-def dbias_steps(problem: AttentionProblem, arguments: TiledArguments, row_terms: RowTerms) -> list[Step]:
+def dbias_steps(problem: AttentionProblem, gpu: Gpu, arguments: TiledArguments, row_terms: RowTerms) -> list[Step]:
     """The last step's one output is dbias."""
-    tiling, bias = tiling_of("dbias", problem), problem.operands.bias
+    tiling, bias = tiling_of("dbias", problem, gpu), problem.operands.bias
     batch, heads, queries, keys = bias.shape
     bias_tiles = batch, heads, ceil_div(queries, tiling.rows), ceil_div(keys, tiling.columns)
     tiles_of_a_head = ceil_div(problem.q_len, tiling.rows), ceil_div(problem.kv_len, tiling.columns)
@@ -29,6 +32,7 @@ def dbias_steps(problem: AttentionProblem, arguments: TiledArguments, row_terms:
     summed = [of_scores // of_bias for of_scores, of_bias in zip(score_tiles, bias_tiles, strict=True)]
     terms = math.prod(summed)
     stripes = max(min(_BUSY_GROUPS // math.prod(bias_tiles), terms // _MIN_STRIPE_TERMS), 1)
+    stripes = max(stripes, ceil_div(terms, _MAX_STRIPE_TERMS))
     rows = min(problem.q_len, tiling.rows) if queries == 1 else queries
     columns = min(problem.kv_len, tiling.columns) if keys == 1 else keys
 
@@ -37,14 +41,15 @@ def dbias_steps(problem: AttentionProblem, arguments: TiledArguments, row_terms:
     dbias = Array("dbias", bias.shape, bias.dtype if is_whole else "float32")
     sizes = {"bias_batch": batch, "bias_heads": heads, "stripes": stripes}
     walk = {"terms": terms, **dict(zip(_SUMMED, summed, strict=True))}
+    flops = math.prod(score_tiles) * tiling.rows * tiling.columns * pieces.score_flops(problem, tiling, products=3)
     first = arguments.step(
         _DBIAS,
         tiling,
         constants=row_terms.constants,
         buffers={**row_terms._asdict(), "sequences_by_entry": _sequences_by_entry(problem)},
         outputs={"dbias": dbias if is_whole else partials},
-        scalars={**sizes, **walk, "tiles": bias_tiles[2], "dbias_rows": rows, "dbias_columns": columns},
-        groups=(bias_tiles[3], bias_tiles[2], stripes * batch * heads),
+        scalars={**sizes, **walk, "dbias_rows": rows, "dbias_columns": columns},
+        pieces=pieces.of_bias(gpu, tiling, partials.shape, flops),
     )
     if is_whole:
         return [first]

@@ -1,7 +1,9 @@
 """Attention's forward pass: one launch, or for decoding one over KV splits and one to merge them."""
 
 from ....problems import AttentionProblem
+from ..gpu import Gpu
 from ..plan import Array, Kernel, LaunchPlan, operands_of
+from . import pieces
 from .arguments import TiledArguments
 from .decode import MAX_KV_SPLITS, is_decoding, kv_splits, min_split_keys
 from .merge import FEW_TOKENS, KvSplits, merge_step
@@ -11,24 +13,24 @@ from .tiling import tiling_of
 _FORWARD = Kernel("attention/forward.metal", "attention_forward", shared="Shared")
 
 
-def plan(problem: AttentionProblem) -> LaunchPlan:
+def plan(problem: AttentionProblem, gpu: Gpu) -> LaunchPlan:
     steps, operands = clamp_cu_seqlens(problem, operands_of(problem))
-    arguments, tiling = TiledArguments(problem, operands), tiling_of("forward", problem)
+    arguments, tiling = TiledArguments(problem, operands), tiling_of("forward", problem, gpu)
     rows = batch, heads, q_len = operands.q.shape[:3]
     out = Array("out", (*rows, problem.value_dim), problem.dtype, problem.token_major)
     lse = Array("lse", rows, "float32")
-    tiles, kv_heads, _ = arguments.query_grid(tiling)
+    flops = pieces.score_flops(problem, tiling, products=2)
 
     def add_forward(splits: int, out: Array, lse: Array, row_sum: Array | None) -> None:
-        cuts = {"kv_splits": splits, "max_kv_splits": MAX_KV_SPLITS, "min_split_keys": min_split_keys(tiling.rows)}
+        cuts = {"max_kv_splits": MAX_KV_SPLITS, "min_split_keys": min_split_keys(tiling.rows)}
         step = arguments.step(
             _FORWARD,
             tiling,
             constants={"kSplitKv": row_sum is not None},
             buffers={},
             outputs={"out": out, "lse": lse, "row_sum": row_sum},
-            scalars={"tiles": tiles, **cuts},
-            groups=(tiles * splits, kv_heads, batch),
+            scalars=cuts,
+            pieces=pieces.of_queries(problem, gpu, tiling, flops, splits),
         )
         steps.append(step)
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from ....integers import ceil_div
 from ....problems import AttentionOperands, AttentionProblem
+from ..gpu import Gpu
 from ..plan import LANES, Array, Kernel, Step
+from . import pieces
 from .arguments import TiledArguments
 from .tiling import MAX_THREADS, delta_tiling, tiling_of
 
@@ -45,8 +47,8 @@ def clamp_cu_seqlens(problem: AttentionProblem, operands: AttentionOperands) -> 
     return [step], operands._replace(cu_seqlens_q=clamped_q, cu_seqlens_k=clamped_k)
 
 
-def delta_step(problem: AttentionProblem, operands: AttentionOperands, delta: Array) -> Step:
-    (batch, heads, q_len), tiling = delta.shape, delta_tiling(problem)
+def delta_step(problem: AttentionProblem, gpu: Gpu, operands: AttentionOperands, delta: Array) -> Step:
+    (batch, heads, q_len), tiling = delta.shape, delta_tiling(problem, gpu)
     has = {"kPacked": problem.packed, "kQLengths": operands.q_lengths is not None, "kDlse": operands.dlse is not None}
     return _DELTA.step(
         constants={"T": problem.dtype, "kValueDim": problem.value_dim, **tiling.constants, **has},
@@ -59,17 +61,15 @@ def delta_step(problem: AttentionProblem, operands: AttentionOperands, delta: Ar
     )
 
 
-def lse_residual_step(problem: AttentionProblem, arguments: TiledArguments, terms: RowTerms) -> Step:
-    tiling = tiling_of("dq", problem)
-    groups = arguments.query_grid(tiling)
+def lse_residual_step(problem: AttentionProblem, gpu: Gpu, arguments: TiledArguments, terms: RowTerms) -> Step:
+    tiling = tiling_of("dq", problem, gpu)
     return arguments.step(
         _LSE_RESIDUAL,
         tiling,
         constants={},
         buffers={"lse": terms.lse},
         outputs={"lse_residual": terms.lse_residual},
-        scalars={"tiles": groups[0]},
-        groups=groups,
+        pieces=pieces.of_queries(problem, gpu, tiling, pieces.score_flops(problem, tiling, products=1)),
     )
 
 

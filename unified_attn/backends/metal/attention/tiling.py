@@ -6,6 +6,7 @@ from ....errors import UnsupportedError
 from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ....tile_sizes import TileSizes, check_fit
+from ..gpu import Gpu
 from ..plan import LANES
 from .decode import is_decoding
 
@@ -102,7 +103,11 @@ def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
     return next((x for x in wider if footprint.shared_bytes(x) <= budgets[x.columns]), tiling)
 
 
-def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
+def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu | None = None) -> Tiling:
+    if gpu and not gpu.has_matrices:
+        if problem.tiles:
+            raise UnsupportedError("tiles cannot be chosen on a GPU whose matrices failed their check: leave it out")
+        return _PLAIN
     footprint = Footprint.of(kernel, problem.dtype, problem.head_dim, problem.value_dim)
     if kernel == "forward" and problem.tiles:
         return _as_asked(footprint, problem.tiles)
@@ -112,9 +117,9 @@ def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
     return choose(footprint)
 
 
-def delta_tiling(problem: AttentionProblem) -> Tiling:
+def delta_tiling(problem: AttentionProblem, gpu: Gpu) -> Tiling:
     """Only the diagonal of a tile is wanted, so the tile is the smallest there is."""
-    if max(problem.head_dim, problem.value_dim) > MAX_MATRIX_DIM:
+    if max(problem.head_dim, problem.value_dim) > MAX_MATRIX_DIM or not gpu.has_matrices:
         return _PLAIN._replace(rows=1)
     return Tiling(True, _MATRIX_ROWS, _MATRIX_ROWS, dim_slices=1 if problem.value_dim <= 64 else 4)
 
@@ -129,11 +134,3 @@ def _as_asked(footprint: Footprint, tiles: TileSizes) -> Tiling:
         choices = f"block_q in {rows} and block_kv in {_COLUMNS}"
         raise UnsupportedError(f"tiles on Metal must have {choices} for this dtype and head dim, got {tiles}")
     return tiling
-
-
-def row_tiles(problem: AttentionProblem, rows: int, tiling: Tiling) -> int:
-    """The slots that `locate_tile` deals out for so many rows of one KV head."""
-    tiles = ceil_div(rows, tiling.rows) + (problem.batch if problem.packed else 0)
-    if tiles * tiling.threads >= 2**31:
-        raise UnsupportedError(f"a KV head has {rows} rows of queries or keys, too many for one Metal grid: split them")
-    return tiles
