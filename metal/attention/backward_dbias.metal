@@ -48,7 +48,7 @@ UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgro
   for (int number = stripe; number < args.terms; number += args.stripes) {
     const TileIndex term = own.term(args, number);
     const Head head = {Sequence::of(args, term.batch), term.head};
-    const TileWalk walk = TileWalk::over_keys(head.sequence, term.first_query, term.first_query + kTileRows - 1);
+    const TileWalk walk = TileWalk::over_keys(args, head, 1, term.first_query, term.first_query + kTileRows - 1, t);
     const ColumnTile tile = walk.tile_at(term.first_key);
     if (!walk.contains(tile)) continue;
 
@@ -64,8 +64,8 @@ UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgro
     const Logits logits = score_function.apply(args, products, inputs, kv, place, visible);
     Dropout::of(args, head).apply(args, dweights, place);
     const RowTerms terms = RowTerms::load(args, head, place);
-    const Fragment dlogits = ScoreGradients::of(args, logits, dweights, terms, visible).dlogits;
-    UA_UNROLL for (int e = 0; e < kScores; ++e) dbias.at[e] += dlogits.at[e];
+    const Fragment dscores = ScoreGradients::of(args, logits, dweights, terms, visible).dscores;
+    UA_UNROLL for (int e = 0; e < kScores; ++e) dbias.at[e] += dscores.at[e];
   }
 
   const QueriesByKeys place = {own.first_query + lane.row, own.first_key + lane.column};

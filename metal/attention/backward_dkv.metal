@@ -13,7 +13,6 @@ namespace ua {
 UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
   const Lane lane = Lane::of(t);
   const KeyTile rows = KeyTile::of(args, Piece::entry(args, t), t);
-  const TileWalk walk = rows.walk;
   const KvSource kv = KvSource::of(args, rows.sequence, rows.kv_head, rows.sequence.kv_len);
   const Operand<kHeadDim> k = kv.key(rows.key, lane);
   const Operand<kValueDim> v = kv.value(rows.key, lane);
@@ -23,6 +22,7 @@ UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup
   Accumulator<kValueDim> dv = {};
   for (int member = 0; member < args.group; ++member) {
     const Head head = {rows.sequence, rows.kv_head * args.group + member};
+    const TileWalk walk = rows.walk(args, head, t);
     const ScoreFunction score_function = ScoreFunction::of(args, head);
     const Mask mask = Mask::of(args, head);
     const Dropout dropout = Dropout::of(args, head);

@@ -11,7 +11,7 @@ METAL = Path(__file__).parents[2] / "metal"
 SOURCES = {
     str(path.relative_to(METAL)): path.read_text(encoding="utf-8") for path in METAL.rglob("*") if path.is_file()
 }
-WALKS = ["forward", "backward_dq", "backward_dkv", "backward_dbias", "passes/lse_residual"]
+WALKS = ["forward", "backward_dq", "backward_dkv", "backward_dbias", "backward_dcaptured", "passes/lse_residual"]
 
 
 def files_with(pattern):
@@ -30,6 +30,8 @@ def test_softcap_is_named_in_at_most_three_files():
         (r"args\.[kv]\b", "kv_source.h"),
         (r"kSoftcap|kAlibi|kBias\b|args\.(bias|scale|softcap|alibi_slopes)\b", "score_function.h"),
         (r"args\.mask\b", "mask.h"),
+        (r"args\.(mask_blocks|mask_bits)\b|kMaskBits", "block_mask.h"),
+        (r"kScoreMod|score_mod\(", "score_function.h"),
         (r"kDropout|args\.(seed|keep_scale|drop_below)\b", "dropout.h"),
         (r"args\.(window_left|window_right|kv_lengths)\b", "sequence.h"),
     ],

@@ -50,7 +50,7 @@ struct RowBalance {
       weights += weight;
       dlogits += g.dlogits.at[e];
       factors += factor;
-      if (factor > heaviest_factor) {
+      if (abs(factor) > abs(heaviest_factor)) {
         heaviest_key = place.key(e);
         heaviest_factor = factor;
       }

@@ -1,4 +1,4 @@
-// The backward pass of one fragment of scores, for the kernels of dq, of dk and dv, and of dbias alike.
+// The backward pass of one fragment of scores, for the kernels of all gradients alike.
 #pragma once
 
 #include "attention/common/dropout.h"
@@ -30,7 +30,8 @@ struct RowTerms {
 // All are 0 where a score is hidden.
 struct ScoreGradients {
   Fragment weights;    // P, before dropout
-  Fragment dlogits;    // dS, which is also dbias
+  Fragment dlogits;    // dS
+  Fragment dscores;    // the gradient of what `score_mod` is given, which is also dbias
   Fragment dproducts;  // the gradient of q·k, divided by `ScoreFunction::gradient_scale`
 
   // `dweights` are the products dout·v, after `Dropout::apply`.
@@ -42,10 +43,12 @@ struct ScoreGradients {
       g.weights.at[e] =
           weight_of(logits.rounded.at[e], logits.remainders.at[e], terms.lse.at[e], terms.lse_residual.at[e]);
       g.dlogits.at[e] = g.weights.at[e] * ((dweight - terms.delta.at[e]) - terms.delta_error.at[e]);
+      g.dscores.at[e] = g.dlogits.at[e] * logits.slopes.at[e];
       g.dproducts.at[e] = g.dlogits.at[e] * logits.derivatives.at[e];
     }
     visible.fill_hidden(g.weights, 0.0f);
     visible.fill_hidden(g.dlogits, 0.0f);
+    visible.fill_hidden(g.dscores, 0.0f);
     visible.fill_hidden(g.dproducts, 0.0f);
     return g;
   }

@@ -47,6 +47,8 @@ UA_INLINE TwoFloats compensated_dot(Token<kHeadDim> query, Key key) {
 struct Logits {
   Fragment rounded, remainders;
   Fragment derivatives;  // by the products, divided by `ScoreFunction::gradient_scale`
+  Fragment scores;       // what `score_mod` was given
+  Fragment slopes;       // the derivatives by those
 };
 
 }  // namespace ua

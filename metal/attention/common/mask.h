@@ -1,4 +1,4 @@
-// Which scores of a partial tile are hidden: by `causal`, `window`, the lengths or a boolean mask.
+// Which scores of a partial tile are hidden: by `causal`, `window`, the lengths, a boolean mask or a sparse one.
 #pragma once
 
 #include "attention/common/tile_walk.h"
@@ -13,6 +13,7 @@ struct Visibility {
   int last_column;  // counted from the fragment's first. Those after it are hidden, and may lie outside the arrays
 
   UA_INLINE bool any() const thread { return bits != 0; }
+  UA_INLINE bool has(int e) const thread { return ((bits >> e) & 1) != 0; }
 
   UA_INLINE void clear_where(Fragment values, float hiding) thread {
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
@@ -22,7 +23,7 @@ struct Visibility {
 
   UA_INLINE void fill_hidden(thread Fragment& values, float fill) const thread {
     if (bits == kAllVisible) return;
-    UA_UNROLL for (int e = 0; e < kScores; ++e) values.at[e] = ((bits >> e) & 1) != 0 ? values.at[e] : fill;
+    UA_UNROLL for (int e = 0; e < kScores; ++e) values.at[e] = has(e) ? values.at[e] : fill;
   }
 
   // A fragment of a [entries, H, Tq, Tk] mask or bias. Some score must be visible. The columns after `last_column`
@@ -46,9 +47,11 @@ struct Visibility {
 struct Mask {
   Head head;
   int entry;  // along the first axis of the boolean mask
+  BlockMask blocks;
 
   static UA_INLINE Mask of(const thread Arguments& args, Head head) {
-    return {head, kMaskRepeats ? int(args.mask_entries[head.sequence.index]) : head.sequence.index};
+    const int sequence = head.sequence.index;
+    return {head, kMaskRepeats ? int(args.mask_entries[sequence]) : sequence, BlockMask::of(args, head)};
   }
 
   template <bool kKeysOnRows>
@@ -67,6 +70,7 @@ struct Mask {
       }
     }
     if (kMask && visible.any()) visible.clear_where(visible.gather(args.mask, entry, head.index, place), 0.0f);
+    if (kBlockMask) visible.bits = blocks.hide(args, visible.bits, place);
     return visible;
   }
 };

@@ -47,8 +47,9 @@ struct QueryTile {
     const int low = start.first_row / args.group, high = (start.first_row + kTileRows - 1) / args.group;
     const int row = start.first_row + Lane::of(t).row, kv_head = args.first_head / args.group + int(t.group.y);
     const Head head = {sequence, kv_head * args.group + row % args.group};
+    const TileWalk walk = TileWalk::over_keys(args, {sequence, kv_head * args.group}, args.group, low, high, t);
     const bool is_ours = Piece::has_tokens(args, sequence.q_start + low, sequence.q_start + high);
-    return {head, row / args.group, kv_head, is_ours ? TileWalk::over_keys(sequence, low, high) : TileWalk{}};
+    return {head, row / args.group, kv_head, is_ours ? walk : TileWalk{}};
   }
 
   UA_INLINE bool takes_part() const thread { return query < head.sequence.q_len; }
@@ -72,17 +73,21 @@ struct QueryTile {
 // Rows that are keys.
 struct KeyTile {
   Sequence sequence;
+  int first_key;
   int key;  // the lane's
   int kv_head;
-  TileWalk walk;
 
   static UA_INLINE KeyTile of(const thread Arguments& args, int batch, Thread t) {
     const TileStart start = locate_tile(args, args.cu_seqlens_k, 1, args.first_slot + int(t.group.x), batch);
-    const Sequence sequence = Sequence::of(args, start.sequence);
-    const int low = start.first_row, high = low + kTileRows - 1;
-    const bool is_ours = Piece::has_tokens(args, sequence.k_start + low, sequence.k_start + high);
-    const TileWalk walk = is_ours ? TileWalk::over_queries(sequence, low, high) : TileWalk{};
-    return {sequence, low + Lane::of(t).row, args.first_head + int(t.group.y), walk};
+    const int kv_head = args.first_head + int(t.group.y);
+    return {Sequence::of(args, start.sequence), start.first_row, start.first_row + Lane::of(t).row, kv_head};
+  }
+
+  // Over the queries of one head of the group.
+  UA_INLINE TileWalk walk(const thread Arguments& args, Head head, Thread t) const thread {
+    const int last_key = first_key + kTileRows - 1;
+    const bool is_ours = Piece::has_tokens(args, sequence.k_start + first_key, sequence.k_start + last_key);
+    return is_ours ? TileWalk::over_queries(args, head, first_key, last_key, t) : TileWalk{};
   }
 
   UA_INLINE bool takes_part() const thread { return key < sequence.kv_len; }

@@ -1,5 +1,6 @@
 // The score function: how a product q·k becomes a logit, and what that does to its gradient.
-// It scales the product, then applies softcap, ALiBi and the bias. An option that is off compiles to nothing.
+// It scales the product, then applies softcap, ALiBi, the bias and the caller's `score_mod`.
+// An option that is off compiles to nothing.
 #pragma once
 
 #include "attention/common/kv_source.h"
@@ -10,6 +11,20 @@ namespace ua {
 
 // Whether `fetch` can hide scores in a tile that is not partial.
 constant constexpr bool kScoreFunctionHides = kBias;
+
+// A score's share of the gradient of an array that `score_mod` read.
+struct LoadGradient {
+  long element;  // counted through all the arrays that get a gradient
+  float derivative;
+};
+
+struct ModifiedScore {
+  float logit, slope;
+  LoadGradient loads[kLoadGradients > 0 ? kLoadGradients : 1];
+};
+
+// The caller's function. The host writes it behind the kernel (`score_mod.py`), with the derivatives that are needed.
+UA_INLINE ModifiedScore score_mod(const thread Arguments& args, float score, int b, int h, int i, int j);
 
 struct ScoreFunction {
   Head head;
@@ -40,10 +55,10 @@ struct ScoreFunction {
     return inputs;
   }
 
-  // Hidden logits are -inf.
+  // Hidden logits are -inf, and those that `score_mod` makes -inf become hidden.
   template <bool kKeysOnRows>
   UA_INLINE Logits apply(const thread Arguments& args, Fragment products, Inputs inputs, KvSource kv,
-                         Place<kKeysOnRows> place, Visibility visible) const thread {
+                         Place<kKeysOnRows> place, thread Visibility& visible) const thread {
     Logits logits;
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
       const float capped = kSoftcap ? precise::tanh(products.at[e] * args.scale_over_softcap) : 0.0f;
@@ -56,11 +71,24 @@ struct ScoreFunction {
       float logit = logits.rounded.at[e];
       if (kAlibi) logit -= slope * float(abs(place.query(e) + head.sequence.offset - place.key(e)));
       if (kBias) logit += inputs.bias.at[e];
-      if ((kAlibi || kBias) && !(abs(logit) < kLargestWithRemainder)) logits.remainders.at[e] = 0.0f;
-      logits.rounded.at[e] = logit;
+      const ModifiedScore modified = modify(args, logit, place, e);
+      const bool is_too_large = (kAlibi || kBias || kScoreMod) && !(abs(modified.logit) < kLargestWithRemainder);
+      if (is_too_large || !kKeepsSlope) logits.remainders.at[e] = 0.0f;
+      logits.scores.at[e] = logit;
+      logits.rounded.at[e] = modified.logit;
+      logits.slopes.at[e] = modified.slope;
+      logits.derivatives.at[e] *= modified.slope;
     }
+    if (kScoreMod) visible.clear_where(logits.rounded, -INFINITY);
     visible.fill_hidden(logits.rounded, -INFINITY);
     return logits;
+  }
+
+  // For score `e` of a fragment.
+  template <bool kKeysOnRows>
+  UA_INLINE ModifiedScore modify(const thread Arguments& args, float score, Place<kKeysOnRows> place,
+                                 int e) const thread {
+    return score_mod(args, score, head.sequence.index, head.index, place.query(e), place.key(e));
   }
 
   // The factor that all derivatives share. It is applied once, as dq and dk are stored.

@@ -56,7 +56,7 @@ struct Stage {
  private:
   // The walk leaves out the tiles that position hides, so only what is read from memory calls for a vote.
   UA_INLINE bool acquire(bool simdgroup_sees_any) thread {
-    if (kMask || kScoreFunctionHides) return vote(simdgroup_sees_any);
+    if (kMaskHides || kScoreFunctionHides) return vote(simdgroup_sees_any);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     return true;
   }

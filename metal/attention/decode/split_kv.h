@@ -12,7 +12,8 @@ UA_INLINE TileWalk split_kv(const thread Arguments& args, TileWalk walk, int spl
   const int begin = walk.visible.begin, count = max(walk.visible.end, begin) - begin;
   const int one_tile_each = args.max_kv_splits * kTileColumns;
   const int length = max(args.min_split_keys, (count + one_tile_each - 1) / one_tile_each * kTileColumns);
-  return {{begin + min(split * length, count), begin + min((split + 1) * length, count)}, walk.unmasked};
+  walk.visible = {begin + min(split * length, count), begin + min((split + 1) * length, count)};
+  return walk;
 }
 
 }  // namespace ua

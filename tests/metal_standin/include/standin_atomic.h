@@ -3,7 +3,10 @@
 
 namespace metal {
 
-struct atomic_uint;
+struct atomic_uint {
+ private:
+  uint word;
+};
 enum memory_order { memory_order_relaxed };
 
 #define STANDIN_ATOMIC(NAME, OPERATOR)                                                         \

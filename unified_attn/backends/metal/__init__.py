@@ -43,8 +43,6 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
             )
     match problem:
         case AttentionProblem():
-            if problem.mask_block or problem.score_mod:
-                raise UnsupportedError("the metal backend has no kernels for block masks and score functions")
             return backward.plan(problem, gpu) if problem.backward else forward.plan(problem, gpu)
         case MergeProblem():
             return merge.plan(problem)

@@ -18,6 +18,7 @@ from ...problems import SCALAR, Problem, Shape
 from .shader import Member, Shader
 
 LANES = 32  # threads in a SIMD group
+MAX_BUFFERS = 31
 
 
 class Array(NamedTuple):
@@ -91,11 +92,11 @@ class LaunchPlan(NamedTuple):
     @property
     def workspace_bytes(self) -> int:
         results = {result.name for result in self.results if result is not None}
-        scratch = (output for step in self.steps for output in step.outputs if output.name not in results)
+        scratch = {output for step in self.steps for output in step.outputs if output.name not in results}
         return sum(math.prod(output.shape) * _ITEM_BYTES[output.dtype] for output in scratch)
 
 
-_ITEM_BYTES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2}
+_ITEM_BYTES = {"float32": 4, "int32": 4, "uint32": 4, "float16": 2, "bfloat16": 2}
 
 
 def operands_of(problem: Problem) -> Any:
@@ -130,6 +131,7 @@ class Kernel(NamedTuple):
         groups: tuple[int, int, int] | list[Piece],
         threads: int,
         piece_scalars: tuple[str, ...] = (),
+        appendix: str = "",
     ) -> Step:
         """A launch of `groups` threadgroups of `threads` threads, or one for each piece.
 
@@ -143,6 +145,7 @@ class Kernel(NamedTuple):
         - `piece_scalars` name the ints that each piece brings.
 
         An array that is None is a null pointer to floats. No array may be empty.
+        `appendix` is code to follow the file's.
         """
         buffers = buffers or {}
         members = (
@@ -152,8 +155,14 @@ class Kernel(NamedTuple):
         )
         scalar_types = tuple((name, _dtype_of(value)) for name, value in scalars.items())
         scalar_types += tuple((name, "int32") for name in piece_scalars)
+        shader = _shader(*self, tuple(constants.items()), members, scalar_types, appendix)
+        if shader.buffer_count > MAX_BUFFERS:
+            raise UnsupportedError(
+                f"this call takes {shader.buffer_count} buffers and Metal has {MAX_BUFFERS}: "
+                "let score_mod read fewer arrays, or leave out an option that is an array"
+            )
         return Step(
-            shader=_shader(self.file, self.function, self.shared, tuple(constants.items()), members, scalar_types),
+            shader=shader,
             inputs=tuple(filter(None, (*views.values(), *buffers.values()))),
             outputs=tuple(filter(None, outputs.values())),
             scalars=tuple(map(_word, scalars.values())),

@@ -58,6 +58,7 @@ class Shader:
     constants: tuple[tuple[str, bool | int | str], ...]
     members: tuple[Member, ...]
     scalars: tuple[tuple[str, str], ...]  # name and dtype
+    appendix: str
 
     @functools.cached_property
     def inputs(self) -> list[Member]:
@@ -66,6 +67,10 @@ class Shader:
     @property
     def outputs(self) -> list[Member]:
         return [member for member in self.members if member.is_bound and member.is_output]
+
+    @functools.cached_property
+    def buffer_count(self) -> int:
+        return sum(2 if member.axes else 1 for member in self.inputs) + len(self.outputs) + 1
 
     @property
     def name(self) -> str:
@@ -82,7 +87,8 @@ class Shader:
         constants = [_declare_constant(name, value) for name, value in self.constants]
         block = "\n".join(["namespace ua {", *constants, "struct Arguments {", *members, *scalars, "};", "}"])
         included: set[str] = set()
-        return f"{_expand('core/kernel.h', included)}\n{block}\n{_expand(self.file, included)}\n"
+        appendix = f'#line 1 "generated"\nnamespace ua {{\n{self.appendix}\n}}\n' if self.appendix else ""
+        return f"{_expand('core/kernel.h', included)}\n{block}\n{_expand(self.file, included)}\n{appendix}"
 
     @functools.cached_property
     def body(self) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ....problems import SCALAR, AttentionOperands, AttentionProblem, Repeat, entries
+from ....problems import CAPTURED, SCALAR, AttentionOperands, AttentionProblem, Repeat, entries
 from ..plan import Array, Kernel, Piece, Scalar, Step, Table, scalar_operand
+from . import score_mod
 from .decode import is_decoding
 from .pieces import PIECE_SCALARS
 from .tiling import Tiling
@@ -32,11 +33,14 @@ class TiledArguments:
 
     def __init__(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
         self._problem = problem
+        self._graph = problem.score_mod.graph if problem.score_mod else None
         self._constants: dict[str, bool | int | str] = {}
         self._views: dict[str, Array | None] = {"q": operands.q, "dout": operands.dout}
         self._buffers: dict[str, Array | Table | None] = {}
         self._scalars: dict[str, Scalar] = {}
-        for add in (self._sequence, self._kv_source, self._mask, self._score_function, self._dropout):
+        for add in (self._sequence, self._kv_source, self._mask, self._block_mask):
+            add(problem, operands)
+        for add in (self._score_function, self._score_mod, self._dropout):
             add(problem, operands)
 
     def step(
@@ -44,13 +48,15 @@ class TiledArguments:
         kernel: Kernel,
         tiling: Tiling,
         *,
-        constants: Mapping[str, bool],
+        constants: Mapping[str, bool | int],
         views: Mapping[str, Array | None] | None = None,
         buffers: Mapping[str, Array | Table | None],
         outputs: Mapping[str, Array | None],
         scalars: Mapping[str, Scalar] | None = None,
         pieces: list[Piece],
+        gradients_of: tuple[int, ...] = (),
     ) -> Step:
+        constants = {**constants, "kLoadGradients": self.load_gradients(gradients_of)}
         return kernel.step(
             constants={**self._constants, **tiling.constants, **constants},
             views={**self._views, **(views or {})},
@@ -60,7 +66,12 @@ class TiledArguments:
             groups=pieces,
             threads=tiling.threads,
             piece_scalars=PIECE_SCALARS,
+            appendix=score_mod.definition(self._graph, self._problem.backward, gradients_of),
         )
+
+    def load_gradients(self, slots: tuple[int, ...]) -> int:
+        """How many terms a score adds to the gradients of these captured arrays."""
+        return sum(load.slot in slots for load in self._graph.dloads) if self._graph else 0
 
     def _sequence(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
         left, right = (_UNBOUNDED if side is None else side for side in problem.window)
@@ -92,6 +103,21 @@ class TiledArguments:
         self._views["mask"] = self._over_scores(operands.mask)
         self._buffers["mask_entries"] = _entries_read(problem, problem.mask_repeats)
 
+    def _block_mask(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
+        blocks, bits = operands.mask_blocks, operands.mask_bits
+        batch, heads, query_blocks, key_blocks = blocks.shape if blocks else (1, 1, 1, 1)
+        queries, keys = problem.mask_block or (1, 1)
+        self._constants |= {"kBlockMask": blocks is not None, "kMaskBits": bits is not None}
+        self._buffers |= {"mask_blocks": blocks, "mask_bits": bits}
+        self._scalars |= {
+            "block_batch_step": np.int64(heads * query_blocks * key_blocks * (batch > 1)),
+            "block_head_step": np.int64(query_blocks * key_blocks * (heads > 1)),
+            "key_blocks": key_blocks,
+            "block_queries": min(queries, problem.q_len),
+            "block_keys": min(keys, problem.kv_len),
+            "bit_blocks": bits.shape[0] if bits else 0,
+        }
+
     def _score_function(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
         slopes, softcap = operands.alibi_slopes, problem.softcap or 1.0
         self._constants |= {
@@ -110,6 +136,12 @@ class TiledArguments:
             "softcap": float(softcap),
             "scale_over_softcap": problem.scale / softcap,
         }
+
+    def _score_mod(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
+        graph = self._graph
+        self._constants |= {"kScoreMod": graph is not None, "kKeepsSlope": graph is None or graph.keeps_slope}
+        self._buffers |= dict(zip(CAPTURED, operands.captured, strict=False))
+        self._scalars |= score_mod.scalars_of(problem, operands)
 
     def _dropout(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
         self._constants |= {"kDropout": problem.operands.seed is not None, "kDeviceSeed": operands.seed is not None}

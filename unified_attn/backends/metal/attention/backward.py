@@ -1,4 +1,4 @@
-"""Attention's backward pass: each row's terms, then a launch for each of dq, dk with dv, dbias and dsinks."""
+"""Attention's backward pass: each row's terms, then a launch for each of dq, dk with dv, dbias, dsinks, dcaptured."""
 
 from ....problems import AttentionOperands, AttentionProblem
 from ..gpu import Gpu
@@ -6,6 +6,7 @@ from ..plan import Array, Kernel, LaunchPlan, Step, operands_of
 from . import pieces
 from .arguments import TiledArguments
 from .bias_gradient import dbias_steps
+from .captured_gradients import dcaptured_steps
 from .passes import RowTerms, clamp_cu_seqlens, delta_step, dsinks_step, lse_residual_step
 from .tiling import tiling_of
 
@@ -42,8 +43,12 @@ def plan(problem: AttentionProblem, gpu: Gpu) -> LaunchPlan:
     if operands.sinks:
         dsinks = Array("dsinks", (problem.heads,), "float32")
         steps.append(dsinks_step(operands.sinks, terms, dsinks))
+    dcaptured: list[Array] = []
+    if problem.wants_dcaptured:
+        more, dcaptured = dcaptured_steps(problem, gpu, arguments, terms)
+        steps += more
     name = f"attention_{tiling_of('dkv', problem, gpu).path}_backward"
-    return LaunchPlan(name, tuple(steps), (dq, dk, dv, dbias, dsinks))
+    return LaunchPlan(name, tuple(steps), (dq, dk, dv, dbias, dsinks, *dcaptured))
 
 
 def _dq_step(

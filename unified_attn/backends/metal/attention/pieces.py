@@ -11,24 +11,29 @@ from ....errors import UnsupportedError
 from ....integers import ceil_div
 from ....problems import AttentionProblem, Shape
 from ..gpu import Gpu
-from ..plan import Piece
+from ..plan import LANES, Piece
 from .tiling import Tiling
 
 PIECE_SCALARS = "first_entry", "first_head", "end_head", "first_token", "end_token", "first_slot", "end_slot"
 
 # Costs are in the FLOPs of 16-bit matrices that would take as long. They are estimates, and err on the slow side.
 _SOFTMAX_FLOPS = 128  # of a score, beside its products
+_NODE_FLOPS = 16  # of an operation of `score_mod`
+_ATOMIC_FLOPS = 8192  # of a term of an exact sum that many threads add to
 _FLOAT32_FACTOR = 4  # large scores are summed again
 _PLAIN_FACTOR = 16
 _SHORT_LAUNCHES = 128  # so many of the launches that leave a command buffer open make one piece's work
 
 
-def score_flops(problem: AttentionProblem, tiling: Tiling, products: int) -> int:
-    """Of a kernel that multiplies each tile so many times."""
+def score_flops(problem: AttentionProblem, tiling: Tiling, products: int, atomics: int = 0) -> int:
+    """Of a kernel that multiplies each tile so many times, and adds each score to so many exact sums."""
     dim = max(problem.head_dim, problem.value_dim)
-    if not tiling.matrix:
-        return _PLAIN_FACTOR * (2 * products * max(dim, 128) + _SOFTMAX_FLOPS)
-    return (2 * products * tiling.padded(dim) + _SOFTMAX_FLOPS) * (_FLOAT32_FACTOR if problem.dtype == "float32" else 1)
+    if tiling.matrix:
+        dim, factor = tiling.padded(dim), _FLOAT32_FACTOR if problem.dtype == "float32" else 1
+    else:
+        dim, factor = max(dim, 4 * LANES), _PLAIN_FACTOR
+    nodes = len(problem.score_mod.graph.nodes) * tiling.dim_slices if problem.score_mod else 0
+    return factor * (2 * products * dim + _SOFTMAX_FLOPS) + nodes * _NODE_FLOPS + atomics * _ATOMIC_FLOPS
 
 
 def of_queries(problem: AttentionProblem, gpu: Gpu, tiling: Tiling, flops: int, splits: int = 1) -> list[Piece]:
@@ -88,7 +93,7 @@ def _piece(gpu: Gpu, groups: tuple[int, int, int], window: tuple[range, ...], sl
 
 
 def _windows(shape: Shape, grains: Shape, flops: int, limit: int) -> list[tuple[range, ...]]:
-    """Boxes of at most `limit` FLOPs, or of one grain. An axis is cut only where those before it cannot be cut finer."""
+    """Boxes of at most `limit` FLOPs, or of one grain. An axis is cut only if cutting those before it is not enough."""
     if flops <= limit:
         return [tuple(map(range, shape))]
     cuts = []
