@@ -1,7 +1,10 @@
 """Run each op on each backend, and compare it with the float64 oracle."""
 
 import argparse
+import sys
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +13,7 @@ import unified_attn as ua
 
 from ..backends import NAMES
 from ..dtypes import FLOATS, accumulator, numpy_dtype
-from . import check_compile
+from . import check_compile, check_report
 from .accuracy import relative_error, tolerance
 from .output import table, with_progress
 
@@ -86,20 +89,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compile", metavar="ARCHS", help="only compile the CUDA kernels, for GPUs such as sm_86,sm_90; needs no GPU"
     )
     parser.add_argument("--dtype", choices=FLOATS, help="default: all that the backend has")
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="also time the ops, and write it all as Markdown for an issue"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.report and arguments.compile is not None:
+        raise ValueError("--report runs the kernels, so it does not go with --compile")
+    if arguments.report and (arguments.report.is_dir() or not arguments.report.parent.is_dir()):
+        raise ValueError(f"--report needs the name of a file in a folder that exists, got {arguments.report}")
     if arguments.compile is not None:
         return check_compile.run(arguments.compile, arguments.dtype)
+    backends = [arguments.backend] if arguments.backend else ua.available_backends()
     checks = [
         Check(backend, op, dtype)
-        for backend in ([arguments.backend] if arguments.backend else ua.available_backends())
+        for backend in backends
         for op in _calls("float32")
         for dtype in ([arguments.dtype] if arguments.dtype else FLOATS)
         if arguments.dtype or (backend, dtype) != ("metal", "float64")
     ]
-    rows = [[*check, *_outcome(check)] for check in with_progress(checks, "check")]
+    with warnings.catch_warnings(record=True) as caught:
+        rows = [[*check, *_outcome(check)] for check in with_progress(checks, "check")]
+    warned = list(dict.fromkeys(str(warning.message) for warning in caught))
+    for message in warned:
+        print(f"warning: {message}", file=sys.stderr)
     failures = sum(row[-1] != "ok" for row in rows)
-    print(table(["backend", "op", "dtype", "error", "tolerance", "kernel", "result"], rows))
-    print(f"\n{failures} of {len(rows)} checks FAILED" if failures else f"\nAll {len(rows)} checks passed")
+    verdict = f"{failures} of {len(rows)} checks FAILED" if failures else f"All {len(rows)} checks passed"
+    checked = f"{table(['backend', 'op', 'dtype', 'error', 'tolerance', 'kernel', 'result'], rows)}\n\n{verdict}"
+    print(checked, flush=True)
+    if arguments.report:
+        timed = check_report.write(arguments.report, backends, checked, warned)
+        failures += not timed
+        print(f"Wrote {arguments.report}" + ("" if timed else ", in which a timing FAILED"))
     return int(failures > 0)

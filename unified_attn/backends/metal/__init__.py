@@ -4,10 +4,10 @@ from ...arrays import Library
 from ...errors import UnsupportedError
 from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
 from ..base import Launch
-from . import device, first_use, mse, rope, softmax
+from . import device, first_use, mse, rope, softmax, tuning
 from .attention import backward, forward, merge
 from .executor import Launcher, runner
-from .gpu import Gpu, piece_flops_of
+from .gpu import Gpu, TunedTile, piece_flops_of
 from .plan import LaunchPlan
 
 
@@ -54,14 +54,14 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
             return mse.plan(problem)
 
 
-def prepare(problem: Problem, library: Library) -> Launch:
-    launcher = _launcher(library)
-    plan = choose(problem, _gpu_for_attention(launcher) if isinstance(problem, AttentionProblem) else Gpu())
+def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | None = None) -> Launch:
+    """`tiles` take the place of those that `tune --save` kept."""
+    launcher, gpu = _launcher(library), Gpu()
+    if isinstance(problem, AttentionProblem):
+        tiles = tuning.saved().tiles if tiles is None else tiles
+        gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()), tiles)
+    plan = choose(problem, gpu)
     return Launch(runner(plan, launcher), plan.name, "float32", plan.workspace_bytes)
-
-
-def _gpu_for_attention(launcher: Launcher) -> Gpu:
-    return Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()))
 
 
 def _launcher(library: Library) -> Launcher:

@@ -9,9 +9,20 @@ _PIECE_FLOPS = 2**39
 _SIZES = {"Pro": 2, "Max": 3, "Ultra": 6}
 
 
+class TunedTile(NamedTuple):
+    """The tile that was quickest for one of attention's kernels, where values are as wide as keys."""
+
+    kernel: str  # "forward", "dq" or "dkv"
+    dtype: str
+    head_dim: int
+    rows: int
+    columns: int
+
+
 class Gpu(NamedTuple):
     has_matrices: bool = True  # `simdgroup_matrix` works as our kernels assume
     piece_flops: int = _PIECE_FLOPS  # the most work for one launch
+    tiles: tuple[TunedTile, ...] = ()
 
 
 def piece_flops_of(name: str) -> int:

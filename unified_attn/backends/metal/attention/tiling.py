@@ -6,7 +6,7 @@ from ....errors import UnsupportedError
 from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ....tile_sizes import TileSizes, check_fit
-from ..gpu import Gpu
+from ..gpu import Gpu, TunedTile
 from ..plan import LANES
 from .decode import is_decoding
 
@@ -114,7 +114,22 @@ def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu | None = None) ->
     if kernel == "forward" and is_decoding(problem):
         rows = problem.group * problem.q_len
         return choose(footprint, next((size for size in _ROWS if rows <= size), _ROWS[-1]))
+    for tuned in gpu.tiles if gpu and problem.value_dim == problem.head_dim else ():
+        if (tuned.kernel, tuned.dtype, tuned.head_dim) == (kernel, problem.dtype, problem.head_dim):
+            return _as_asked(footprint, TileSizes(tuned.rows, tuned.columns))
     return choose(footprint)
+
+
+def candidates(kernel: str, dtype: str, head_dim: int) -> list[TunedTile]:
+    """The tiles that fit, the default first. There are none on the plain path."""
+    footprint = Footprint.of(kernel, dtype, head_dim, head_dim)
+    default = choose(footprint)
+    others = (default._replace(rows=rows, columns=columns) for rows in _ROWS[1:] for columns in _COLUMNS)
+    return [
+        TunedTile(kernel, dtype, head_dim, x.rows, x.columns)
+        for x in dict.fromkeys([default, *others])
+        if x.matrix and x.threads <= MAX_THREADS and footprint.shared_bytes(x) <= MAX_SHARED_BYTES
+    ]
 
 
 def delta_tiling(problem: AttentionProblem, gpu: Gpu) -> Tiling:
