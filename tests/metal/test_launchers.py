@@ -11,7 +11,13 @@ import pytest
 
 import unified_attn as ua
 from tests.metal_standin import ON_A_MAC, dispatch, mlx_front
+from unified_attn.backends import metal
 from unified_attn.backends.metal import mlx_launcher
+from unified_attn.backends.metal.gpu import Gpu
+from unified_attn.cli.bench import runner, suites
+from unified_attn.cli.bench.host import NewLength
+from unified_attn.cli.bench.machines import Machine
+from unified_attn.plans import prepared
 
 from .helpers import assert_close, graph_of, normal, standin_only
 
@@ -39,6 +45,34 @@ def test_a_growing_length_compiles_nothing_new():
         ):
             assert_close(got, want)
     assert mlx_launcher.compiled.cache_info().misses == compiled
+
+
+def test_a_growing_cache_is_planned_once_in_128_keys(metal_target, monkeypatch):
+    planned, choose = [], metal.choose
+    monkeypatch.setattr(metal, "choose", lambda problem, gpu: planned.append(problem.kv_len) or choose(problem, gpu))
+    q, k, v = normal((1, 4, 1, 32)), *normal((2, 1, 2, 257, 32), seed=1)
+    for length in (129, 130, 200, 256, 257):
+        arrays = q, k[:, :, :length].copy(), v[:, :, :length].copy()
+        out = metal_target.call(ua.attention, *arrays, causal=True, scale=0.123)
+        assert_close(out, ua.oracle.attention(*arrays, causal=True, scale=0.123))
+    assert planned == [256, 384]
+
+
+def test_the_benchmark_has_a_new_length_beside_mlxs_attention():
+    case = NewLength(decodes=True)
+    (row,) = runner.rows_of(suites.Suite("", [case]), case, Machine("metal"), budget=0)
+    assert (list(row.errors), row.absent) == (["ours", "mx.fast"], {})
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_pytorchs_unit_strides_are_compiled_in(step):
+    torch = pytest.importorskip("torch")
+    x, v = normal((1, 2, 9, 32)), normal((1, 2, 9, 32 * step), seed=1)
+    q, values = (torch.tensor(array, device="mps" if ON_A_MAC else "cpu") for array in (x, v))
+    arrays = q, q, values[..., ::step]
+    (forward,) = metal.choose(prepared(ua.attention, *arrays, backend="metal").problem, Gpu()).steps
+    assert dict(forward.shader.constants)["kUnitStrides"] is (step == 1)
+    assert_close(ua.attention(*arrays, backend="metal").cpu(), ua.oracle.attention(x, x, v[..., ::step]))
 
 
 @standin_only

@@ -17,67 +17,85 @@ def apply(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) 
     derivative = op.derivative
     if derivative and derivative.options:
         options = derivative.options(options)
-    slots = [slot for slot, x in enumerate(operands) if isinstance(x, mx.array)]
-    dtypes = [operands[slot].dtype for slot in slots]
-    others = [None if slot in slots else x for slot, x in enumerate(operands)]
-    seldom = [slot for slot in derivative.seldom if slot in slots and _is_float(operands[slot])] if derivative else []
-    postponed: dict[int, Callable[[], Any]] = {}  # by slot: what computes a `seldom` gradient
-    present: list[bool] = []  # which results are arrays: a custom function may return nothing else
+    slots = [slot for slot, x in enumerate(operands) if x is not None and isinstance(x, mx.array)]
+    arrays, others = [operands[slot] for slot in slots], list(operands)
+    for slot in slots:
+        others[slot] = None
+    call = _Call(op, slots, others, [x.dtype for x in arrays], options, backend)
+    function = mx.custom_function(call.run)
+    function.vjp(call.vjp)
+    function.jvp(call.jvp)
+    function.vmap(call.vmap)
 
-    def with_arrays(arrays: Sequence[Any]) -> tuple[Any, ...]:
-        given = dict(zip(slots, arrays, strict=True))
-        return tuple(given.get(slot, x) for slot, x in enumerate(others))
+    with device_for(*call.dtypes):
+        for index, slot in enumerate(slots):
+            if derivative and slot in derivative.seldom and _is_float(arrays[index]):
+                arrays[index] = _on_demand(arrays[index], slot, call.postponed)
+                call.seldom.append(slot)
+        results = iter(function(arrays))
+    return tuple([next(results) if is_array else None for is_array in call.present])
 
-    @mx.custom_function
-    def function(arrays: list[Any]) -> list[Any]:
-        results = execute(op, MLX, with_arrays(arrays), options, backend)
-        present[:] = [x is not None for x in results]
+
+class _Call:
+    """The rules of one call's custom function. They are given its arrays, so it keeps only the other operands."""
+
+    def __init__(
+        self, op: Op, slots: list[int], others: list[Any], dtypes: list[Any], options: Any, backend: str | None
+    ) -> None:
+        self.op, self.slots, self.others, self.dtypes = op, slots, others, dtypes
+        self.options, self.backend = options, backend
+        self.seldom: list[int] = []
+        self.postponed: dict[int, Callable[[], Any]] = {}  # by slot: what computes a `seldom` gradient
+        self.present: list[bool] = []  # which results are arrays: a custom function may return nothing else
+
+    def operands(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        operands = self.others.copy()
+        for index, slot in enumerate(self.slots):
+            operands[slot] = arrays[index]
+        return tuple(operands)
+
+    def run(self, arrays: list[Any]) -> list[Any]:
+        results = execute(self.op, MLX, self.operands(arrays), self.options, self.backend)
+        self.present = [x is not None for x in results]
         return [x for x in results if x is not None]
 
-    @function.vjp
-    def _(arrays: list[Any], cotangents: list[Any], results: list[Any]) -> list[Any]:
+    def vjp(self, arrays: list[Any], cotangents: list[Any], results: list[Any]) -> list[Any]:
+        derivative, slots, dtypes = self.op.derivative, self.slots, self.dtypes
         if derivative is None:
-            op.refuse_gradient()
-        saved = Saved(with_arrays(arrays), options, backend, results if derivative.keeps_results else ())
+            self.op.refuse_gradient()
+        saved = Saved(self.operands(arrays), self.options, self.backend, results if derivative.keeps_results else ())
 
         def gradients(needed: list[int]) -> Any:
             with device_for(*dtypes):
                 return derivative.backward(apply, saved, cotangents, needed)
 
-        postponed.update({slot: functools.partial(gradients, [slot]) for slot in seldom})
+        self.postponed.update({slot: functools.partial(gradients, [slot]) for slot in self.seldom})
         needed = [slot for slot in derivative.slots if slot in slots and slot not in derivative.seldom]
         found = gradients(needed)
         with device_for(*dtypes):
             return [found[slot] if slot in needed else mx.zeros_like(x) for slot, x in zip(slots, arrays, strict=True)]
 
-    @function.jvp
-    def _(arrays: list[Any], tangents: list[Any]) -> list[Any]:
+    def jvp(self, arrays: list[Any], tangents: list[Any]) -> list[Any]:
+        op, derivative = self.op, self.op.derivative
         if derivative is None or derivative.forward is None:
             op.refuse_tangent()
-        given = with_arrays(arrays)
+        given, forward = self.operands(arrays), derivative.forward
         moving = {
-            slot: t for slot, t in zip(slots, tangents, strict=True) if t is not None and slot in derivative.slots
+            slot: t for slot, t in zip(self.slots, tangents, strict=True) if t is not None and slot in derivative.slots
         }
-        forward = derivative.forward
 
         def tangents_of_results() -> list[Any]:
-            with device_for(*dtypes):
-                results = apply(op, given, options, backend) if derivative.keeps_results else ()
-                return list(forward(apply, Saved(given, options, backend, results), moving))
+            with device_for(*self.dtypes):
+                results = apply(op, given, self.options, self.backend) if derivative.keeps_results else ()
+                return list(forward(apply, Saved(given, self.options, self.backend, results), moving))
 
         return _keeping_the_graph(tangents_of_results)
 
-    @function.vmap
-    def _(arrays: list[Any], axes: list[int | None]) -> tuple[list[Any], list[int]]:
+    def vmap(self, arrays: list[Any], axes: list[int | None]) -> tuple[list[Any], list[int]]:
         moved = [x if axis is None else mx.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
-        mapped = [slot for slot, axis in zip(slots, axes, strict=True) if axis is not None]
-        results = batching.vmap(apply, op, with_arrays(moved), options, backend, mapped)
-        return [x for x in results if x is not None], [0] * sum(present)
-
-    with device_for(*dtypes):
-        arrays = [_on_demand(operands[slot], slot, postponed) if slot in seldom else operands[slot] for slot in slots]
-        results = iter(function(arrays))
-    return tuple(next(results) if is_array else None for is_array in present)
+        mapped = [slot for slot, axis in zip(self.slots, axes, strict=True) if axis is not None]
+        results = batching.vmap(apply, self.op, self.operands(moved), self.options, self.backend, mapped)
+        return [x for x in results if x is not None], [0] * sum(self.present)
 
 
 def _is_float(x: Any) -> bool:

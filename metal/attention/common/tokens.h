@@ -36,7 +36,7 @@ struct Tokens {
   int count;
 
   static UA_INLINE Tokens of(View<const T> x, int batch, int head, int first, int count) {
-    return {x.at(batch, head, first), x.strides[2], x.strides[3], count};
+    return {x.at(batch, head, first), x.strides[2], kUnitStrides ? 1 : x.strides[3], count};
   }
 
   UA_INLINE Tokens from(int first) const thread { return {data + first * pitch, pitch, stride, count - first}; }

@@ -1,11 +1,13 @@
 """The Metal backend: our shaders on Apple GPUs, launched through MLX or through PyTorch."""
 
+import functools
+
 from ...arrays import Library
 from ...errors import UnsupportedError
 from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
 from ..base import Launch
 from . import device, first_use, mse, rope, softmax, tuning
-from .attention import backward, forward, merge
+from .attention import backward, decode, forward, merge
 from .executor import Launcher, runner
 from .gpu import Gpu, TunedTile, piece_flops_of
 from .plan import LaunchPlan
@@ -60,10 +62,17 @@ def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | N
     if isinstance(problem, AttentionProblem):
         tiles = tuning.saved().tiles if tiles is None else tiles
         gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()), tiles)
+        problem = decode.for_any_nearby_length(problem)
+    return _launch(problem, gpu, launcher)
+
+
+@functools.lru_cache(maxsize=64)
+def _launch(problem: Problem, gpu: Gpu, launcher: Launcher) -> Launch:
     plan = choose(problem, gpu)
     return Launch(runner(plan, launcher), plan.name, "float32", plan.workspace_bytes)
 
 
+@functools.cache
 def _launcher(library: Library) -> Launcher:
     """Each imports its library, which may be the only one installed."""
     if library.name == "mlx":

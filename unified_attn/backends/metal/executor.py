@@ -1,47 +1,60 @@
 """Runs a launch plan on one call's operands, through the launcher of MLX or of PyTorch."""
 
 import ctypes
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
-
-import numpy as np
 
 from ...arrays import library_of
 from ..base import Run
 from .plan import Array, LaunchPlan, Step, Table
 
-#: Queues a step, from its inputs and the call's arrays by name, and gives its outputs. A table is a NumPy array.
+#: Queues a step, from its inputs and the call's arrays by name, and gives its outputs.
 RunStep = Callable[[list[Any], Mapping[str, Any]], list[Any]]
 
 
 class Launcher(Protocol):
     def prepare(self, step: Step) -> RunStep: ...
 
+    def upload(self, table: Table) -> Any: ...
+
     def __hash__(self) -> int: ...
 
 
 def runner(plan: LaunchPlan, launcher: Launcher) -> Run:
-    steps = [(step, launcher.prepare(step)) for step in plan.steps]
+    finder = functools.partial(_finder, launcher)
+    steps = [(launcher.prepare(x), [*map(finder, x.inputs)], [y.name for y in x.outputs]) for x in plan.steps]
+    results = [result and finder(result) for result in plan.results]
 
     def run(operands: Any) -> tuple[Any, ...]:
         arrays = operands._asdict()
-        for step, run_step in steps:
-            outputs = run_step([_find(x, arrays) for x in step.inputs], arrays)
-            for output, array in zip(step.outputs, outputs, strict=True):
-                arrays[output.name] = array
-        return tuple([None if result is None else _find(result, arrays) for result in plan.results])
+        for run_step, inputs, outputs in steps:
+            arrays.update(zip(outputs, run_step([find(arrays) for find in inputs], arrays), strict=True))
+        return tuple([find and find(arrays) for find in results])
 
     return run
 
 
-def scalar_words(step: Step, arrays: Mapping[str, Any]) -> list[int]:
-    return [x if isinstance(x, int) else ctypes.c_int64(arrays[x.name]).value for x in step.scalars]
+def word_maker(step: Step, make: Callable[[list[int]], Any]) -> Callable[[Mapping[str, Any]], Any]:
+    """`make` of the words of a step's scalars, from a call's operands. A model's layers share one result."""
+    varying = [x for x in step.scalars if not isinstance(x, int)]
+
+    @functools.lru_cache(maxsize=2)
+    def made(*values: int) -> Any:
+        given = iter(values)
+        return make([x if type(x) is int else ctypes.c_int64(next(given)).value for x in step.scalars])
+
+    return lambda arrays: made(
+        *[arrays[name] if axis is None else arrays[name].shape[axis] for name, _, axis in varying]
+    )
 
 
-def _find(wanted: Array | Table, arrays: Mapping[str, Any]) -> Any:
+def _finder(launcher: Launcher, wanted: Array | Table) -> Callable[[Mapping[str, Any]], Any]:
     if isinstance(wanted, Table):
-        return np.frombuffer(wanted.contents, wanted.dtype)
-    array = arrays[wanted.name]
+        uploaded = launcher.upload(wanted)
+        return lambda arrays: uploaded
+    name, shape = wanted.name, wanted.shape
     if wanted.view == "broadcast":
-        return library_of(array).broadcast_to(array, wanted.shape)
-    return array.reshape(wanted.shape) if wanted.view == "reshape" else array
+        return lambda arrays: library_of(arrays[name]).broadcast_to(arrays[name], shape)
+    return (lambda arrays: arrays[name].reshape(shape)) if wanted.view == "reshape" else operator.itemgetter(name)

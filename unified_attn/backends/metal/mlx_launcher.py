@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from ...problems import dense_strides
-from .executor import RunStep, scalar_words
-from .plan import Array, Piece, Step
+from .executor import RunStep, word_maker
+from .plan import Array, Piece, Step, Table
 from .shader import Shader
 
 # MLX passes an array of fewer elements in the `constant` address space, and our kernels take `device` pointers.
@@ -32,13 +32,18 @@ def compiled(shader: Shader) -> Any:
     )
 
 
+def upload(table: Table) -> mx.array:
+    return mx.array(np.frombuffer(table.contents, table.dtype))
+
+
 def prepare(step: Step) -> RunStep:
     launches = [_prepare_piece(step, piece) for piece in step.pieces]
-    buffers = [slot for slot, member in enumerate(step.shader.inputs) if member.axes is None]
+    members = step.shader.inputs
+    buffers = [slot for slot, x in enumerate(step.inputs) if members[slot].axes is None and isinstance(x, Array)]
 
     def run(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
         for slot in buffers:
-            inputs[slot] = _contiguous(inputs[slot])
+            inputs[slot] = mx.contiguous(inputs[slot])
         inputs = [*map(_in_device_space, inputs)]
         if len(launches) == 1:
             return launches[0](inputs, arrays)
@@ -61,10 +66,15 @@ def _prepare_piece(step: Step, piece: Piece) -> RunStep:
         "init_value": 0 if step.starts_from_zero else None,
     }
 
+    words_of = word_maker(step, lambda scalars: mx.array([*strides, *scalars, *piece.scalars, *_PADDING], mx.int64))
+    swapped = [index for index, output in enumerate(outputs) if output.token_major]
+
     def launch(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
-        words = mx.array([*strides, *scalar_words(step, arrays), *piece.scalars, *_PADDING], mx.int64)
+        words = words_of(arrays)
         results = kernel(inputs=[*inputs, _ending_command_buffer(words) if piece.is_long else words], **settings)
-        return [x.swapaxes(1, 2) if output.token_major else x for x, output in zip(results, outputs, strict=True)]
+        for index in swapped:
+            results[index] = results[index].swapaxes(1, 2)
+        return results
 
     return launch
 
@@ -83,10 +93,6 @@ def _joined(parts: list[tuple[Piece, mx.array]], axis: int = 0) -> mx.array:
         return parts[0][1]
     groups = itertools.groupby(parts, lambda part: part[0].window[axis])
     return mx.concatenate([_joined(list(group), axis + 1) for _, group in groups], axis)
-
-
-def _contiguous(array: Any) -> mx.array:
-    return mx.array(array) if isinstance(array, np.ndarray) else mx.contiguous(array)
 
 
 def _in_device_space(array: mx.array) -> mx.array:

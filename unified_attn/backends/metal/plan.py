@@ -50,10 +50,11 @@ class Table(NamedTuple):
 
 
 class ScalarOperand(NamedTuple):
-    """An operand that is a Python int, and may differ from call to call."""
+    """An operand that is a Python int, or with `axis` a size of an array. It may differ from call to call."""
 
     name: str
     dtype: str
+    axis: int | None = None
 
 
 Scalar = int | float | np.integer[Any] | ScalarOperand

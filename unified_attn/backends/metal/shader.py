@@ -64,7 +64,7 @@ class Shader:
     def inputs(self) -> list[Member]:
         return [member for member in self.members if member.is_bound and not member.is_output]
 
-    @property
+    @functools.cached_property
     def outputs(self) -> list[Member]:
         return [member for member in self.members if member.is_bound and member.is_output]
 
@@ -118,7 +118,9 @@ def _declare_constant(name: str, value: bool | int | str) -> str:
 
 @functools.cache
 def _read(file: str) -> list[str]:
-    return (KERNELS / "metal" / file).read_text(encoding="utf-8").splitlines()
+    """Without comments: MLX copies a shader's text in every call, and hashes it in every launch."""
+    lines = (KERNELS / "metal" / file).read_text(encoding="utf-8").splitlines()
+    return [line.partition("//")[0].rstrip() for line in lines]
 
 
 def _expand(file: str, included: set[str]) -> str:

@@ -1,7 +1,8 @@
 """Launches through `torch.mps.compile_shader`, on PyTorch's own queue."""
 
 import functools
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import torch
 
 from ...problems import dense_strides
 from . import device
-from .executor import RunStep, scalar_words
-from .plan import Array, Piece, Step
+from .executor import RunStep, word_maker
+from .plan import Array, Piece, Step, Table
 from .shader import ATTRIBUTES, Shader
 
 
@@ -30,17 +31,24 @@ def compiled(shader: Shader) -> Any:
     return getattr(torch.mps.compile_shader(source), shader.function)
 
 
+@functools.lru_cache(maxsize=64)
+def upload(table: Table) -> torch.Tensor:
+    """An upload waits for the GPU, so plans share it."""
+    return torch.tensor(np.frombuffer(table.contents, table.dtype), device=device.torch_device())
+
+
 def prepare(step: Step) -> RunStep:
     kernel, members, group_size = compiled(step.shader), step.shader.inputs, (step.threads, 1, 1)
+    words_of, allocators = word_maker(step, list), [*map(_allocator, step.outputs)]
 
     def run(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
-        results = [_allocate(output) if output.into is None else arrays[output.into] for output in step.outputs]
+        results = [allocate(arrays) for allocate in allocators]
         if step.starts_from_zero:
             results = [result.zero_() for result in results]
-        words = [stride for result in results for stride in result.stride()] + scalar_words(step, arrays)
+        words = [stride for result in results for stride in result.stride()] + words_of(arrays)
         arguments: list[Any] = []
         for member, array in zip(members, inputs, strict=True):
-            arguments.append(array if member.axes is not None else _contiguous(array))
+            arguments.append(array if member.axes is not None else array.contiguous())
             if member.axes:
                 arguments.append(array.stride())
         for piece in step.pieces:
@@ -63,18 +71,9 @@ def _event() -> Any:
     return torch.mps.Event()
 
 
-def _contiguous(array: Any) -> torch.Tensor:
-    if isinstance(array, np.ndarray):
-        return _table(array.tobytes(), array.dtype)
-    return array.contiguous()
-
-
-@functools.lru_cache(maxsize=64)
-def _table(contents: bytes, dtype: np.dtype[Any]) -> torch.Tensor:
-    """An upload waits for the GPU, so a table from the host is uploaded once."""
-    return torch.tensor(np.frombuffer(contents, dtype), device=device.torch_device())
-
-
-def _allocate(output: Array) -> torch.Tensor:
+def _allocator(output: Array) -> Callable[[Mapping[str, Any]], torch.Tensor]:
+    if output.into is not None:
+        return operator.itemgetter(output.into)
     strides, dtype = dense_strides(output.shape, output.token_major), getattr(torch, output.dtype)
-    return torch.empty_strided(output.shape, strides, dtype=dtype, device=device.torch_device())
+    gpu = device.torch_device()
+    return lambda arrays: torch.empty_strided(output.shape, strides, dtype=dtype, device=gpu)

@@ -1,4 +1,4 @@
-"""What a small model's Python waits for: training steps, and lengths that are new. These cases need PyTorch."""
+"""What a small model's Python waits for: training steps, and lengths that are new. They need PyTorch or MLX."""
 
 import contextlib
 import functools
@@ -76,10 +76,9 @@ class NewLength:
         return f"a new length: B{_BATCH} H{_HEADS} T{'1x' * self.decodes}{_SHORTEST}+ D{_DIM}"
 
     def contests(self, machine: Machine) -> Iterator[Contest]:
-        if machine.library.name != "torch" or (machine.backend != "cuda" and not self.decodes):  # minutes on a CPU
+        library = machine.library.name
+        if library not in ("torch", "mlx") or (machine.backend == "cpu" and not self.decodes):  # minutes on a CPU
             return
-        from torch.nn.attention import SDPBackend, sdpa_kernel
-
         lengths = range(_SHORTEST, _SHORTEST + 2 * (HOST_CALLS + 1), 2)
         q, k, v = (machine.normal((_BATCH, _HEADS, lengths.stop, _DIM), self.dtype) for _ in "qkv")
 
@@ -98,11 +97,19 @@ class NewLength:
             return ua.plan(ua.attention, *prefix(_SHORTEST), backend=machine.backend).kernel
 
         on_cuda = machine.backend == "cuda"
-        contenders = {
-            OURS: functools.partial(ua.attention, backend=machine.backend),
-            peers.FLASH if on_cuda else peers.PYTORCH: machine.xp.nn.functional.scaled_dot_product_attention,
-        }
+        contenders = {OURS: functools.partial(ua.attention, backend=machine.backend)}
+        if library == "mlx":
+            contenders["mx.fast"] = functools.partial(machine.xp.fast.scaled_dot_product_attention, scale=_DIM**-0.5)
+        else:
+            sdpa = machine.xp.nn.functional.scaled_dot_product_attention
+            contenders[peers.FLASH if on_cuda else peers.PYTORCH] = sdpa
         entries: dict[str, Entry] = {name: functools.partial(entry, attend) for name, attend in contenders.items()}
-        # PyTorch might choose cuDNN, which plans anew for each length.
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if on_cuda else contextlib.nullcontext():
+        with _only_flash_attention() if on_cuda else contextlib.nullcontext():
             yield Contest(FORWARD, entries, (), error, kernel)
+
+
+def _only_flash_attention() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch might choose cuDNN, which plans anew for each length."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    return sdpa_kernel(SDPBackend.FLASH_ATTENTION)

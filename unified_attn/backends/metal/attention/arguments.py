@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ....problems import CAPTURED, SCALAR, AttentionOperands, AttentionProblem, Repeat, entries
-from ..plan import Array, Kernel, Piece, Scalar, Step, Table, scalar_operand
+from ..plan import Array, Kernel, Piece, Scalar, ScalarOperand, Step, Table, scalar_operand
 from . import score_mod
 from .decode import is_decoding
 from .pieces import PIECE_SCALARS
@@ -26,6 +26,12 @@ def _large_score(problem: AttentionProblem) -> float:
 def _entries_read(problem: AttentionProblem, repeats: tuple[Repeat, ...]) -> Table | None:
     """The entry of a mask or bias that each sequence reads. None where that is the sequence's own index."""
     return Table.of(entries(np.arange(problem.batch, dtype=np.int32), repeats)) if repeats else None
+
+
+def _has_unit_strides(problem: AttentionProblem) -> bool:
+    """Whether each token's elements are known to be adjacent. MLX tells strides only when it evaluates."""
+    specs = problem.operands
+    return all(x.strides and x.strides[3] == 1 for x in (specs.q, specs.k, specs.v, specs.dout, specs.out) if x)
 
 
 class TiledArguments:
@@ -79,6 +85,7 @@ class TiledArguments:
             "T": problem.dtype,
             "kHeadDim": problem.head_dim,
             "kValueDim": problem.value_dim,
+            "kUnitStrides": _has_unit_strides(problem),
             "kPacked": problem.packed,
             "kQLengths": operands.q_lengths is not None,
             "kKvLengths": operands.kv_lengths is not None,
@@ -87,8 +94,9 @@ class TiledArguments:
         }
         same_name = "q_lengths", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k", "sinks"
         self._buffers |= {name: getattr(operands, name) for name in same_name} | {"q_offsets": operands.q_offset}
-        self._scalars |= {name: getattr(problem, name) for name in ("batch", "heads", "group", "q_len", "kv_len")}
+        self._scalars |= {name: getattr(problem, name) for name in ("batch", "heads", "group", "q_len")}
         self._scalars |= {
+            "kv_len": ScalarOperand("k", "int32", axis=2),
             "window_left": left,
             "window_right": right,
             "has_q_offset": problem.operands.q_offset == SCALAR,

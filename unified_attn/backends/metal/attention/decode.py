@@ -1,7 +1,7 @@
 """When threadgroups share a row's keys, and in how many KV splits. `metal/attention/decode/split_kv.h` cuts them."""
 
 from ....integers import ceil_div
-from ....problems import AttentionProblem
+from ....problems import AttentionProblem, Spec
 
 MAX_DECODING_QUERIES = 8  # one token, or the few of speculative decoding
 MAX_KV_SPLITS = 64  # with 8 KV heads, six threadgroups for each core of the largest GPU, and little to merge
@@ -10,6 +10,22 @@ MAX_KV_SPLITS = 64  # with 8 KV heads, six threadgroups for each core of the lar
 def is_decoding(problem: AttentionProblem) -> bool:
     """It may not depend on the batch or the number of keys: a sequence's bits would change with them."""
     return problem.q_len <= MAX_DECODING_QUERIES and not problem.packed
+
+
+def for_any_nearby_length(problem: AttentionProblem) -> AttentionProblem:
+    """A problem whose plan serves this one, and is the same while a cache grows by up to 128 keys.
+
+    The forward kernel takes the number of keys from `k` when it is launched, and an empty KV split changes no bit.
+    """
+    specs = problem.operands
+    if problem.backward or not is_decoding(problem) or specs.mask or specs.bias or specs.mask_blocks:
+        return problem
+    kv_len = ceil_div(problem.kv_len, min_split_keys(1)) * min_split_keys(1)
+    k, v = (
+        Spec((*x.shape[:2], kv_len, x.shape[3]), x.dtype, x.strides and (0, 0, 0, x.strides[3]))
+        for x in (specs.k, specs.v)
+    )
+    return problem.with_lengths(specs._replace(k=k, v=v), problem.q_len, kv_len)
 
 
 def min_split_keys(tile_rows: int) -> int:

@@ -51,7 +51,13 @@ def delta_step(problem: AttentionProblem, gpu: Gpu, operands: AttentionOperands,
     (batch, heads, q_len), tiling = delta.shape, delta_tiling(problem, gpu)
     has = {"kPacked": problem.packed, "kQLengths": operands.q_lengths is not None, "kDlse": operands.dlse is not None}
     return _DELTA.step(
-        constants={"T": problem.dtype, "kValueDim": problem.value_dim, **tiling.constants, **has},
+        constants={
+            "T": problem.dtype,
+            "kValueDim": problem.value_dim,
+            "kUnitStrides": False,
+            **tiling.constants,
+            **has,
+        },
         views={"dout": operands.dout, "out": operands.out},
         buffers={"dlse": operands.dlse, "q_lengths": operands.q_lengths, "cu_seqlens_q": operands.cu_seqlens_q},
         outputs={"delta": delta},
