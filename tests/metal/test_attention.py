@@ -22,6 +22,7 @@ SMALL = Shape(2, 2, 1, 40, 70)
     [
         ("attention_matrix", FLOAT16, SMALL),
         ("attention_matrix_decode", FLOAT16, Shape(3, 8, 2, 2, 300, 128)),
+        ("attention_matrix_decode", BFLOAT16, Shape(1, 16, 1, 2, 150, 576, 512)),
         ("attention_plain", FLOAT32, Shape(2, 2, 1, 11, 70, 261, 7)),
         ("attention_plain_decode", FLOAT32, Shape(2, 2, 1, 3, 200, 261, 7)),
     ],
@@ -33,7 +34,7 @@ def test_each_path_with_every_option(metal_target, kernel, dtype, shape):
     check_attention(metal_target, *arrays, **option_values(OPTIONS, shape, dtype))
 
 
-@pytest.mark.parametrize(("dtype", "head_dim"), [(FLOAT16, 64), (BFLOAT16, 300)], ids=str)
+@pytest.mark.parametrize(("dtype", "head_dim"), [(FLOAT16, 64), (BFLOAT16, 600)], ids=str)
 def test_more_packed_sequences_than_a_simd_group_has_lanes(metal_target, dtype, head_dim):
     arrays = pack([1, 0, 3, 35] + [2, 1] * 20, [5, 2, 0, 40] + [33, 1] * 20, dtype, head_dim)
     check_attention(metal_target, *arrays, **every_option(arrays))
@@ -110,7 +111,7 @@ def test_tiles_as_asked(metal_target, tiles, queries):
         (256, (64, 8), r"block_q in \(8, 16, 32\) "),
         (256, (32, 32), "bytes.*32768"),
         (64, (32, 32, 64), "take 128 threads"),
-        (512, (8, 8), "leave it out"),
+        (640, (8, 8), "leave it out"),
     ],
 )
 def test_tiles_that_do_not_fit_are_refused(head_dim, tiles, message):
@@ -126,11 +127,12 @@ def test_more_rows_than_a_grid_holds_are_refused():
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_every_tiling_is_within_metals_limits(dtype):
-    dims = range(16, MAX_MATRIX_DIM + 1, 16)
+    dims = range(16, MAX_MATRIX_DIM[np.dtype(dtype).itemsize] + 1, 16)
     kernels = [("forward", rows) for rows in (8, 16, 32, 64)] + [(name, 32) for name in ("dq", "dkv", "dbias")]
     for (kernel, rows), head_dim, value_dim in itertools.product(kernels, dims, dims):
         footprint = Footprint.of(kernel, dtype, head_dim, value_dim)
         tiling = choose(footprint, rows)
         assert tiling.threads in (128, 256)
         assert footprint.shared_bytes(tiling) <= 32 * 1024
-        assert footprint.operand_registers(tiling) + footprint.accumulator_registers(tiling) <= 64
+        most = 64 if kernel == "forward" or max(head_dim, value_dim) <= 256 else 108
+        assert footprint.operand_registers(tiling) + footprint.accumulator_registers(tiling) <= most

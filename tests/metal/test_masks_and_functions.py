@@ -65,7 +65,7 @@ def test_decoding_reads_only_the_chosen_blocks():
 
 
 @pytest.mark.parametrize(
-    "shape", [Shape(2, 3, 1, 3, 700), Shape(2, 3, 1, 50, 700), Shape(1, 2, 1, 20, 200, 261, 7)], ids=str
+    "shape", [Shape(2, 3, 1, 3, 700), Shape(2, 3, 1, 50, 700), Shape(1, 2, 1, 20, 200, 580, 7)], ids=str
 )
 def test_tiles_that_straddle_blocks_and_kv_splits(metal_target, shape):
     """The window makes tiles start at odd keys, and a tile's rows have several heads and blocks of queries."""

@@ -12,7 +12,9 @@ from .decode import is_decoding
 
 MAX_THREADS = 256  # what a kernel may count on however many registers it takes
 MAX_SHARED_BYTES = 32 * 1024
-MAX_MATRIX_DIM = 256  # at 512, two float32 tiles of eight tokens are already more than threadgroup memory holds
+# By the bytes of an element. At 512, two float32 tiles of eight tokens are already more than threadgroup memory holds.
+# 576 is the width of DeepSeek's latent attention; the forward kernel's rows would outgrow the registers soon after.
+MAX_MATRIX_DIM = {4: 256, 2: 576}
 
 _MATRIX_ROWS = 8
 _TILE_ROWS = 32  # as in MLX's kernel: more would waste more on the diagonal and on short sequences
@@ -72,6 +74,10 @@ class Footprint(NamedTuple):
         }[kernel]
         return cls(4 if dtype == "float32" else 2, operands, accumulators, both)
 
+    @property
+    def fits_matrices(self) -> bool:
+        return max(self.tiles) <= MAX_MATRIX_DIM[self.item_bytes]
+
     def operand_registers(self, tiling: Tiling) -> int:
         return sum(map(tiling.padded, self.operands)) * self.item_bytes // (16 * tiling.dim_slices)
 
@@ -90,7 +96,7 @@ def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
 
     A tile of few rows gets more slices, so that four SIMD groups still share the loading.
     """
-    if max(footprint.tiles) > MAX_MATRIX_DIM:
+    if not footprint.fits_matrices:
         return _PLAIN
     for dim_slices in (1, 2, 4):
         tiling = Tiling(True, min(rows, MAX_THREADS // LANES // dim_slices * _MATRIX_ROWS), _COLUMNS[0], dim_slices)
@@ -134,7 +140,7 @@ def candidates(kernel: str, dtype: str, head_dim: int) -> list[TunedTile]:
 
 def delta_tiling(problem: AttentionProblem, gpu: Gpu) -> Tiling:
     """Only the diagonal of a tile is wanted, so the tile is the smallest there is."""
-    if max(problem.head_dim, problem.value_dim) > MAX_MATRIX_DIM or not gpu.has_matrices:
+    if not tiling_of("dq", problem, gpu).matrix:
         return _PLAIN._replace(rows=1)
     return Tiling(True, _MATRIX_ROWS, _MATRIX_ROWS, dim_slices=1 if problem.value_dim <= 64 else 4)
 
@@ -142,7 +148,8 @@ def delta_tiling(problem: AttentionProblem, gpu: Gpu) -> Tiling:
 def _as_asked(footprint: Footprint, tiles: TileSizes) -> Tiling:
     tiling = choose(footprint)._replace(rows=tiles.block_q, columns=tiles.block_kv)
     if not tiling.matrix:
-        raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {MAX_MATRIX_DIM}: leave it out")
+        widest = MAX_MATRIX_DIM[footprint.item_bytes]
+        raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {widest}: leave it out")
     check_fit(tiles, tiling.threads, footprint.shared_bytes(tiling), "an Apple GPU", MAX_SHARED_BYTES)
     rows = tuple(size for size in _ROWS if tiling._replace(rows=size).threads <= MAX_THREADS)
     if tiling.rows not in rows or tiling.columns not in _COLUMNS:
