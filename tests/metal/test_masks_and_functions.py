@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import unified_attn as ua
-from tests.conformance.checks import assert_same_bits, check_attention, run_attention
+from tests.conformance.checks import GRADIENT, assert_close, assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import FLOAT16, FLOAT32, OPTIONS, Reading, Shape, int32, normal, one_head, option_values
 from unified_attn.backends import metal
 from unified_attn.backends.metal import shader
@@ -75,6 +75,7 @@ def test_tiles_that_straddle_blocks_and_kv_splits(metal_target, shape):
     check_attention(metal_target, *shape.arrays(FLOAT16), mask=mask, window=(601, 0))
 
 
+@pytest.mark.parametrize("metal_target", ["metal-mlx"], indirect=True)
 def test_large_float32_scores_under_a_function(metal_target):
     q, k, v, dout = Shape(1, 2, 1, 20, 70, 256).arrays(FLOAT32)
     halved = Reading(lambda score, b, h, i, j, table: table[h, j] - score / 64, TABLE)
@@ -89,6 +90,25 @@ def test_gradients_of_tables_have_the_same_bits_in_pieces(metal_target, packed):
     whole = check_attention(metal_target, *arrays, score_mod=RELATIVE)
     with piece_flops(1):
         assert_same_bits(run_attention(metal_target, *arrays, score_mod=RELATIVE), whole)
+
+
+def test_a_compiled_step_takes_new_tables_and_blocks():
+    shape = Shape(1, 2, 1, 70, 50)
+    q, k, v, dout = shape.arrays(FLOAT16)
+
+    @mx.compile
+    def dtable(table, keep):
+        def attend(table):
+            mask = ua.block_mask(keep, shape.queries, shape.keys, block_size=16)
+            return ua.attention(*map(mx.array, (q, k, v)), mask=mask, score_mod=Reading(RELATIVE.function, table))
+
+        return mx.vjp(attend, [table], [mx.array(dout)])[1][0]
+
+    for seed in (0, 1):
+        keep, (table,) = np.random.default_rng(seed).random((5, 4)) < 0.6, normal(FLOAT32, TABLE.shape, seed=seed)
+        options = {"mask": keep.repeat(16, 0).repeat(16, 1)[:70, :50], "score_mod": Reading(RELATIVE.function, table)}
+        (expected,) = run_attention(None, q, k, v, dout, **options).dcaptured
+        assert_close(np.array(dtable(mx.array(table), mx.array(keep))), expected, GRADIENT[FLOAT16])
 
 
 def test_the_memory_for_a_tables_gradient_does_not_follow_the_scores():

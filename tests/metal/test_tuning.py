@@ -130,7 +130,7 @@ def edited(old, new):
         (edited("0.8", "NaN"), "damaged"),
         (edited('"q_len": 1,', '"q_len": 0,'), "damaged"),
         (edited('"version": 1', '"version": 2'), "another version"),
-        (lambda text: json.dumps(json.loads(text) | {"gpu": "Apple M0"}).encode(), "measured on Apple M0"),
+        (lambda text: json.dumps(json.loads(text) | {"gpu": "Apple M0"}).encode(), "measured on 'Apple M0'"),
     ],
 )
 def test_a_bad_file_gets_one_warning_and_is_ignored(change, reason):

@@ -91,7 +91,7 @@ def _parsed(contents: Any) -> Tuning:
     if contents["version"] != VERSION:
         raise UnsupportedError("another version of unified_attn wrote it")
     if contents["gpu"] != device.name():
-        raise UnsupportedError(f"it was measured on {contents['gpu']}, and this is {device.name()}")
+        raise UnsupportedError(f"it was measured on {contents['gpu']!r}, and this is {device.name()!r}")
     tuning = Tuning(_records(TunedTile, contents["tiles"]), _records(Comparison, contents["comparisons"]))
     for tile in tuning.tiles:
         if tile.kernel not in KERNELS or tile not in candidates(tile.kernel, tile.dtype, tile.head_dim):
