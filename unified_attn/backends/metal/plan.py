@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import UnsupportedError
-from ...problems import SCALAR, Problem, Shape, dense_strides
+from ...problems import SCALAR, Problem, Shape
 from .shader import Member, Shader
 
 LANES = 32  # threads in a SIMD group
+MAX_BUFFERS = 31
 
 
 class Array(NamedTuple):
@@ -49,25 +50,39 @@ class Table(NamedTuple):
 
 
 class ScalarOperand(NamedTuple):
-    """An operand that is a Python int, and may differ from call to call."""
+    """An operand that is a Python int, or with `axis` a size of an array. It may differ from call to call."""
 
     name: str
     dtype: str
+    axis: int | None = None
 
 
 Scalar = int | float | np.integer[Any] | ScalarOperand
 
 
+class Piece(NamedTuple):
+    """One launch. Most steps are a single piece; `attention/pieces.py` cuts those that could run for too long."""
+
+    groups: tuple[int, int, int]
+    window: tuple[range, ...] = ()  # the part that it writes of each output, along their first axes
+    scalars: tuple[int, ...] = ()  # they follow the step's
+    is_long: bool = False  # the command buffer ends after it
+
+
 class Step(NamedTuple):
-    """One launch of one kernel."""
+    """One kernel's work on whole arrays."""
 
     shader: Shader
     inputs: tuple[Array | Table, ...]  # one for each of `shader.inputs`
     outputs: tuple[Array, ...]
-    dense_strides: tuple[int, ...]  # of the outputs, one after another, where they are new arrays
     scalars: tuple[int | ScalarOperand, ...]  # an int is the 64-bit word that carries the scalar
-    grid: tuple[int, int, int]  # in threads
+    pieces: tuple[Piece, ...]
     threads: int  # in a threadgroup
+    starts_from_zero: bool = False  # the outputs are cleared first, for a kernel that adds to them
+
+    def grid(self, piece: Piece) -> tuple[int, int, int]:
+        """In threads."""
+        return piece.groups[0] * self.threads, piece.groups[1], piece.groups[2]
 
 
 class LaunchPlan(NamedTuple):
@@ -78,11 +93,11 @@ class LaunchPlan(NamedTuple):
     @property
     def workspace_bytes(self) -> int:
         results = {result.name for result in self.results if result is not None}
-        scratch = (output for step in self.steps for output in step.outputs if output.name not in results)
+        scratch = {output for step in self.steps for output in step.outputs if output.name not in results}
         return sum(math.prod(output.shape) * _ITEM_BYTES[output.dtype] for output in scratch)
 
 
-_ITEM_BYTES = {"float32": 4, "int32": 4, "float16": 2, "bfloat16": 2}
+_ITEM_BYTES = {"float32": 4, "int32": 4, "uint32": 4, "float16": 2, "bfloat16": 2}
 
 
 def operands_of(problem: Problem) -> Any:
@@ -114,10 +129,12 @@ class Kernel(NamedTuple):
         buffers: Mapping[str, Array | Table | None] | None = None,
         outputs: Mapping[str, Array | None],
         scalars: Mapping[str, Scalar],
-        groups: tuple[int, int, int],
+        groups: tuple[int, int, int] | list[Piece],
         threads: int,
+        piece_scalars: tuple[str, ...] = (),
+        appendix: str = "",
     ) -> Step:
-        """A launch of `groups` threadgroups of `threads` threads.
+        """A launch of `groups` threadgroups of `threads` threads, or one for each piece.
 
         Each of `constants` is compiled in: a bool, an int, or for the name of a dtype, a type. The rest become the
         members of `Arguments`, and only their dtypes and numbers of axes are compiled in:
@@ -125,9 +142,11 @@ class Kernel(NamedTuple):
         - `views` are read in place as `View<const T>`, and take two of Metal's 31 buffers each;
         - `buffers` are made contiguous and read as `const device T*`;
         - `outputs` are written as `View<T>`, every element of them;
-        - of `scalars`, an int is an `int` and a float a `float`; the others have a type of their own.
+        - of `scalars`, an int is an `int` and a float a `float`; the others have a type of their own;
+        - `piece_scalars` name the ints that each piece brings.
 
         An array that is None is a null pointer to floats. No array may be empty.
+        `appendix` is code to follow the file's.
         """
         buffers = buffers or {}
         members = (
@@ -136,14 +155,19 @@ class Kernel(NamedTuple):
             *(_member(name, x, len(x.shape) if x else 0, is_output=True) for name, x in outputs.items()),
         )
         scalar_types = tuple((name, _dtype_of(value)) for name, value in scalars.items())
-        written = tuple(filter(None, outputs.values()))
+        scalar_types += tuple((name, "int32") for name in piece_scalars)
+        shader = _shader(*self, tuple(constants.items()), members, scalar_types, appendix)
+        if shader.buffer_count > MAX_BUFFERS:
+            raise UnsupportedError(
+                f"this call takes {shader.buffer_count} buffers and Metal has {MAX_BUFFERS}: "
+                "let score_mod read fewer arrays, or leave out an option that is an array"
+            )
         return Step(
-            shader=_shader(self.file, self.function, self.shared, tuple(constants.items()), members, scalar_types),
+            shader=shader,
             inputs=tuple(filter(None, (*views.values(), *buffers.values()))),
-            outputs=written,
-            dense_strides=tuple(stride for x in written for stride in dense_strides(x.shape, x.token_major)),
+            outputs=tuple(filter(None, outputs.values())),
             scalars=tuple(map(_word, scalars.values())),
-            grid=(groups[0] * threads, groups[1], groups[2]),
+            pieces=tuple(groups) if isinstance(groups, list) else (Piece(groups),),
             threads=threads,
         )
 

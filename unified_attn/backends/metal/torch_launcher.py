@@ -1,7 +1,8 @@
 """Launches through `torch.mps.compile_shader`, on PyTorch's own queue."""
 
 import functools
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 
 from ...problems import dense_strides
 from . import device
-from .plan import Array, Step
+from .executor import RunStep, word_maker
+from .plan import Array, Piece, Step, Table
 from .shader import ATTRIBUTES, Shader
 
 
@@ -29,31 +31,49 @@ def compiled(shader: Shader) -> Any:
     return getattr(torch.mps.compile_shader(source), shader.function)
 
 
-def run(step: Step, inputs: list[Any], scalars: list[int], arrays: Mapping[str, Any]) -> list[torch.Tensor]:
-    results = [_allocate(output) if output.into is None else arrays[output.into] for output in step.outputs]
-    words = [stride for result in results for stride in result.stride()] + scalars
-    arguments: list[Any] = []
-    for member, array in zip(step.shader.inputs, inputs, strict=True):
-        arguments.append(array if member.axes is not None else _contiguous(array))
-        if member.axes:
-            arguments.append(array.stride())
-    kernel = compiled(step.shader)
-    kernel(*arguments, words, *results, threads=step.grid, group_size=(step.threads, 1, 1))
-    return results
-
-
-def _contiguous(array: Any) -> torch.Tensor:
-    if isinstance(array, np.ndarray):
-        return _table(array.tobytes(), array.dtype)
-    return array.contiguous()
-
-
 @functools.lru_cache(maxsize=64)
-def _table(contents: bytes, dtype: np.dtype[Any]) -> torch.Tensor:
-    """An upload waits for the GPU, so a table from the host is uploaded once."""
-    return torch.tensor(np.frombuffer(contents, dtype), device=device.torch_device())
+def upload(table: Table) -> torch.Tensor:
+    """An upload waits for the GPU, so plans share it."""
+    return torch.tensor(np.frombuffer(table.contents, table.dtype), device=device.torch_device())
 
 
-def _allocate(output: Array) -> torch.Tensor:
+def prepare(step: Step) -> RunStep:
+    kernel, members, group_size = compiled(step.shader), step.shader.inputs, (step.threads, 1, 1)
+    words_of, allocators = word_maker(step, list), [*map(_allocator, step.outputs)]
+
+    def run(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
+        results = [allocate(arrays) for allocate in allocators]
+        if step.starts_from_zero:
+            results = [result.zero_() for result in results]
+        words = [stride for result in results for stride in result.stride()] + words_of(arrays)
+        arguments: list[Any] = []
+        for member, array in zip(members, inputs, strict=True):
+            arguments.append(array if member.axes is not None else array.contiguous())
+            if member.axes:
+                arguments.append(array.stride())
+        for piece in step.pieces:
+            parts = results if len(step.pieces) == 1 else [_part(result, piece) for result in results]
+            kernel(*arguments, [*words, *piece.scalars], *parts, threads=step.grid(piece), group_size=group_size)
+            if piece.is_long:
+                _event().record()
+        return results
+
+    return run
+
+
+def _part(result: torch.Tensor, piece: Piece) -> torch.Tensor:
+    return result[tuple(slice(span.start, span.stop) for span in piece.window)]
+
+
+@functools.cache
+def _event() -> Any:
+    """Recording it commits the command buffer, and waits for nothing."""
+    return torch.mps.Event()
+
+
+def _allocator(output: Array) -> Callable[[Mapping[str, Any]], torch.Tensor]:
+    if output.into is not None:
+        return operator.itemgetter(output.into)
     strides, dtype = dense_strides(output.shape, output.token_major), getattr(torch, output.dtype)
-    return torch.empty_strided(output.shape, strides, dtype=dtype, device=device.torch_device())
+    gpu = device.torch_device()
+    return lambda arrays: torch.empty_strided(output.shape, strides, dtype=dtype, device=gpu)

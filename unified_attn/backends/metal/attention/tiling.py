@@ -6,12 +6,15 @@ from ....errors import UnsupportedError
 from ....integers import ceil_div
 from ....problems import AttentionProblem
 from ....tile_sizes import TileSizes, check_fit
+from ..gpu import Gpu, TunedTile
 from ..plan import LANES
 from .decode import is_decoding
 
 MAX_THREADS = 256  # what a kernel may count on however many registers it takes
 MAX_SHARED_BYTES = 32 * 1024
-MAX_MATRIX_DIM = 256  # at 512, two float32 tiles of eight tokens are already more than threadgroup memory holds
+# By the bytes of an element. At 512, two float32 tiles of eight tokens are already more than threadgroup memory holds.
+# 576 is the width of DeepSeek's latent attention; the forward kernel's rows would outgrow the registers soon after.
+MAX_MATRIX_DIM = {4: 256, 2: 576}
 
 _MATRIX_ROWS = 8
 _TILE_ROWS = 32  # as in MLX's kernel: more would waste more on the diagonal and on short sequences
@@ -71,6 +74,10 @@ class Footprint(NamedTuple):
         }[kernel]
         return cls(4 if dtype == "float32" else 2, operands, accumulators, both)
 
+    @property
+    def fits_matrices(self) -> bool:
+        return max(self.tiles) <= MAX_MATRIX_DIM[self.item_bytes]
+
     def operand_registers(self, tiling: Tiling) -> int:
         return sum(map(tiling.padded, self.operands)) * self.item_bytes // (16 * tiling.dim_slices)
 
@@ -89,7 +96,7 @@ def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
 
     A tile of few rows gets more slices, so that four SIMD groups still share the loading.
     """
-    if max(footprint.tiles) > MAX_MATRIX_DIM:
+    if not footprint.fits_matrices:
         return _PLAIN
     for dim_slices in (1, 2, 4):
         tiling = Tiling(True, min(rows, MAX_THREADS // LANES // dim_slices * _MATRIX_ROWS), _COLUMNS[0], dim_slices)
@@ -102,19 +109,38 @@ def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
     return next((x for x in wider if footprint.shared_bytes(x) <= budgets[x.columns]), tiling)
 
 
-def tiling_of(kernel: str, problem: AttentionProblem) -> Tiling:
+def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu | None = None) -> Tiling:
+    if gpu and not gpu.has_matrices:
+        if problem.tiles:
+            raise UnsupportedError("tiles cannot be chosen on a GPU whose matrices failed their check: leave it out")
+        return _PLAIN
     footprint = Footprint.of(kernel, problem.dtype, problem.head_dim, problem.value_dim)
     if kernel == "forward" and problem.tiles:
         return _as_asked(footprint, problem.tiles)
     if kernel == "forward" and is_decoding(problem):
         rows = problem.group * problem.q_len
         return choose(footprint, next((size for size in _ROWS if rows <= size), _ROWS[-1]))
+    for tuned in gpu.tiles if gpu and problem.value_dim == problem.head_dim else ():
+        if (tuned.kernel, tuned.dtype, tuned.head_dim) == (kernel, problem.dtype, problem.head_dim):
+            return _as_asked(footprint, TileSizes(tuned.rows, tuned.columns))
     return choose(footprint)
 
 
-def delta_tiling(problem: AttentionProblem) -> Tiling:
+def candidates(kernel: str, dtype: str, head_dim: int) -> list[TunedTile]:
+    """The tiles that fit, the default first. There are none on the plain path."""
+    footprint = Footprint.of(kernel, dtype, head_dim, head_dim)
+    default = choose(footprint)
+    others = (default._replace(rows=rows, columns=columns) for rows in _ROWS[1:] for columns in _COLUMNS)
+    return [
+        TunedTile(kernel, dtype, head_dim, x.rows, x.columns)
+        for x in dict.fromkeys([default, *others])
+        if x.matrix and x.threads <= MAX_THREADS and footprint.shared_bytes(x) <= MAX_SHARED_BYTES
+    ]
+
+
+def delta_tiling(problem: AttentionProblem, gpu: Gpu) -> Tiling:
     """Only the diagonal of a tile is wanted, so the tile is the smallest there is."""
-    if max(problem.head_dim, problem.value_dim) > MAX_MATRIX_DIM:
+    if not tiling_of("dq", problem, gpu).matrix:
         return _PLAIN._replace(rows=1)
     return Tiling(True, _MATRIX_ROWS, _MATRIX_ROWS, dim_slices=1 if problem.value_dim <= 64 else 4)
 
@@ -122,18 +148,11 @@ def delta_tiling(problem: AttentionProblem) -> Tiling:
 def _as_asked(footprint: Footprint, tiles: TileSizes) -> Tiling:
     tiling = choose(footprint)._replace(rows=tiles.block_q, columns=tiles.block_kv)
     if not tiling.matrix:
-        raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {MAX_MATRIX_DIM}: leave it out")
+        widest = MAX_MATRIX_DIM[footprint.item_bytes]
+        raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {widest}: leave it out")
     check_fit(tiles, tiling.threads, footprint.shared_bytes(tiling), "an Apple GPU", MAX_SHARED_BYTES)
     rows = tuple(size for size in _ROWS if tiling._replace(rows=size).threads <= MAX_THREADS)
     if tiling.rows not in rows or tiling.columns not in _COLUMNS:
         choices = f"block_q in {rows} and block_kv in {_COLUMNS}"
         raise UnsupportedError(f"tiles on Metal must have {choices} for this dtype and head dim, got {tiles}")
     return tiling
-
-
-def row_tiles(problem: AttentionProblem, rows: int, tiling: Tiling) -> int:
-    """The slots that `locate_tile` deals out for so many rows of one KV head."""
-    tiles = ceil_div(rows, tiling.rows) + (problem.batch if problem.packed else 0)
-    if tiles * tiling.threads >= 2**31:
-        raise UnsupportedError(f"a KV head has {rows} rows of queries or keys, too many for one Metal grid: split them")
-    return tiles
