@@ -6,9 +6,10 @@ from ...arrays import Library
 from ...errors import UnsupportedError
 from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
 from ..base import Launch
-from . import device, mse, rope, softmax
-from .attention import backward, forward, merge
-from .executor import Launcher, execute
+from . import device, first_use, mse, rope, softmax, tuning
+from .attention import backward, decode, forward, merge
+from .executor import Launcher, runner
+from .gpu import Gpu, TunedTile, piece_flops_of
 from .plan import LaunchPlan
 
 
@@ -35,7 +36,7 @@ def home() -> Library:
     return on_device(device.torch_device())
 
 
-def choose(problem: Problem) -> LaunchPlan:
+def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
     """A pure function: it needs no GPU and no array library."""
     for name, spec in zip(problem.operands._fields, problem.operands, strict=True):
         if spec is not None and spec.dtype == "float64":
@@ -44,9 +45,7 @@ def choose(problem: Problem) -> LaunchPlan:
             )
     match problem:
         case AttentionProblem():
-            if problem.mask_block or problem.score_mod:
-                raise UnsupportedError("the metal backend has no kernels for block masks and score functions")
-            return backward.plan(problem) if problem.backward else forward.plan(problem)
+            return backward.plan(problem, gpu) if problem.backward else forward.plan(problem, gpu)
         case MergeProblem():
             return merge.plan(problem)
         case SoftmaxProblem():
@@ -57,11 +56,23 @@ def choose(problem: Problem) -> LaunchPlan:
             return mse.plan(problem)
 
 
-def prepare(problem: Problem, library: Library) -> Launch:
-    plan = choose(problem)
-    return Launch(functools.partial(execute, plan, _launcher(library)), plan.name, "float32", plan.workspace_bytes)
+def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | None = None) -> Launch:
+    """`tiles` take the place of those that `tune --save` kept."""
+    launcher, gpu = _launcher(library), Gpu()
+    if isinstance(problem, AttentionProblem):
+        tiles = tuning.saved().tiles if tiles is None else tiles
+        gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()), tiles)
+        problem = decode.for_any_nearby_length(problem)
+    return _launch(problem, gpu, launcher)
 
 
+@functools.lru_cache(maxsize=64)
+def _launch(problem: Problem, gpu: Gpu, launcher: Launcher) -> Launch:
+    plan = choose(problem, gpu)
+    return Launch(runner(plan, launcher), plan.name, "float32", plan.workspace_bytes)
+
+
+@functools.cache
 def _launcher(library: Library) -> Launcher:
     """Each imports its library, which may be the only one installed."""
     if library.name == "mlx":
