@@ -68,6 +68,22 @@ def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
+def run_while_dynamo_traces(*functions: Any) -> None:
+    """`torch.compiler.assume_constant_result` for each, without importing Dynamo."""
+    for function in functions:
+        function._dynamo_marked_constant = True
+
+
+def script_as(function: Callable[..., Any], op: str) -> None:
+    """Make TorchScript compile a call of `function` as this op."""
+    torch.jit._builtins._register_builtin(function, op)
+
+
+def encoder_blocks(layer: Any) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """The attention and the feed-forward half of an `nn.TransformerEncoderLayer`, without norms and residuals."""
+    return layer._sa_block, layer._ff_block
+
+
 def configure_compiler_for_benchmarks() -> None:
     """Otherwise it gives up on a function after eight shapes, and frees saved tensors that a benchmark uses again."""
     import torch._dynamo.config

@@ -1,0 +1,71 @@
+"""The calls that a patch leaves to the original, because ours is slower or not known to be faster."""
+
+import os
+from typing import Literal, NamedTuple
+
+from ..dispatch import backend_setting
+
+ON_THE_CPU = "on the CPU, where the original is faster"
+
+_DECODED_QUERIES = 8
+_FUSED_ON_A_MAC = {  # head dims, for up to 8 queries and for more
+    "mlx": ((64, 96, 128, 192, 256), (64, 72, 80, 96, 128, 192, 256)),
+    "torch": ((64, 96, 128, 256), (32, 64, 72, 80, 96, 128, 256)),
+}
+
+
+class Call(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    value_dim: int
+    is_training: bool
+    is_float64: bool = False
+    mask: Literal["bool", "additive", None] = None
+    mask_rows: int = 1
+
+
+def forced_backend() -> str:
+    return os.fsdecode(backend_setting() or "")
+
+
+def is_forced() -> bool:
+    """With UNIFIED_ATTN_BACKEND set, speed is no reason to leave a call."""
+    return bool(backend_setting())
+
+
+def slower_on_cuda(call: Call, arch: int) -> str | None:
+    """Lengths are compared last, because under `torch.compile` each comparison becomes a guard."""
+    widest = max(call.head_dim, call.value_dim)
+    if arch < 80 or call.is_float64 or widest > 256:
+        return "our kernels use no tensor cores on Turing, in float64 or above head dim 256"
+    if 100 <= arch < 120:
+        return "we have no kernels for the tensor cores of data-centre Blackwell"
+    if call.head_dim % 8 or call.value_dim % 8:
+        return "slower with a head dim that is no multiple of 8"
+    if call.mask == "bool" and call.mask_rows > 1:
+        return "slower with a boolean mask for each query, if it has holes"
+    if call.mask == "additive" and (call.mask_rows == 1 or call.kv_len % 8):
+        return "slower with an additive mask of one row, or of a length that is no multiple of 8"
+    if widest > 128 and call.q_len <= 512:
+        return "slower above head dim 128 with up to 512 queries"
+    if call.heads > 32 * call.kv_heads and call.q_len <= _DECODED_QUERIES:
+        return "slower at decoding with more than 32 heads to a KV head"
+    if call.is_training and call.kv_heads < call.heads and call.kv_heads <= 4 and call.batch <= 4:
+        return "slower at training with up to 4 shared KV heads and a batch of up to 4"
+    if call.is_training and call.kv_len >= 64 * call.q_len and call.kv_len >= 4096:
+        return "slower at training with few queries and many keys"
+    return None
+
+
+def slower_on_a_mac(call: Call, framework: str) -> str | None:
+    """Nothing has been timed there. We take the calls for which the framework would store every score."""
+    decoding, prefill = _FUSED_ON_A_MAC[framework]
+    if call.is_training or (call.head_dim != call.value_dim and (call.head_dim, call.value_dim) != (192, 128)):
+        return None
+    if call.head_dim in (decoding if call.q_len <= _DECODED_QUERIES else prefill):
+        return "inference that the framework has a fused kernel for, and ours is not measured to be faster"
+    return None
