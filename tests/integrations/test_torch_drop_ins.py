@@ -177,7 +177,7 @@ def test_the_fourth_argument_is_dropout_as_in_flash_attention_2_and_not_the_scal
 def test_what_cannot_be_honoured_is_named():
     x, fewer = randn((1, 4, 4, 8), (1, 2, 4, 8))
     nested = torch.nested.as_nested_tensor(list(x), layout=torch.jagged)
-    varlen = (x[0], x[0], x[0], [0, 4], [0, 4], 4, 4)
+    packing = ([0, 4], [0, 4], 4, 4)
     for name, error, call in [
         ("enable_gqa", ValueError, lambda: sdpa(x, fewer, fewer)),
         ("attn_mask", TypeError, lambda: sdpa(x, x, x, torch.ones(4, 4, dtype=torch.int64))),
@@ -189,7 +189,7 @@ def test_what_cannot_be_honoured_is_named():
             ua.UnsupportedError,
             lambda: ua.torch.flash_attn_func(x, x, x, 0.1, return_attn_probs=True),
         ),
-        ("block_table", ua.UnsupportedError, lambda: ua.torch.flash_attn_varlen_func(*varlen, block_table=x)),
+        ("block_table", ValueError, lambda: ua.torch.flash_attn_varlen_func(x[0], x, x, *packing, block_table=x)),
     ]:
         with pytest.raises(error, match=name):
             call()

@@ -1,4 +1,4 @@
-"""FlashAttention-2's `flash_attn_func` and `flash_attn_varlen_func`."""
+"""FlashAttention-2's `flash_attn_func`, `flash_attn_varlen_func` and `flash_attn_with_kvcache`."""
 
 import math
 from typing import Any
@@ -7,7 +7,10 @@ from torch import Tensor
 
 from ..api import attention, varlen_attention
 from ..errors import UnsupportedError
-from .arguments import number
+from . import kvcache
+from .arguments import integers, number
+from .counted import counted
+from .spans import Spans, attend_to_spans
 
 
 def flash_attn_func(
@@ -27,10 +30,10 @@ def flash_attn_func(
 
     The fourth argument is dropout. FlashAttention-3 has the scale there: pass that as `softmax_scale=`.
     """
-    options = _options(
+    options = flash_options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
-    result = attention(q, k, v, layout="bthd", **options)
+    result = counted(attention, q, k, v, layout="bthd", **options)
     return _with_probs(*result) if return_attn_probs else result
 
 
@@ -53,16 +56,54 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on packed `[total, H, D]` tensors. Our kernels need no bound, so any `max_seqlen_*` holds."""
-    if block_table is not None:
-        raise UnsupportedError("block_table is not supported: gather the pages into packed k and v")
-    options = _options(
+    options = flash_options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     )
-    result = varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    if block_table is None:
+        result = counted(varlen_attention, q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+    else:
+        batch = kvcache.batch_of(q, cu_seqlens_q)
+        k, v = kvcache.Cache.of(k, v, batch, "block_table", block_table).rows()
+        queries = Spans.packed(integers("cu_seqlens_q", cu_seqlens_q, q, batch + 1))
+        keys = Spans.in_rows(k, stops=integers("cu_seqlens_k", cu_seqlens_k, q, batch + 1).diff())
+        result = attend_to_spans(q, k.flatten(0, 1), v.flatten(0, 1), queries, keys, options)
     return _with_probs(*result) if return_attn_probs else result
 
 
-def _options(
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes `k` and `v` into the caches at `cache_seqlens`, and attends to the caches. There is no gradient.
+
+    With `block_table` or `cache_batch_idx`, each call gathers a copy of the sequences' caches. `num_splits` is a hint
+    that our kernels do not need.
+    """
+    options = flash_options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False, return_softmax_lse)
+    cache = kvcache.Cache.of(k_cache, v_cache, kvcache.batch_of(q), "block_table", block_table, cache_batch_idx)
+    rotary = kvcache.Rotary(rotary_cos, rotary_sin, rotary_interleaved)
+    result = kvcache.step(q, cache, k, v, cache_seqlens, cache_leftpad, rotary, options)
+    return _with_probs(*result)[:2] if return_softmax_lse else result
+
+
+def flash_options(
     dropout_p: float,
     softmax_scale: float | None,
     causal: bool,
@@ -72,8 +113,11 @@ def _options(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> dict[str, Any]:
+    """FlashAttention's arguments as those of `attention`."""
     if return_attn_probs and dropout_p:
         raise UnsupportedError("return_attn_probs is not supported with dropout: the dropped weights are never stored")
+    if isinstance(window_size, Tensor) and window_size.shape == (2,):
+        window_size = window_size.tolist()
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
     left, right = number("window_size[0]", window_size[0]), number("window_size[1]", window_size[1])

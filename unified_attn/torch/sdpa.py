@@ -1,6 +1,7 @@
 """`torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,21 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """PyTorch's function on our kernels. As there, `is_causal` aligns the first query with the first key."""
+    return sdpa_through(attention, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def sdpa_through(
+    attend: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """`attend` takes the arguments of `attention`."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
@@ -37,10 +53,10 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         options = {**options, **_mask_options(attn_mask, is_causal)}
     if dropout_p == 1:
-        return attention(query, key, value, scale=scale, **options) * 0
+        return attend(query, key, value, scale=scale, **options) * 0
     if not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p!r}")
-    return attention(query, key, value, scale=scale, dropout=dropout_p, **options)
+    return attend(query, key, value, scale=scale, dropout=dropout_p, **options)
 
 
 def _only_heads_differ(batch: list[int], kv_batch: list[int]) -> bool:

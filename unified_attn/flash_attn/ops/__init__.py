@@ -1,0 +1,1 @@
+"""The part of `flash_attn.ops` that transformers 4 imports wherever flash-attn is installed."""
