@@ -1,8 +1,8 @@
 """The drop-ins for `mx.fast`, against the originals, and mlx-lm's models on them."""
 
+import contextlib
 import inspect
 import re
-import sys
 import warnings
 
 import numpy as np
@@ -142,27 +142,12 @@ def small_model(name):
     return model
 
 
-@pytest.fixture
-def patch(monkeypatch):
-    """Patches mlx-lm until the test ends, and returns the list of the calls that reach us."""
-    base = pytest.importorskip("mlx_lm.models.base")
-    original, calls = base.scaled_dot_product_attention, []
-
-    def counted(*args, **options):
-        calls.append(options)
-        return ua.attention(*args, **options)
-
-    def patch():
-        monkeypatch.setattr(ua.api, "attention", counted)
-        ua.mlx.patch_mlx_lm()
-        ua.mlx.patch_mlx_lm()
-        return calls
-
-    yield patch
-    patched = base.scaled_dot_product_attention
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get("scaled_dot_product_attention") is patched:
-            module.scaled_dot_product_attention = original
+@pytest.fixture(params=["patch_mlx_lm", "patch"])
+def patch(request):
+    """Patches until the test ends, and returns the report."""
+    pytest.importorskip("mlx_lm.models.base")
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(ua.patch() if request.param == "patch" else ua.mlx.patch_mlx_lm())
 
 
 @pytest.mark.parametrize(("name", "options"), [("llama", {}), ("llama", {"max_kv_size": 6}), ("gpt_oss", {})])
@@ -174,9 +159,9 @@ def test_generation(name, options, backend, patch):
         tokens, logprobs = zip(*generate_step(mx.arange(1, 8), model, max_tokens=5, **options), strict=True)
         return tokens, np.array(mx.stack(logprobs))
 
-    expected, calls = generate(), patch()
+    expected, report = generate(), patch()
     tokens, logprobs = generate()
-    assert len(calls) >= 10 and tokens == expected[0]
+    assert report.served >= 10 and not report.left and tokens == expected[0]
     checks.assert_close(logprobs, expected[1], 5e-6)
 
 
@@ -189,28 +174,34 @@ def test_a_left_padded_batch(backend, patch):
         model(mx.array([[0, 0, 0, 4, 5], [1, 2, 3, 4, 5]]), cache=cache)
         return np.array(model(mx.array([[6], [7]]), cache=cache))
 
-    expected, calls = logits(), patch()
+    expected, report = logits(), patch()
     checks.assert_close(logits(), expected, 5e-6)
-    assert len(calls) == 4
+    assert (report.served, report.left) == (4, 0)
 
 
-def test_a_quantized_cache_stays_with_mlx_lm(patch):
+def test_a_quantized_cache_stays_with_mlx_lm_unless_a_backend_is_chosen(patch, monkeypatch):
+    monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
     model = small_model("llama")
     from mlx_lm.models.cache import QuantizedKVCache
 
     def logits():
         return np.array(model(mx.array([[1, 2, 3]]), cache=[QuantizedKVCache(32, 8) for _ in model.layers]))
 
-    expected, calls = logits(), patch()
-    assert np.array_equal(logits(), expected) and not calls
+    expected, report = logits(), patch()
+    assert np.array_equal(logits(), expected) and (report.served, report.left) == (0, 2)
+    monkeypatch.setenv("UNIFIED_ATTN_BACKEND", "cpu")
+    checks.assert_close(logits(), expected, 5e-6)
+    assert (report.served, report.left) == (2, 2)
 
 
-def test_lora_training(backend, patch, tmp_path, request):
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_lora_training(is_compiled, backend, patch, tmp_path, request):
+    """The trainer compiles its step, where the cpu backend would find no values."""
     trainer = pytest.importorskip("mlx_lm.tuner.trainer")
     from mlx import optimizers, utils
     from mlx_lm.tuner.utils import linear_to_lora_layers
 
-    if backend == "cpu":  # which needs values, while the trainer compiles its step
+    if not is_compiled:
         mx.disable_compile()
         request.addfinalizer(mx.enable_compile)
 
@@ -226,8 +217,71 @@ def test_lora_training(backend, patch, tmp_path, request):
         trainer.train(model, optimizers.SGD(0.01), None, None, args=arguments, iterate_batches=batches)
         return {name: np.array(x) for name, x in utils.tree_flatten(model.trainable_parameters()) if "lora_b" in name}
 
-    expected, calls = train(), patch()
+    expected, report = train(), patch()
     for name, x in train().items():
         assert x.any()
         checks.assert_close(x, expected[name], 2e-5, name)
-    assert calls
+    assert (report.served > 0, report.left > 0) == (
+        (False, True) if is_compiled and backend == "cpu" else (True, False)
+    )
+
+
+def test_both_patches_count_a_call_once_and_can_be_undone(monkeypatch):
+    monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
+    model = small_model("llama")
+    from mlx_lm.models import base, llama
+
+    def state():
+        return [dict(vars(module)) for module in (mx, mx.fast, base, llama)]
+
+    before = state()
+    with ua.mlx.patch_mlx_lm() as first, ua.patch() as second:
+        mx.grad(lambda x: (model(mx.array([[1, 2]])) * x).sum())(mx.ones(()))
+    assert first.served + first.left == second.served + second.left == 2
+    assert state() == before
+
+
+# ua.patch()
+
+
+def fast_attention(q):
+    return mx.fast.scaled_dot_product_attention(q, q, q, scale=0.2, mask="causal")
+
+
+def gradient(q):
+    return mx.grad(lambda q: fast_attention(q).square().sum())(q)
+
+
+def same_when_patched(function, head_dim):
+    (q,) = normal((1, 2, 9, head_dim))
+    expected = np.array(function(q))
+    with ua.patch() as report:
+        checks.assert_close(np.array(function(q)), expected, 5e-6)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("function", "head_dim", "reason"),
+    [
+        (fast_attention, 64, "fused kernel"),
+        (fast_attention, 16, None),
+        (gradient, 64, None),
+        (lambda q: mx.compile(lambda q: gradient(q))(q), 64, None),
+        (lambda q: mx.grad(lambda q: gradient(q).square().sum())(q), 16, "second derivative"),
+        (lambda q: mx.jvp(fast_attention, [q], [q])[1][0], 16, "forward mode"),
+        (lambda q: mx.compile(lambda q: fast_attention(q), shapeless=True)(q), 16, "shapeless"),
+        (lambda q: mx.fast.scaled_dot_product_attention(q, q, q, scale=1, stream=mx.cpu), 16, "not on an Apple GPU"),
+    ],
+    ids=["fused", "unfused", "training", "compiled", "second", "forward", "shapeless", "stream"],
+)
+def test_what_the_patch_takes_on_a_mac(function, head_dim, reason, monkeypatch):
+    monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
+    with targets.opened("metal-mlx"):
+        report = same_when_patched(function, head_dim)
+    (name,) = report.reasons if reason else report.kernels
+    assert (reason or "metal: ") in name and report.served + report.left == 1
+
+
+def test_without_an_apple_gpu_the_patch_takes_nothing(on_nvidia, monkeypatch):
+    monkeypatch.setattr("unified_attn.backends.metal.device.mlx_has_gpu", lambda: False)
+    assert same_when_patched(gradient, 16).reasons == {"not on an Apple GPU, where the original is faster": 1}

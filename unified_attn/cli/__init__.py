@@ -5,13 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import BackendUnavailableError, UnsupportedError
-from . import bench, check, info, tune
+from . import bench, check, info, run, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    if argv[:1] == ["run"] and run.names_a_program(argv[1:]):  # its arguments and its errors are not ours to read
+        return run.start(argv[1:])
     parser = argparse.ArgumentParser(prog="python -m unified_attn")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (check, info, bench, tune):
+    for command in (run, check, info, bench, tune):
         subparser = commands.add_parser(
             command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -27,6 +27,21 @@ def scaled_dot_product_attention(
     stream: Any = None,
 ) -> mx.array:
     """MLX's function on our kernels. All of them are fused, so `force_fused` always holds."""
+    return sdpa_through(api.attention, q, k, v, scale, window_size, mask, sinks, stream)
+
+
+def sdpa_through(
+    attend: Callable[..., mx.array],
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    scale: float,
+    window_size: int,
+    mask: str | mx.array | None,
+    sinks: mx.array | None,
+    stream: Any,
+) -> mx.array:
+    """`attend` takes the arguments of `attention`."""
     options: dict[str, Any] = {}
     if window_size != -1:
         if scalars.integer("window_size", window_size) < 1:
@@ -42,7 +57,7 @@ def scaled_dot_product_attention(
             q, k, v = (x.astype(dtype) for x in (q, k, v))
         if _is_number_in_array(scale):
             q, scale = _with_scale(q, scale)
-        return api.attention(q, k, v, scale=scale, sinks=sinks, backend=backend, **options)
+        return attend(q, k, v, scale=scale, sinks=sinks, backend=backend, **options)
 
 
 def rope(

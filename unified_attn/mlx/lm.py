@@ -1,29 +1,33 @@
 """mlx-lm's models on our attention."""
 
-import sys
 from typing import Any
 
-from .fast import scaled_dot_product_attention
+from ..switching.changes import Changes, Patch
+from ..switching.report import Report
+from . import patches, transforms
 
-_HOOK = "scaled_dot_product_attention"
 
+def patch_mlx_lm() -> Report:
+    """`ua.patch()` for mlx-lm's models alone, whether they are loaded already or later. The report can undo it.
 
-def patch_mlx_lm() -> None:
-    """Route the attention of mlx-lm's models through unified_attn, whether they are loaded already or later.
-
-    Quantized KV caches stay with mlx-lm, and so do models that spell their attention out, such as Gemma 2.
+    It misses the models that spell their attention out, such as Gemma 2, or that call `mx.fast` themselves.
     """
+    return Report(_PATCH.hold)
+
+
+def _install(changes: Changes) -> None:
     from mlx_lm.models import base
 
-    original = getattr(base, _HOOK)
-    if original.__module__ == __name__:
-        return
+    transforms.install(changes)
+    changes.replace(base, "scaled_dot_product_attention", _serve)
 
-    def attend(queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None) -> Any:
-        if hasattr(cache, "bits"):
-            return original(queries, keys, values, cache, scale, mask, sinks)
-        return scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask, sinks=sinks)
 
-    for name, module in list(sys.modules.items()):  # each model imported the function by name
-        if name.startswith("mlx_lm.") and getattr(module, _HOOK, None) is original:
-            setattr(module, _HOOK, attend)
+def _serve(queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None) -> Any:
+    if not hasattr(cache, "bits"):
+        return patches.serve(queries, keys, values, scale=scale, mask=mask, sinks=sinks)
+    if sinks is not None:
+        return patches.QUANTIZED
+    return patches.serve_quantized(queries, keys, values, scale, mask, cache.group_size, cache.bits)
+
+
+_PATCH = Patch(_install)

@@ -1,0 +1,72 @@
+"""The patches of `mx.fast.scaled_dot_product_attention`, and of mlx-lm's attention over a quantized cache."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from .. import api
+from ..arrays.mlx import MLX
+from ..backends import backend_named
+from ..switching import speed
+from ..switching.changes import Changes
+from ..switching.kernels import kernel_of
+from ..switching.report import count_served
+from . import fast, transforms
+
+QUANTIZED = "a quantized cache, which we would have to dequantize first"
+
+
+def install(changes: Changes) -> None:
+    transforms.install(changes)
+    changes.replace(mx.fast, "scaled_dot_product_attention", serve)
+    changes.when_imported("mlx_lm.models.base", _install_quantized)
+
+
+def _install_quantized(changes: Changes, base: Any) -> None:
+    changes.replace(base, "quantized_scaled_dot_product_attention", serve_quantized)
+
+
+def serve(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float,
+    window_size: int = -1,
+    mask: Any = None,
+    sinks: Any = None,
+    force_fused: bool = False,
+    stream: Any = None,
+) -> Any:
+    if not all(isinstance(x, mx.array) and x.ndim == 4 for x in (q, k, v)):
+        return "not [B, H, T, D] arrays"
+    if not speed.is_forced():
+        if not _is_on_apples_gpu(stream):
+            return "not on an Apple GPU, where the original is faster"
+        batch, heads, q_len, head_dim = q.shape
+        call = speed.Call(batch, heads, k.shape[1], q_len, k.shape[2], head_dim, v.shape[3], transforms.is_training())
+        if reason := speed.slower_on_a_mac(call, "mlx"):
+            return reason
+    return transforms.obstacle() or fast.sdpa_through(_attend, q, k, v, scale, window_size, mask, sinks, stream)
+
+
+def serve_quantized(
+    queries: Any, q_keys: Any, q_values: Any, scale: float, mask: Any, group_size: int = 64, bits: int = 8
+) -> Any:
+    if not speed.is_forced():
+        return QUANTIZED
+    k, v = (mx.dequantize(*x, group_size=group_size, bits=bits) for x in (q_keys, q_values))
+    return serve(queries, k, v, scale=scale, mask=mask)
+
+
+def _is_on_apples_gpu(stream: Any) -> bool:
+    if not backend_named("metal").works_on(MLX):
+        return False
+    device = mx.default_device() if stream is None else getattr(stream, "device", stream)
+    return device != mx.cpu or (stream is None and not mx.metal.is_available())  # the stand-in has only that device
+
+
+def _attend(*arrays: Any, **options: Any) -> Any:
+    result = api.attention(*arrays, **options)
+    count_served(kernel_of(api.attention, arrays, options))
+    return result

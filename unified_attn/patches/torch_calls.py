@@ -1,0 +1,91 @@
+"""Whether a patch takes a call on PyTorch's tensors. Dynamo traces these functions."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import backend_named
+from ..problems import MAX_HEAD_DIM
+from ..switching import speed
+from ..switching.report import UNCOUNTED
+from ..torch.counted import needs_gradient
+from ..torch_private import is_in_forward_mode, is_in_torch_func, is_transformed, run_while_dynamo_traces
+
+_BACKENDS = {"cuda": "cuda", "mps": "metal", "cpu": "cpu"}
+
+
+def obstacle(first: Any, *others: Any) -> str | None:
+    """Why a call on these tensors stays with PyTorch, whatever their shapes. `others` may be None."""
+    for x in (first, *others):
+        if type(x) is not Tensor and type(x) is not torch.nn.Parameter and x is not None:
+            return UNCOUNTED if _is_inside_the_compiler() else "a tensor subclass, or a value that is being traced"
+        if x is not None and x.is_nested:
+            return "nested tensors"
+    if first is None or first.device.type not in _BACKENDS:
+        return "on a device that we have no backend for"
+    if first.is_cpu and not speed.is_forced():
+        return speed.ON_THE_CPU
+    if torch.compiler.is_dynamo_compiling():
+        is_watched = torch.compiler.is_exporting() or is_in_torch_func() or is_in_forward_mode()
+    else:
+        is_watched = is_transformed()
+    if is_watched:  # we lack some derivatives, and an exported graph must load without us
+        return "under torch.func, forward mode, export, a tracer or a dispatch mode"
+    if not _allows_fused_kernels():  # which is how programs get second derivatives
+        return "the program chose PyTorch's math backend"
+    return _absence(first.device.type, first.dtype == torch.float64)
+
+
+def reason_to_leave(call: speed.Call, like: Tensor) -> str | None:
+    """For a call without an `obstacle`. A compiled graph cannot fall back later, so limits are tested here too."""
+    if not (0 < call.head_dim <= MAX_HEAD_DIM and 0 < call.value_dim <= MAX_HEAD_DIM):
+        return f"a head dim that is not from 1 to {MAX_HEAD_DIM}"
+    if speed.is_forced():
+        return None
+    return (
+        speed.slower_on_cuda(call, _arch(like.device.index)) if like.is_cuda else speed.slower_on_a_mac(call, "torch")
+    )
+
+
+def describe(sizes: tuple[int, ...], mask: Tensor | None, dropout: float, *tensors: Tensor | None) -> speed.Call:
+    """`sizes` are the first seven fields of a `Call`."""
+    batch, heads, kv_heads, q_len, kv_len, head_dim, value_dim = sizes
+    # A checkpoint may run a call first without gradients and then with them, and both runs must drop the same weights.
+    is_training = dropout != 0 or needs_gradient(mask, *tensors)
+    is_float64 = tensors[0] is not None and tensors[0].dtype == torch.float64
+    kind: Any = None if mask is None else "bool" if mask.dtype == torch.bool else "additive"
+    rows = 1 if mask is None or mask.ndim < 2 or mask.stride(-2) == 0 else mask.shape[-2]
+    return speed.Call(batch, heads, kv_heads, q_len, kv_len, head_dim, value_dim, is_training, is_float64, kind, rows)
+
+
+def _is_inside_the_compiler() -> bool:
+    """It runs `multi_head_attention_forward` on fake tensors, several times for one call."""
+    compiler = torch.compiler
+    return compiler.is_compiling() and not (compiler.is_dynamo_compiling() or compiler.is_exporting())
+
+
+def _allows_fused_kernels() -> bool:
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+
+
+def _absence(device: str, is_float64: bool) -> str | None:
+    name = speed.forced_backend() or _BACKENDS[device]
+    if name not in _BACKENDS.values():
+        return f"UNIFIED_ATTN_BACKEND names no backend: {name!r}"
+    if name == "metal" and is_float64:
+        return "float64, which Apple GPUs lack"
+    absence = backend_named(name).absence()
+    return absence and f"the {name} backend is unavailable: {absence}"
+
+
+def _arch(index: int) -> int:
+    major, minor = _capability(index)
+    return 10 * major + minor
+
+
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+run_while_dynamo_traces(speed.is_forced, _allows_fused_kernels, _absence, _arch)
