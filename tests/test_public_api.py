@@ -30,6 +30,7 @@ SIGNATURES = {
     "mse_loss_backward": "dloss, pred, target, *, reduction='mean', backend=None",
     "plan": "op, *args, **options",
     "available_backends": "",
+    "patch": "",
     "AttentionConfig": "num_heads, head_dim, seq_len_q, seq_len_kv, causal=False",
     "AttentionConfig.whisper_tiny": "",
     "AttentionConfig.whisper_base": "",

@@ -21,6 +21,7 @@ from .api import (
 from .backends import available_backends
 from .configs import AttentionConfig
 from .errors import BackendUnavailableError, UnsupportedError
+from .patches import patch
 from .plans import plan
 from .tiles import TileConfig
 
@@ -39,6 +40,7 @@ __all__ = [
     "mse_loss",
     "mse_loss_backward",
     "oracle",
+    "patch",
     "plan",
     "rope",
     "rope_backward",
@@ -51,6 +53,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _Any:
     """The drop-ins import their framework, so each is loaded when it is first named."""
-    if name in ("mlx", "torch", "transformers"):
+    if name in ("diffusers", "flash_attn", "mlx", "torch", "transformers"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,14 @@
 """Drop-ins for PyTorch's and FlashAttention's functions, and attention over a sequence that is split across ranks."""
 
 from ..bindings.torch import graphs as _graphs  # noqa: F401  (a saved graph needs `torch.ops.unified_attn` to load)
-from .flash import flash_attn_func, flash_attn_varlen_func
+from .flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from .ring import ring_attention
 from .sdpa import scaled_dot_product_attention
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "ring_attention", "scaled_dot_product_attention"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "ring_attention",
+    "scaled_dot_product_attention",
+]
