@@ -165,7 +165,8 @@ def test_decoding_token_by_token_is_causal_attention():
 
 
 @pytest.mark.parametrize(("lengths", "written"), [((3, 0), [3, 4, 5]), ((4, 9), []), ((-1, 2**31 - 9), [0])])
-def test_tokens_that_do_not_fit_are_dropped(lengths, written):
+def test_tokens_that_do_not_fit_are_dropped(lengths, written, monkeypatch):
+    monkeypatch.setattr(ua.torch.kvcache, "is_transformed", lambda: True)  # then lengths go unchecked, as on a GPU
     memory, (new,) = torch.zeros(4, 4, 1, 8), randn((2, 2, 1, 8), grad=False)
     flash.flash_attn_with_kvcache(new, memory[1:3], torch.zeros(2, 4, 1, 8), new, new, cache_seqlens=ints(*lengths))
     expected = torch.zeros(16, 1, 8)
@@ -338,7 +339,8 @@ def test_mistakes_are_named_before_anything_is_written():
 
     for name, error, call in [
         ("cache_seqlens must be given", ValueError, step(x, x)),
-        ("cache_seqlens must be from 0 to 1", ValueError, step(x, x, cache_seqlens=2)),
+        ("room for the new tokens", ValueError, step(x, x, cache_seqlens=2)),
+        ("room for the new tokens", ValueError, step(x, x, cache_seqlens=ints(0, 2))),
         ("cache_seqlens must have 2", ValueError, step(x, x, cache_seqlens=ints(1))),
         ("cache_seqlens must be int32", TypeError, step(x, x, cache_seqlens=torch.zeros(2))),
         ("v must be a tensor", TypeError, step(x, cache_seqlens=0)),

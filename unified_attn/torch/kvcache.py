@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..api import attention, rope
+from ..torch_private import is_transformed
 from .arguments import integers, tensor
 from .counted import counted
 from .spans import Spans, attend_to_spans, places
@@ -130,7 +131,9 @@ def step(
         if cu_seqlens_k is not None:
             cu_seqlens_k = integers("cu_seqlens_k_new", cu_seqlens_k, q, batch + 1)
         _check_new(q, cache, k, v, batch if cu_seqlens_k is None else None)
-    lengths = _lengths(lengths, q, cache, batch, k.shape[1] if is_appending and cu_seqlens_k is None else 0)
+    added = 0 if not is_appending else k.shape[1] if cu_seqlens_k is None else cu_seqlens_k.diff()
+    if lengths is not None:
+        lengths = _lengths(lengths, q, cache, batch, added)
 
     is_turned = rotary.cos is not None or rotary.sin is not None
     if is_turned and not is_appending:
@@ -146,7 +149,7 @@ def step(
         cache.write(
             k.flatten(0, -3), v.flatten(0, -3), new.sequences.expand_as(positions).flatten(), positions.flatten()
         )
-        lengths = lengths + (new.x.shape[1] if cu_seqlens_k is None else cu_seqlens_k.diff())
+        lengths = lengths + added
 
     keys, values = cache.rows()
     q, keys = with_value_queries(q, keys, values, qv)
@@ -164,12 +167,23 @@ def _check_new(q: Tensor, cache: Cache, k: Any, v: Any, batch: int | None) -> No
             raise TypeError(f"{name} must be like its cache, {held.dtype} on {held.device}, and on the device of q")
 
 
-def _lengths(given: Any, q: Tensor, cache: Cache, batch: int, new: int) -> Any:
-    if not isinstance(given, int):
-        return None if given is None else integers("cache_seqlens", given, q, batch)
-    if not 0 <= given <= cache.capacity - new:
-        raise ValueError(f"cache_seqlens must be from 0 to {cache.capacity - new} for the cache to hold, got {given}")
-    return torch.full((batch,), given, dtype=torch.int32, device=q.device)
+def _lengths(given: Any, q: Tensor, cache: Cache, batch: int, added: Any) -> Tensor:
+    """Lengths on the host are checked. `added` is the number of new tokens, or a tensor of them."""
+    is_number = isinstance(given, (int, torch.SymInt))
+    if is_number:
+        lengths = torch.full((batch,), given, dtype=torch.int32, device=q.device)
+    else:
+        lengths = integers("cache_seqlens", given, q, batch)
+    fits = True
+    if is_number and not isinstance(added, Tensor):
+        fits = 0 <= given <= cache.capacity - added
+    elif q.is_cpu and not (torch.compiler.is_dynamo_compiling() or is_transformed()):
+        fits = bool(((lengths >= 0) & (lengths <= cache.capacity - added)).all())
+    if not fits:
+        raise ValueError(
+            f"cache_seqlens must leave room for the new tokens in a cache of {cache.capacity}, got {given}"
+        )
+    return lengths
 
 
 def _attend(
