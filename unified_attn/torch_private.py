@@ -84,6 +84,15 @@ def encoder_blocks(layer: Any) -> tuple[Callable[..., Tensor], Callable[..., Ten
     return layer._sa_block, layer._ff_block
 
 
+def spelled(reals: Any) -> str:
+    """Floats as one argument of an op, as `torch.jit.trace` takes no list of them. Dynamo fixes each at its value."""
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        reals = [guard_scalar(x) for x in reals]
+    return " ".join([f"{x}" for x in reals])
+
+
 def configure_compiler_for_benchmarks() -> None:
     """Otherwise it gives up on a function after eight shapes, and frees saved tensors that a benchmark uses again."""
     import torch._dynamo.config
@@ -109,6 +118,11 @@ def layout_guard(tensors: Any) -> Callable[..., bool] | None:
     """Tells in one call whether tensors are like these in all but their addresses. It refuses one that comes twice."""
     guards = getattr(_C._dynamo.guards, "TensorGuards", None)
     return guards and guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def version_of(x: Tensor) -> int:
+    """It rises with each write in place. An inference tensor has none."""
+    return x._version
 
 
 def without_views(results: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -144,6 +158,7 @@ def may_change_its_operands(op: Any) -> bool:
 # Subclasses
 
 no_torch_function = _C._disabled_torch_function_impl
+without_subclass_functions, without_torch_functions = _C.DisableTorchFunctionSubclass, _C.DisableTorchFunction
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 
