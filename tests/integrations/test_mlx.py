@@ -11,6 +11,7 @@ import pytest
 import unified_attn as ua
 from tests.conformance import checks, targets
 from unified_attn import dispatch
+from unified_attn.backends.metal import tuning
 
 mx = pytest.importorskip("mlx.core")
 
@@ -275,11 +276,22 @@ def same_when_patched(function, head_dim):
     ids=["fused", "unfused", "training", "compiled", "second", "forward", "shapeless", "stream"],
 )
 def test_what_the_patch_takes_on_a_mac(function, head_dim, reason, monkeypatch):
+    monkeypatch.setattr(tuning, "saved", tuning.Tuning)
     monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
     with targets.opened("metal-mlx"):
         report = same_when_patched(function, head_dim)
     (name,) = report.reasons if reason else report.kernels
     assert (reason or "metal: ") in name and report.served + report.left == 1
+
+
+@pytest.mark.parametrize(("function", "speedup", "served"), [(fast_attention, 1.2, 1), (gradient, 0.8, 0)])
+def test_a_saved_measurement_decides(function, speedup, served, monkeypatch):
+    measured = tuning.Comparison("mlx", "float32", 64, function is gradient, 256, 256, speedup)
+    monkeypatch.setattr(tuning, "saved", lambda: tuning.Tuning(comparisons=(measured,)))
+    monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
+    with targets.opened("metal-mlx"):
+        report = same_when_patched(function, 64)
+    assert (report.served, report.left) == (served, 1 - served)
 
 
 def test_without_an_apple_gpu_the_patch_takes_nothing(on_nvidia, monkeypatch):

@@ -220,6 +220,16 @@ def test_unusual_multihead_attention_is_counted_once():
     assert (report.served, report.left) == (1, 1)
 
 
+def test_a_parametrized_weight_is_read_as_often_as_without_the_patch():
+    def program():
+        torch.manual_seed(0)
+        layer, (x,) = nn.MultiheadAttention(16, 2), randn((5, 2, 16))
+        nn.utils.parametrize.register_parametrization(layer.out_proj, "weight", nn.Dropout())
+        return layer(x, x, x, need_weights=False)[0]
+
+    assert same_when_patched(program).served == 1
+
+
 @pytest.mark.filterwarnings("ignore:.*nested")
 @pytest.mark.parametrize("masks", [{}, {"src_key_padding_mask": HIDDEN}, {"mask": CAUSAL}], ids=",".join)
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -289,6 +299,54 @@ def test_a_saved_graph_does_not_need_us(how):
     text = str(getattr(saved, "inlined_graph", saved.graph))
     assert "scaled_dot_product_attention" in text and "unified_attn::" not in text and "ops.unified_attn" not in text
     assert_close(saved(x), model(x))
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_the_rule_of_speed_is_traced_with_lengths_that_change(device, monkeypatch):
+    """The tensors are on the CPU, and the rule is told otherwise."""
+    from unified_attn.patches import torch_calls, torch_sdpa
+
+    like = types.SimpleNamespace(is_cuda=device == "cuda", device=torch.device(device, 0), dtype=torch.float32)
+    monkeypatch.delenv("UNIFIED_ATTN_BACKEND")
+    monkeypatch.setattr(torch_calls, "_capability", lambda index: (9, 0))
+    monkeypatch.setattr(torch_sdpa, "obstacle", lambda *tensors: None)
+    monkeypatch.setattr(torch_sdpa, "reason_to_leave", lambda call, _: torch_calls.reason_to_leave(call, like))
+    torch.compiler.reset()
+    compiled = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="eager")
+    for function in (sdpa, compiled):
+        with ua.patch() as report, torch.no_grad():
+            for tokens, dim in [(5, 16), (7, 16), (7, 256)]:
+                function(*randn(*[(2, 3, tokens, dim)] * 3))
+        assert (report.served, report.left) == (1 if function is compiled else 2, 1)
+
+
+# FlexAttention
+
+
+def slopes(score, b, h, i, j):
+    return score + (j - i) * 0.25
+
+
+def untraceable(score, b, h, i, j):
+    return torch.lgamma(score * score + 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_flex_attention(is_compiled):
+    from torch.nn.attention import flex_attention as flex
+
+    q, k, v = randn((2, 4, 20, 16), (1, 2, 20, 16), (1, 2, 20, 16), grad=False)
+    blocks = flex.create_block_mask(lambda b, h, i, j: j <= i, 2, None, 20, 20, "cpu")
+
+    def run(score_mod):
+        function = flex.flex_attention
+        function = torch.compile(function, fullgraph=True, backend="eager") if is_compiled else function
+        return function(q, k, v, score_mod, blocks, 0.2, enable_gqa=True)
+
+    report = same_when_patched(lambda: [run(slopes), run(untraceable)])
+    assert (report.served, report.left) == (1, 1)
+    assert "lgamma" in next(iter(report.reasons))
 
 
 # flash-attn's names

@@ -45,7 +45,7 @@ def serve(
             return "not on an Apple GPU, where the original is faster"
         batch, heads, q_len, head_dim = q.shape
         call = speed.Call(batch, heads, k.shape[1], q_len, k.shape[2], head_dim, v.shape[3], transforms.is_training())
-        if reason := speed.slower_on_a_mac(call, "mlx"):
+        if reason := speed.slower_on_a_mac(call, "mlx", speed.measured_faster(call, "mlx", MLX.dtype(q))):
             return reason
     return transforms.obstacle() or fast.sdpa_through(_attend, q, k, v, scale, window_size, mask, sinks, stream)
 

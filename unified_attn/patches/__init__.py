@@ -20,6 +20,7 @@ def _install(changes: Changes) -> None:
 
     flash_names.install(changes)
     changes.when_imported("torch", _torch)
+    changes.when_imported("torch.nn.attention.flex_attention", _flex)
     changes.when_imported("mlx.core", _mlx)
 
 
@@ -28,6 +29,12 @@ def _torch(changes: Changes, module: ModuleType) -> None:
 
     torch_sdpa.install(changes)
     torch_layers.install(changes)
+
+
+def _flex(changes: Changes, module: ModuleType) -> None:
+    from . import torch_flex
+
+    torch_flex.install(changes, module)
 
 
 def _mlx(changes: Changes, module: ModuleType) -> None:

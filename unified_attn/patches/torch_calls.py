@@ -44,9 +44,12 @@ def reason_to_leave(call: speed.Call, like: Tensor) -> str | None:
         return f"a head dim that is not from 1 to {MAX_HEAD_DIM}"
     if speed.is_forced():
         return None
-    return (
-        speed.slower_on_cuda(call, _arch(like.device.index)) if like.is_cuda else speed.slower_on_a_mac(call, "torch")
-    )
+    if like.is_cuda:
+        return speed.slower_on_cuda(call, _arch(like.device.index))
+    if torch.compiler.is_dynamo_compiling():  # where lengths may have no value
+        return speed.slower_on_a_mac(call, "torch")
+    dtype = torch.get_autocast_dtype("mps") if torch.is_autocast_enabled("mps") else like.dtype
+    return speed.slower_on_a_mac(call, "torch", speed.measured_faster(call, "torch", str(dtype).removeprefix("torch.")))
 
 
 def describe(sizes: tuple[int, ...], mask: Tensor | None, dropout: float, *tensors: Tensor | None) -> speed.Call:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..switching import speed
 from ..switching.changes import Changes
@@ -16,7 +17,7 @@ from ..torch_private import encoder_blocks
 from .torch_calls import describe, obstacle, reason_to_leave
 from .torch_sdpa import attend
 
-_UNUSUAL = "an nn.MultiheadAttention call without a batch axis, with extra keys, or with masks that we do not read"
+_UNUSUAL = "nn.MultiheadAttention without a batch axis, or with extra keys, parametrized weights or unusual masks"
 _FUSED = "nn.TransformerEncoderLayer's fused inference, in 16 bits, is not known to be slower"
 
 
@@ -36,6 +37,8 @@ def _multihead_attention(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None] | str:
+    if is_parametrized(layer) or is_parametrized(layer.out_proj):  # reading such a weight may change it
+        return _UNUSUAL
     tensors = query, key, value, layer.in_proj_weight, layer.q_proj_weight, layer.in_proj_bias, layer.out_proj.weight
     if reason := obstacle(*tensors, key_padding_mask, attn_mask):
         return reason

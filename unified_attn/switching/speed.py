@@ -61,8 +61,17 @@ def slower_on_cuda(call: Call, arch: int) -> str | None:
     return None
 
 
-def slower_on_a_mac(call: Call, framework: str) -> str | None:
-    """Nothing has been timed there. We take the calls for which the framework would store every score."""
+def measured_faster(call: Call, framework: str, dtype: str) -> bool | None:
+    """What `tune --save` found on this Mac for calls like this one, if anything."""
+    from ..backends.metal import tuning
+
+    return tuning.is_faster(framework, dtype, call.head_dim, call.q_len, call.kv_len, call.is_training)
+
+
+def slower_on_a_mac(call: Call, framework: str, is_measured_faster: bool | None = None) -> str | None:
+    """Without a measurement, we take the calls for which the framework would store every score."""
+    if is_measured_faster is not None:
+        return None if is_measured_faster else "measured to be slower on this Mac by tune --save"
     decoding, prefill = _FUSED_ON_A_MAC[framework]
     if call.is_training or (call.head_dim != call.value_dim and (call.head_dim, call.value_dim) != (192, 128)):
         return None

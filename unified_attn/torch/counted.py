@@ -19,6 +19,11 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def counted(op: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     result = op(*arrays, **options)
+    count(op, arrays, options, result)
+    return result
+
+
+def count(op: Callable[..., Any], arrays: tuple[Any, ...], options: dict[str, Any], result: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
         report.count_served(TRACED)
     elif report.is_counting():
@@ -26,6 +31,5 @@ def counted(op: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
             report.count_served(TRACED)
         else:
             if (result[0] if type(result) is tuple else result).requires_grad:
-                options["return_lse"] = True  # as autograd asks: another variant would have to be compiled
+                options = {**options, "return_lse": True}  # as autograd asks, so that no other variant is compiled
             report.count_served(kernel_of(op, arrays, options))
-    return result
