@@ -182,6 +182,8 @@ FOR_FLASH_ATTN = """
         tokens, indices, sums, longest, _ = unpad_input(qkv, mask)
         out = pad_input(flash_attn_varlen_qkvpacked_func(tokens, sums, longest), indices, 2, 6)
         expected = scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), mask[:, None, None]).transpose(1, 2)
+        listed = torch.overrides.get_overridable_functions()[torch.nn.functional]
+        assert scaled_dot_product_attention.__wrapped__ in listed  # or Dynamo ignores subclasses' __torch_function__
         print(torch.allclose(out[mask], expected[mask], atol=1e-5), flush=True)
 
     if __name__ == "__main__":

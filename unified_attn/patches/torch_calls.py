@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import backend_named
+from ..backends import NAMES, backend_named
 from ..problems import MAX_HEAD_DIM
 from ..switching import speed
 from ..switching.report import UNCOUNTED
 from ..torch.counted import needs_gradient
 from ..torch_private import is_in_forward_mode, is_in_torch_func, is_transformed, run_while_dynamo_traces
-
-_BACKENDS = {"cuda": "cuda", "mps": "metal", "cpu": "cpu"}
 
 
 def obstacle(first: Any, *others: Any) -> str | None:
@@ -23,7 +21,7 @@ def obstacle(first: Any, *others: Any) -> str | None:
             return UNCOUNTED if _is_inside_the_compiler() else "a tensor subclass, or a value that is being traced"
         if x is not None and x.is_nested:
             return "nested tensors"
-    if first is None or first.device.type not in _BACKENDS:
+    if first is None or not (first.is_cuda or first.is_cpu or first.is_mps):
         return "on a device that we have no backend for"
     if first.is_cpu and not speed.is_forced():
         return speed.ON_THE_CPU
@@ -35,7 +33,7 @@ def obstacle(first: Any, *others: Any) -> str | None:
         return "under torch.func, forward mode, export, a tracer or a dispatch mode"
     if not _allows_fused_kernels():  # which is how programs get second derivatives
         return "the program chose PyTorch's math backend"
-    return _absence(first.device.type, first.dtype == torch.float64)
+    return _absence("cuda" if first.is_cuda else "cpu" if first.is_cpu else "metal", first.dtype == torch.float64)
 
 
 def reason_to_leave(call: speed.Call, like: Tensor) -> str | None:
@@ -74,13 +72,13 @@ def _allows_fused_kernels() -> bool:
     return cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
 
 
-def _absence(device: str, is_float64: bool) -> str | None:
-    name = speed.forced_backend() or _BACKENDS[device]
-    if name not in _BACKENDS.values():
+def _absence(default: str, is_float64: bool) -> str | None:
+    name = speed.forced_backend() if speed.is_forced() else default
+    if name not in NAMES:
         return f"UNIFIED_ATTN_BACKEND names no backend: {name!r}"
     if name == "metal" and is_float64:
         return "float64, which Apple GPUs lack"
-    absence = backend_named(name).absence()
+    absence = _backend_named(name).absence()
     return absence and f"the {name} backend is unavailable: {absence}"
 
 
@@ -89,6 +87,7 @@ def _arch(index: int) -> int:
     return 10 * major + minor
 
 
+_backend_named = functools.cache(backend_named)
 _capability = functools.cache(torch.cuda.get_device_capability)
 
 run_while_dynamo_traces(speed.is_forced, _allows_fused_kernels, _absence, _arch)

@@ -19,6 +19,7 @@ _NAME = "scaled_dot_product_attention"
 def install(changes: Changes) -> None:
     functional = torch.nn.functional
     original = getattr(functional, _NAME)
+    torch.overrides.get_overridable_functions()  # Dynamo reads this list, which is made once and must name the original
 
     def mend_causal_bias(changes: Changes, module: Any) -> None:
         """It knows the function by comparing it with `functional`'s, and would otherwise pass for a bias of garbage."""
