@@ -1,6 +1,6 @@
 """The name of a call's kernel, for the report."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..arrays import library_of
@@ -9,7 +9,7 @@ from ..plans import prepared
 
 TRACED = "in a traced or compiled graph, whose runs are not counted"
 
-_names: dict[Hashable, str] = {}
+_names: dict[tuple[Any, ...], str] = {}
 
 
 def kernel_of(op: Callable[..., Any], arrays: Sequence[Any], options: dict[str, Any]) -> str:
