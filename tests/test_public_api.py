@@ -33,6 +33,7 @@ SIGNATURES = {
     "capture": "array",
     "plan": "op, *args, **options",
     "available_backends": "",
+    "patch": "",
     "AttentionConfig": "num_heads, head_dim, seq_len_q, seq_len_kv, causal=False",
     "AttentionConfig.whisper_tiny": "",
     "AttentionConfig.whisper_base": "",

@@ -24,6 +24,7 @@ from .errors import BackendUnavailableError, UnsupportedError
 from .functions.symbols import capture
 from .masks.block_mask import BlockMask
 from .masks.sources import block_mask
+from .patches import patch
 from .plans import plan
 from .tiles import TileConfig
 
@@ -45,6 +46,7 @@ __all__ = [
     "mse_loss",
     "mse_loss_backward",
     "oracle",
+    "patch",
     "plan",
     "rope",
     "rope_backward",
@@ -57,6 +59,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _Any:
     """The drop-ins import their framework, so each is loaded when it is first named."""
-    if name in ("mlx", "torch", "transformers"):
+    if name in ("diffusers", "flash_attn", "mlx", "torch", "transformers"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
