@@ -19,6 +19,8 @@ Shape = tuple[int, ...]
 MAX_HEAD_DIM = 1024
 MAX_POSITION = 2**30 - 1  # of sequence lengths and |q_offset|: the distance from a query to a key fits in 32 bits
 BIT_BLOCK = 64  # queries and keys of a block of a mask that has bits
+KV_BITS = {"int8": 8, "int4": 4, "fp8": 8}  # of an element, by the format of quantized keys and values
+GROUP_SIZES = (32, 64, 128)  # elements that share a scale and a bias in "int8" and "int4"
 
 
 class Spec(NamedTuple):
@@ -79,6 +81,23 @@ class AttentionOperands(NamedTuple):
     - n >= 2: key c of the block is visible to its query r if bit `c % 32` of `mask_bits[n - 2, r, c // 32]` is set.
       Clamp n to the array. Blocks may share bits, which may be all set or all clear, and anything past the arrays.
 
+    With `block_table`, k and v are pages, `[pages, Hkv, page_size, ...]`, of any size from 1 up. Key j of sequence b is
+    row `j % page_size` of page `block_table[b, j // page_size]`; clamp the entry to `[0, pages)`. `problem.kv_len` is
+    `P * page_size`, and every sequence has that many keys unless `kv_lengths` is given. Rows past a sequence's length
+    may hold anything, NaN included. Packed queries then come with `cu_seqlens_q` but no `cu_seqlens_k`, and
+    `kv_lengths` has an entry for each sequence. A mask or bias is indexed by j, as without pages.
+
+    With `problem.kv_format`, k and v are both quantized. Below, N and T are their first and third axes, paged or not.
+
+    - "int8", "int4": k and v are words `[N, Hkv, T, D * bits / 32]` of dtype int32 or uint32, to be read alike. Element
+      d is the unsigned integer at bit `d * bits % 32` of word `d * bits // 32`. Scales and biases are
+      `[N, Hkv, T, D / group]`. The group is one of `GROUP_SIZES`, and k's may differ from v's.
+    - "fp8": k and v are bytes `[N, Hkv, T, D]` of dtype uint8 or float8_e4m3fn, to be read alike: e4m3 with no infinity,
+      where 0x7f and 0xff are NaN. Scales are `[N|1, Hkv|1, T|1, 1]`, and there are no biases.
+
+    A value is `scale * integer + bias`, or `scale * e4m3`, in the wide type. A backend may then round it to q's dtype.
+    All scales and biases have one dtype, q's or wide, and any strides.
+
     A launch that takes only addresses may get a tuple that stops after the last slot in use.
     """
 
@@ -101,6 +120,11 @@ class AttentionOperands(NamedTuple):
     dlse: Any = None  # backward only, optional: wide, dense [B, H, Tq]
     mask_blocks: Any = None  # int32, dense [B|1, H|1, ceil(Tq / block's queries), ceil(Tk / block's keys)]
     mask_bits: Any = None  # int32, dense [N, 64, 2]
+    block_table: Any = None  # int32, dense [B, P]
+    k_scales: Any = None
+    k_biases: Any = None
+    v_scales: Any = None
+    v_biases: Any = None
     # What `problem.score_mod` loads, from the first slot on: bool, int32, q's dtype or wide. Each is dense, with an
     # axis for each index of its loads (0 to `MAX_AXES`), and under 2^31 elements. Shapes must not be compiled in.
     captured_0: Any = None
@@ -134,6 +158,13 @@ class AttentionProblem:
     result of -inf hides the key, and a row may lose all its keys so. A key that anything else hides, a bias of -inf
     included, stays hidden whatever the result. Sinks do not go through it. `dbias` is the logit's gradient times
     `graph.dscore`, as is the gradient that goes on to q and k.
+
+    A paged or quantized problem is forward only. `head_dim` and `value_dim` count elements, not words.
+
+    With `invariant`, the bits of a row of `out` and `lse` depend only on its query, on the keys and values that it sees
+    and their indices in the sequence, and on the options. They do not depend on the batch, on the numbers of queries
+    and keys, on the row's place among the queries, on strides, on paging or packing, or on `wants_lse`. The backward
+    pass accepts it, and may ignore it.
     """
 
     operands: AttentionOperands
@@ -161,6 +192,8 @@ class AttentionProblem:
     mask_block: tuple[int, int] | None = None
     score_mod: ScoreMod | None = None
     wants_dcaptured: tuple[int, ...] = ()  # backward only: rising slots, each with an entry in `graph.dloads`
+    kv_format: str | None = None  # a key of `KV_BITS`
+    invariant: bool = False
 
     def with_lengths(self, operands: AttentionOperands, q_len: int, kv_len: int) -> "AttentionProblem":
         """`dataclasses.replace` takes ten times as long."""
@@ -173,6 +206,10 @@ class AttentionProblem:
     @property
     def packed(self) -> bool:
         return self.operands.cu_seqlens_q is not None
+
+    @property
+    def paged(self) -> bool:
+        return self.operands.block_table is not None
 
     @property
     def group(self) -> int:
@@ -262,4 +299,42 @@ class MseProblem:
     reduction: str
 
 
-Problem = AttentionProblem | MergeProblem | SoftmaxProblem | RopeProblem | MseProblem
+class QuantizeOperands(NamedTuple):
+    x: Any  # [rows, D]
+
+
+@dataclass(frozen=True)
+class QuantizeProblem:
+    """Returns `(data, scales, biases)`, all dense, in the formats of `AttentionOperands`.
+
+    Every backend gives the same bits. Each operation below is one correctly rounded operation in float32: a division is
+    not a product with the reciprocal, and nothing is fused. `rint` rounds ties to even.
+
+    "int8" and "int4" return int32 `[rows, D * bits / 32]`, and scales and biases `[rows, D / group_size]` of `dtype`.
+    These are the bits of `mx.quantize` on the CPU. For each group, with `top = 2^bits - 1`:
+
+        low, high = min(x), max(x)
+        step = max((high - low) / top, 1e-7)
+        edge, step = (low, step) if abs(low) > abs(high) else (high, -step)
+        steps = rint(edge / step)
+        scale, bias = (edge / steps, edge) if steps != 0 else (step, 0)
+        integer = clamp(rint((x - bias) / scale), 0, top)
+
+    Only then are scale and bias rounded to `dtype`.
+
+    "fp8" returns uint8 `[rows, D]`, float32 scales `[rows, 1]` and None. For each row:
+
+        scale = max(max(abs(x)) / 448, 2^-100)
+        byte = clamp(x / scale, -448, 448), rounded to the nearest e4m3, ties to even, with the sign of x even if 0
+
+    A group or row that holds an infinity or a NaN gets NaN as its scale, and any data and bias.
+    """
+
+    operands: QuantizeOperands
+    backward: bool  # always False
+    dtype: str  # of x: float16, bfloat16 or float32
+    format: str  # a key of `KV_BITS`
+    group_size: int  # one of `GROUP_SIZES` that divides D. For "fp8" it is D, which is at most `MAX_HEAD_DIM`
+
+
+Problem = AttentionProblem | MergeProblem | SoftmaxProblem | RopeProblem | MseProblem | QuantizeProblem

@@ -39,7 +39,7 @@ def with_functions(
     structure, integers, reals, arrays = Trace("", (), (), ()) if score_mod is None else trace_score_mod(score_mod, q)
     wanted = tuple(range(len(arrays))) if captured_grad else ()
     flex = FlexOptions(*options, sizes, structure, integers, reals, wanted, False)
-    return (*values, *tables, *arrays, *[None] * (MAX_CAPTURED - len(arrays))), flex
+    return (*values, *tables, *[None] * 5, *arrays, *[None] * (MAX_CAPTURED - len(arrays))), flex
 
 
 def _sizes(x: Any) -> Shape:

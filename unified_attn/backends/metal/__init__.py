@@ -44,6 +44,8 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
                 f"{name} is float64, which Apple GPUs lack: use float32, float16 or bfloat16, or backend='cpu'"
             )
     match problem:
+        case AttentionProblem() if problem.paged or problem.kv_format or problem.invariant:
+            raise UnsupportedError("block_table, quantized keys and invariant=True need backend='cpu'")
         case AttentionProblem():
             return backward.plan(problem, gpu) if problem.backward else forward.plan(problem, gpu)
         case MergeProblem():
@@ -54,6 +56,8 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
             return rope.plan(problem)
         case MseProblem():
             return mse.plan(problem)
+        case _:
+            raise UnsupportedError("quantize needs backend='cpu'")
 
 
 def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | None = None) -> Launch:

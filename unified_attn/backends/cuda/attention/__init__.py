@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from ....dtypes import accumulator
+from ....errors import UnsupportedError
 from ....problems import AttentionProblem
 from ..device import Device
 from ..plan import LaunchPlan
@@ -29,6 +30,8 @@ FAMILIES: tuple[Family, ...] = (few_queries, short, wide, sm90, sm90_f16x2, sm80
 
 def plan(problem: AttentionProblem, device: Device) -> LaunchPlan:
     """Lengths and strides may be traced (`tracing.py`): treat them as ints, and keep none beyond the plan."""
+    if problem.paged or problem.kv_format or problem.invariant:
+        raise UnsupportedError("block_table, quantized keys and invariant=True need backend='cpu'")
     builder = AttentionBuilder(repack.in_vectors(problem), device)
     family = next(family for family in FAMILIES if family.serves(builder.problem, device))
     with repack.copies_around(builder, problem):
