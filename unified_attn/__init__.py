@@ -11,6 +11,7 @@ from .api import (
     merge_attention,
     mse_loss,
     mse_loss_backward,
+    quantize,
     rope,
     rope_backward,
     softmax,
@@ -24,6 +25,7 @@ from .errors import BackendUnavailableError, UnsupportedError
 from .functions.symbols import capture
 from .masks.block_mask import BlockMask
 from .masks.sources import block_mask
+from .ops.quantized import Quantized, dequantize
 from .patches import patch
 from .plans import plan
 from .tiles import TileConfig
@@ -34,6 +36,7 @@ __all__ = [
     "AttentionConfig",
     "BackendUnavailableError",
     "BlockMask",
+    "Quantized",
     "TileConfig",
     "UnsupportedError",
     "attention",
@@ -42,12 +45,14 @@ __all__ = [
     "available_backends",
     "block_mask",
     "capture",
+    "dequantize",
     "merge_attention",
     "mse_loss",
     "mse_loss_backward",
     "oracle",
     "patch",
     "plan",
+    "quantize",
     "rope",
     "rope_backward",
     "softmax",

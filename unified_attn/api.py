@@ -10,6 +10,7 @@ from .bindings import apply
 from .ops import attention as _attention
 from .ops import merge as _merge
 from .ops import mse as _mse
+from .ops import quantize as _quantize
 from .ops import rope as _rope
 from .ops import softmax as _softmax
 from .ops import weights as _weights
@@ -48,6 +49,7 @@ varlen_attention_backward = _public(_attention.describe_varlen_attention_backwar
 merge_attention = _public(_merge.describe_merge_attention)
 mse_loss = _public(_mse.describe_mse_loss)
 mse_loss_backward = _public(_mse.describe_mse_loss_backward)
+quantize = _public(_quantize.describe_quantize)
 rope = _public(_rope.describe_rope)
 rope_backward = _public(_rope.describe_rope_backward)
 softmax = _public(_softmax.describe_softmax)

@@ -12,7 +12,7 @@ HALVES = ("float16", "bfloat16")
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name) if name in ("bfloat16", "float8_e4m3fn") else name)
 
 
 def float_name(dtype: Any) -> str:

@@ -2,7 +2,8 @@
 
 Written to be read, not to be fast: attention holds the whole score matrix. Arguments are those of the public
 functions, and are trusted rather than validated. Arguments that only choose how a result is computed (`backend`,
-`deterministic`, `tiles`) are accepted and have no effect. No arithmetic here is shared with the facade or a backend.
+`deterministic`, `invariant`, `tiles`) are accepted and have no effect. No arithmetic here is shared with the facade or
+a backend.
 """
 
 from __future__ import annotations
@@ -15,15 +16,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .oracle_caches import dequantize, gathered, quantize, values_of
 from .oracle_functions import ModifiedScores, visible_under
 
 __all__ = [
     "attention",
     "attention_backward",
     "attention_weights",
+    "dequantize",
     "merge_attention",
     "mse_loss",
     "mse_loss_backward",
+    "quantize",
     "rope",
     "rope_backward",
     "softmax",
@@ -245,6 +249,7 @@ class _Attention:
         dropout: float = 0.0,
         seed: int | None = None,
         deterministic: bool = True,
+        invariant: bool = False,
         tiles: Any = None,
         backend: str | None = None,
     ) -> None:
@@ -366,12 +371,15 @@ def attention(
     *,
     layout: str = "bhtd",
     num_heads: int | None = None,
+    block_table: Any = None,
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
     """softmax(scale * q k^T) v with every option. Lengths are clamped to the arrays, as kernels clamp them."""
     ndim, packed = np.ndim(q), num_heads is not None
-    q, k, v = _split_heads(q, k, v, layout, num_heads)
+    q, k, v = _split_heads(q, values_of(k), values_of(v), layout, num_heads)
+    if block_table is not None:
+        k, v = (gathered(x, block_table, q.shape[:-3]) for x in (k, v))
     call = _Attention(q, k, **options)
     out = _in_layout(call.output(v), layout, ndim, packed)
     return (out, call.lse[0] if ndim == 2 and not packed else call.lse) if return_lse else out
@@ -436,7 +444,13 @@ def varlen_attention(
     q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, *, return_lse: bool = False, **options: Any
 ) -> Any:
     """`attention` within each packed sequence. Tokens of no sequence give zeros and lse = -inf."""
-    q, k, v = (_heads_first(x, "bthd") for x in (q, k, v))
+    q, k, v = (_heads_first(values_of(x), "bthd") for x in (q, k, v))
+    if (table := options.pop("block_table", None)) is not None:
+        k, v = (gathered(x, table, (len(table),)) for x in (k, v))
+        lengths = options.pop("kv_lengths", None)
+        lengths = np.full(len(table), k.shape[2]) if lengths is None else _int64(lengths).clip(0, k.shape[2])
+        k, v = (x.swapaxes(0, 1)[:, np.arange(x.shape[2]) < lengths[:, None]] for x in (k, v))
+        cu_seqlens_k = np.cumsum([0, *lengths])
     out, lse = np.zeros((*q.shape[:2], v.shape[-1])), np.full(q.shape[:2], -np.inf)
     for queries, keys, call in _sequences(q, k, cu_seqlens_q, cu_seqlens_k, options):
         out[:, queries], lse[:, queries] = call.output(v[:, keys]), call.lse

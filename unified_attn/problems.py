@@ -92,8 +92,8 @@ class AttentionOperands(NamedTuple):
     - "int8", "int4": k and v are words `[N, Hkv, T, D * bits / 32]` of dtype int32 or uint32, to be read alike. Element
       d is the unsigned integer at bit `d * bits % 32` of word `d * bits // 32`. Scales and biases are
       `[N, Hkv, T, D / group]`. The group is one of `GROUP_SIZES`, and k's may differ from v's.
-    - "fp8": k and v are bytes `[N, Hkv, T, D]` of dtype uint8 or float8_e4m3fn, to be read alike: e4m3 with no infinity,
-      where 0x7f and 0xff are NaN. Scales are `[N|1, Hkv|1, T|1, 1]`, and there are no biases.
+    - "fp8": k and v are bytes `[N, Hkv, T, D]` of dtype uint8, whatever the caller's: e4m3 with no infinity, where
+      0x7f and 0xff are NaN. Scales are `[N|1, Hkv|1, T|1, 1]`, and there are no biases.
 
     A value is `scale * integer + bias`, or `scale * e4m3`, in the wide type. A backend may then round it to q's dtype.
     All scales and biases have one dtype, q's or wide, and any strides.

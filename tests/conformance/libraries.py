@@ -87,6 +87,8 @@ class Torch(NumPy):
     def download(self, x):
         if x.dtype == self.xp.bfloat16:
             return self.download(x.detach().view(self.xp.int16)).view(ml_dtypes.bfloat16)
+        if x.dtype == self.xp.float8_e4m3fn:
+            return self.download(x.detach().view(self.xp.uint8)).view(ml_dtypes.float8_e4m3fn)
         return x.detach().cpu().numpy().copy()
 
     def view(self, buffer, offset, shape, strides):

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from unified_attn import dispatch
+from unified_attn import Quantized, dispatch
 from unified_attn.backends import backend_named
 
 from . import libraries
@@ -99,8 +99,8 @@ class Target:
         return view[flips] if is_reversed else view, buffer
 
     def get(self, result):
-        if result is None:
-            return None
+        if result is None or isinstance(result, str):
+            return result
         if isinstance(result, tuple):
             parts = [self.get(part) for part in result]
             if getattr(result, "dcaptured", ()):
@@ -116,6 +116,8 @@ class Target:
         def put(x):
             if isinstance(x, list):
                 return [put(item) for item in x]
+            if isinstance(x, Quantized):
+                return Quantized(*map(put, x))
             if isinstance(x, Reading):
                 return x.on(put)
             if not isinstance(x, np.ndarray):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import itemsize
+from ..dtypes import itemsize, numpy_dtype
 from ..problems import Shape, Spec, dense_strides
 
 
@@ -22,6 +22,8 @@ class Library(ABC):
     index: int = 0  # among the devices of its kind
     backends: tuple[str, ...]  # where its arrays run unless told otherwise: the first that is present
     xp: Any  # its module, for the functions that all four spell alike
+    word = "uint32"  # the dtype of the integers that `quantize` packs
+    e4m3 = "uint8"  # that of its 8-bit floats
 
     def __str__(self) -> str:
         return f"a {self.name} array" + (f" on {self.device}:{self.index}" if self.device in ("cuda", "mps") else "")
@@ -86,6 +88,14 @@ class Library(ABC):
 
     @abstractmethod
     def astype(self, x: Any, dtype: str) -> Any: ...
+
+    def view(self, x: Any, dtype: str) -> Any:
+        """The same bits as another type of their size."""
+        return x.view(numpy_dtype(dtype))
+
+    def on_device_for(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        """Within it, the arrays' operators work on this device with this dtype."""
+        return contextlib.nullcontext()
 
     def clip(self, x: Any, low: float, high: float) -> Any:
         return x.clip(low, high)

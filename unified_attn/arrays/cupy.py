@@ -87,6 +87,9 @@ class CupyArrays(StridedLibrary):
         with cupy.cuda.Device(self.index):
             return x.astype(numpy_dtype(dtype), copy=False)
 
+    def on_device_for(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        return cupy.cuda.Device(self.index)
+
     def clip(self, x: Any, low: float, high: float) -> Any:
         with cupy.cuda.Device(self.index):
             return x.clip(low, high)

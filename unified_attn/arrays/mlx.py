@@ -100,6 +100,12 @@ class MlxArrays(Library):
         with device_for(x.dtype, _mlx_dtype(dtype)):
             return x.astype(_mlx_dtype(dtype))
 
+    def view(self, x: Any, dtype: str) -> Any:
+        return x if self.dtype(x) == dtype else x.view(_mlx_dtype(dtype))
+
+    def on_device_for(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        return device_for(_mlx_dtype(dtype))
+
     def clip(self, x: Any, low: float, high: float) -> Any:
         return mx.clip(x, low, high)
 

@@ -17,6 +17,7 @@ class NumpyArrays(Library):
     device = "cpu"
     backends = ("cuda", "metal", "cpu")
     xp = np
+    e4m3 = "float8_e4m3fn"
 
     def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
         # A forked process cannot follow its parent to the GPU.

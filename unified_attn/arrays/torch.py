@@ -30,6 +30,7 @@ def signature_of_tensor(x: Any) -> Hashable:
 class TorchTensors(StridedLibrary):
     name = "torch"
     xp = torch
+    word = "int32"  # few of its functions take uint32
 
     def __init__(self, device: torch.device) -> None:
         if device.type not in _BACKENDS:
@@ -38,6 +39,7 @@ class TorchTensors(StridedLibrary):
         self.device = device.type
         self.index = device.index or 0
         self.backends = (_BACKENDS[device.type],)
+        self.e4m3 = _e4m3_on(device)
         self.address = _address_on_mps if device.type == "mps" else torch.Tensor.data_ptr
         self._empty_strided = torch_private.empty_strided_on(device)
         if device.type == "cuda":
@@ -95,6 +97,9 @@ class TorchTensors(StridedLibrary):
     def astype(self, x: Any, dtype: str) -> Any:
         return x.to(self.torch_device, getattr(torch, dtype))
 
+    def view(self, x: Any, dtype: str) -> Any:
+        return x.view(getattr(torch, dtype))
+
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
         with torch.inference_mode(False), torch.no_grad():  # autograd cannot save an inference tensor
@@ -118,6 +123,10 @@ class TorchTensors(StridedLibrary):
         return functools.partial(self._empty_strided, shape, dense_strides(shape, token_major), getattr(torch, dtype))
 
 
+def _e4m3_on(device: torch.device) -> str:
+    return "uint8" if device.type == "mps" else "float8_e4m3fn"
+
+
 def _address_on_mps(x: Any) -> int:
     """A pointer there names a buffer object: move the buffers far apart."""
     return (x.untyped_storage().data_ptr() % 2**32 << 30) + x.storage_offset() * x.element_size()
@@ -131,6 +140,7 @@ class TracedTensors(TorchTensors):
         self.device = device.type
         self.index = device.index or 0
         self.backends = (_BACKENDS[device.type],) if device.type in _BACKENDS else ()
+        self.e4m3 = _e4m3_on(device)
 
     def spec(self, x: Any) -> Spec:
         return Spec(tuple(x.shape), self.dtype(x), x.stride())

@@ -6,10 +6,18 @@ from ..arrays import library_of
 from ..dispatch import Results
 from ..expressions import MAX_CAPTURED
 from ..tile_sizes import TileSizes
-from .attention_form import AttentionOptions
+from .attention_form import AttentionOptions, FlexOptions
 from .attention_functions import is_sparse, with_functions
-from .attention_op import ATTENTION, ATTENTION_BACKWARD, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD, FORWARD_OPERANDS
+from .attention_op import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    CACHED_ATTENTION,
+    FLEX_ATTENTION,
+    FLEX_ATTENTION_BACKWARD,
+    FORWARD_OPERANDS,
+)
 from .definition import Call, first, replaced
+from .quantized import Quantized
 from .scalars import flag
 
 
@@ -51,10 +59,12 @@ def describe_attention(
     sinks: Any = None,
     q_lengths: Any = None,
     kv_lengths: Any = None,
+    block_table: Any = None,
     dropout: float = 0.0,
     seed: Any = None,
     return_lse: bool = False,
     deterministic: bool = True,
+    invariant: bool = False,
     tiles: TileSizes | None = None,
     backend: str | None = None,
 ) -> Call:
@@ -67,9 +77,14 @@ def describe_attention(
     options = AttentionOptions(
         layout, num_heads, scale, causal, window, softcap, dropout, return_lse, deterministic, tiles, False
     )
-    if score_mod is not None or (mask is not None and is_sparse(mask)):
-        return FLEX_ATTENTION, *with_functions(operands, options, score_mod), backend, tuple if return_lse else first
-    return ATTENTION, operands, options, backend, tuple if return_lse else first
+    if block_table is not None or type(k) is Quantized or type(v) is Quantized:
+        op = CACHED_ATTENTION
+    elif score_mod is not None or invariant is not False or (mask is not None and is_sparse(mask)):
+        op = FLEX_ATTENTION
+    else:
+        return ATTENTION, operands, options, backend, tuple if return_lse else first
+    deliver = tuple if return_lse else first
+    return op, *with_functions(operands, options, score_mod, block_table, invariant), backend, deliver
 
 
 def describe_varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **options: Any) -> Call:
@@ -78,9 +93,10 @@ def describe_varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seql
         options["seed"] = library_of(q).draw_seed()
     operands, settings, backend = _call("varlen_attention", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
     deliver = tuple if settings.return_lse else first
-    if (score_mod := options.get("score_mod")) is not None:
-        return FLEX_ATTENTION, *with_functions(operands, settings, score_mod), backend, deliver
-    return ATTENTION, operands, settings, backend, deliver
+    if not _is_flex(k, v, options):
+        return ATTENTION, operands, settings, backend, deliver
+    op = CACHED_ATTENTION if has_cache(k, v, options) else FLEX_ATTENTION
+    return op, *_with_functions(operands, settings, options), backend, deliver
 
 
 def describe_attention_backward(
@@ -90,7 +106,7 @@ def describe_attention_backward(
     captured_grad = options.pop("captured_grad", True)
     operands, settings, backend = _call("attention_backward", options, q, k, v)
     settings = replaced(settings, bias_grad=bias_grad)
-    if options.get("score_mod") is not None or ((mask := options.get("mask")) is not None and is_sparse(mask)):
+    if _is_flex(k, v, options):
         return _flex_backward((*operands, dout, out, lse, dlse), settings, backend, options, captured_grad)
     return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
@@ -101,7 +117,7 @@ def describe_varlen_attention_backward(
     """`attention_backward` for packed sequences."""
     dlse, captured_grad = options.pop("dlse", None), options.pop("captured_grad", True)
     operands, settings, backend = _call("varlen_attention_backward", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
-    if options.get("score_mod") is not None:
+    if _is_flex(k, v, options):
         return _flex_backward((*operands, dout, out, lse, dlse), settings, backend, options, captured_grad)
     return ATTENTION_BACKWARD, (*operands, dout, out, lse, dlse), settings, backend, _gradients
 
@@ -110,12 +126,32 @@ KEYWORDS: dict[str, Any] = dict(describe_attention.__kwdefaults__ or {})  # with
 _NOT_FOR_PACKED = ("layout", "num_heads", "mask", "bias", "q_lengths", "kv_lengths")
 
 
+def has_cache(k: Any, v: Any, given: dict[str, Any]) -> bool:
+    return given.get("block_table") is not None or type(k) is Quantized or type(v) is Quantized
+
+
+def _is_flex(k: Any, v: Any, given: dict[str, Any]) -> bool:
+    if has_cache(k, v, given) or given.get("score_mod") is not None or given.get("invariant", False) is not False:
+        return True
+    return (mask := given.get("mask")) is not None and is_sparse(mask)
+
+
+def _with_functions(
+    operands: tuple[Any, ...], settings: AttentionOptions, given: dict[str, Any], captured_grad: bool = False
+) -> tuple[tuple[Any, ...], FlexOptions]:
+    score_mod, block_table = given.get("score_mod"), given.get("block_table")
+    return with_functions(operands, settings, score_mod, block_table, given.get("invariant", False), captured_grad)
+
+
 def _call(
     function: str, given: dict[str, Any], q: Any, k: Any, v: Any, cu_seqlens: tuple[Any, Any] | None = None
 ) -> tuple[tuple[Any, ...], AttentionOptions, Any]:
     """Operands, options and backend of a function that takes `attention`'s keywords as `**options`."""
+    is_paged = given.get("block_table") is not None
     for name, value in given.items():
         if name not in KEYWORDS or (cu_seqlens and name in _NOT_FOR_PACKED and value is not None):
+            if is_paged and name == "kv_lengths":
+                continue
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
     values = {**KEYWORDS, **given, "q": q, "k": k, "v": v, "bias_grad": False}
     if type(values["window"]) is list:
@@ -123,7 +159,10 @@ def _call(
     if cu_seqlens:
         values["layout"] = "bthd"
         for name, value in zip(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens, strict=True):
-            if value is None:
+            if is_paged and name == "cu_seqlens_k":
+                if value is not None:
+                    raise ValueError("cu_seqlens_k must be None with block_table: pass the lengths as kv_lengths")
+            elif value is None:
                 raise TypeError(f"{name} must be a list or an array of running sums, got None")
             values[name] = value
     operands = tuple([values.get(name) for name in FORWARD_OPERANDS])
@@ -137,7 +176,9 @@ def _gradients(results: Results) -> AttentionGradients:
 def _flex_backward(
     operands: tuple[Any, ...], settings: AttentionOptions, backend: Any, given: dict[str, Any], captured_grad: Any
 ) -> Call:
-    operands, options = with_functions(operands, settings, given.get("score_mod"), flag("captured_grad", captured_grad))
+    if has_cache(operands[1], operands[2], given):
+        CACHED_ATTENTION.refuse_gradient()
+    operands, options = _with_functions(operands, settings, given, flag("captured_grad", captured_grad))
     own = len(AttentionGradients._fields)
     count = len([x for x in operands[-MAX_CAPTURED:] if x is not None])
 

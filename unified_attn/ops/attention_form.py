@@ -14,12 +14,19 @@ from ..expressions import MAX_CAPTURED
 from ..problems import MAX_HEAD_DIM, MAX_POSITION, AttentionOperands, AttentionProblem, Shape, Spec
 from ..tile_sizes import TileSizes
 from . import scalars
+from .cache_operands import read_block_table, read_data, read_scales, stored_as
 from .function_operands import read_block_mask, read_score_mod
 from .heads import LAYOUTS, Heads
 from .operands import Operands, chain, gradient_dtype, per_batch, reshaper
 from .score_arrays import read_bias, read_mask
 
 Window = tuple[int | None, int | None]
+
+_PAGES = {
+    "bhtd": ("pages", "Hkv", "page_size", "D"),
+    "bthd": ("pages", "page_size", "Hkv", "D"),
+    "packed": ("pages", "page_size", "Hkv*D"),
+}
 
 
 class AttentionOptions(NamedTuple):
@@ -39,7 +46,7 @@ class AttentionOptions(NamedTuple):
 
 
 class FlexOptions(NamedTuple):
-    """Those of a call with a sparse mask or a score function: `AttentionOptions`, and then more."""
+    """Of a call with a sparse mask, a score function, a cache or `invariant`: `AttentionOptions`, and then more."""
 
     layout: str
     num_heads: int | None
@@ -58,6 +65,8 @@ class FlexOptions(NamedTuple):
     structure_reals: tuple[float, ...]
     captured_grad: tuple[int, ...]  # the captured arrays whose gradients are wanted, if they hold floats
     unit_slope: bool  # gradients pass through the score function unchanged
+    kv_format: str  # or empty
+    invariant: bool
 
 
 Options = AttentionOptions | FlexOptions
@@ -72,11 +81,16 @@ def analyse(library: Library, given: Sequence[Any], options: Options, backward: 
     operands = Operands(library, AttentionOperands(*given))
     q_spec = operands.array("q")
     dtype, wide = q_spec.dtype, accumulator(q_spec.dtype)
-    q, k, v = _read_heads(operands, q_spec, options)
+    kv_format = options.kv_format if isinstance(options, FlexOptions) else ""
+    q, k, v = _read_heads(operands, q_spec, options, kv_format)
     out = q._replace(dim=v.dim)
     rows, token_major = out.canonical[:3], q.token_major(q_spec)
 
     lead = _read_packing(operands, q, k) if operands.has("cu_seqlens_q") else q.lead
+    if kv_format:
+        read_scales(operands, kv_format, k, v, dtype)
+    if operands.has("block_table"):
+        k = k._replace(tokens=read_block_table(operands, lead, k))
     sinks = _read_per_sequence(operands, lead, q, k, wide)
     scores = (q.heads, q.tokens, k.tokens)
     mask_repeats = read_mask(operands, q.lead, scores) if operands.has("mask") else ()
@@ -122,6 +136,7 @@ def analyse(library: Library, given: Sequence[Any], options: Options, backward: 
 
     is_flex, finish_dcaptured = isinstance(options, FlexOptions), None
     if isinstance(options, FlexOptions):
+        fields["kv_format"], fields["invariant"] = kv_format or None, scalars.flag("invariant", options.invariant)
         if options.mask_sizes:
             fields["mask_block"] = read_block_mask(operands, options.mask_sizes, (math.prod(lead), *scores))
         if options.structure:
@@ -150,7 +165,7 @@ def analyse(library: Library, given: Sequence[Any], options: Options, backward: 
         lse = library.full(rows, 0 if sinks else -math.inf, wide)
         return library.full(out.canonical, 0, dtype), lse + canonical.sinks.reshape(q.heads, 1) if sinks else lse
 
-    trivial = without_keys if 0 in rows or k.tokens == 0 or 0 in lead else None
+    trivial = without_keys if 0 in rows or 0 in k.canonical[:3] or 0 in lead else None
     only_views = not (backward and (wants_dbias or sinks or is_flex))
     return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, trivial, only_views=only_views)
 
@@ -167,22 +182,30 @@ def _dsinks_without_keys(library: Library, canonical: AttentionOperands, rows: S
     return dlse.sum((0, 2))
 
 
-def _read_heads(operands: Operands, q_spec: Spec, options: Options) -> tuple[Heads, Heads, Heads]:
-    shapes = {"q": q_spec.shape}
-    for name in ("k", "v"):
-        spec = operands.array(name)
-        if spec.dtype != q_spec.dtype:
-            raise TypeError(f"{name} must have the dtype of q, {q_spec.dtype}, got {spec.dtype}")
-        if len(spec.shape) != len(q_spec.shape):
-            raise ValueError(f"{name} must have as many axes as q, shape {q_spec.shape}, got shape {spec.shape}")
-        shapes[name] = spec.shape
+def _read_heads(operands: Operands, q_spec: Spec, options: Options, kv_format: str) -> tuple[Heads, Heads, Heads]:
+    """Of the values, however they are stored. The batch of paged keys and values is their pages."""
+    shapes, is_paged = {"q": q_spec.shape}, operands.has("block_table")
     layout = scalars.choice("layout", options.layout, LAYOUTS)
+    for name in ("k", "v"):
+        if kv_format:
+            shape = read_data(operands, name, kv_format)
+        else:
+            shape, dtype = operands.array(name)[:2]
+            if dtype != q_spec.dtype:
+                raise TypeError(f"{name} must have the dtype of q, {q_spec.dtype}, got {dtype}")
+        if is_paged:
+            axes = _PAGES[layout if options.num_heads is None else "packed"]
+            if len(shape) != len(axes):
+                raise ValueError(f"{name} must be [{', '.join(axes)}] with block_table, got shape {shape}")
+        elif len(shape) != len(q_spec.shape):
+            raise ValueError(f"{name} must have as many axes as q, shape {q_spec.shape}, got shape {shape}")
+        shapes[name] = shape
     if options.num_heads is None:
         q, k, v = (Heads.of(name, shape, layout) for name, shape in shapes.items())
     else:
         q, k, v = _split_heads(shapes, scalars.integer("num_heads", options.num_heads))
 
-    if k.lead != q.lead:
+    if k.lead != q.lead and not is_paged:
         raise ValueError(f"k must have the batch axes of q, {q.lead}, got {k.lead}")
     if v[:4] != k[:4]:
         raise ValueError(f"v must match k, shape {k.shape}, in all but the head dim, got shape {v.shape}")
@@ -195,7 +218,10 @@ def _read_heads(operands: Operands, q_spec: Spec, options: Options) -> tuple[Hea
             raise ValueError(f"the head dim of {name} must be between 1 and {MAX_HEAD_DIM}, got {array.dim}")
         if array.tokens > MAX_POSITION:
             raise ValueError(f"{name} must have at most {MAX_POSITION} tokens, got {array.tokens}")
-        operands.then(name, array.view(operands.library))
+        stored = stored_as(operands, name, array) if kv_format and name != "q" else array
+        if stored.shape != operands.shape(name):
+            raise ValueError(f"the head dim of {name} must be a multiple of its group size, got {array.dim}")
+        operands.then(name, stored.view(operands.library))
     return q, k, v
 
 
@@ -233,7 +259,8 @@ def _read_packing(operands: Operands, q: Heads, k: Heads) -> Shape:
             if sums[0] != 0 or (np.diff(sums) < 0).any():
                 raise ValueError(f"{name} must start at 0 and never decrease, got {np.array2string(sums)}")
 
-        operands.integers(name, [shape], shape, "int32", (0, total), check)
+        if operands.has(name):
+            operands.integers(name, [shape], shape, "int32", (0, total), check)
     return (shape[0] - 1,)
 
 

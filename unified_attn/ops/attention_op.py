@@ -16,6 +16,7 @@ from .batching import ndim
 from .definition import Apply, Autocast, Derivative, Fold, Op, Saved, replaced
 from .heads import Heads, layout_of
 from .operands import gradient_dtype
+from .quantized import elements_in
 from .score_gradients import gradient_of_slopes
 
 FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
@@ -44,6 +45,13 @@ def _layouts(library: Library, operands: Sequence[Any], options: AttentionOption
         ((*shape[:-1], width), dtype, token_major),
         (rows, accumulator(dtype), False) if options.return_lse else None,
     ]
+
+
+def _layouts_with_cache(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
+    out, lse = _layouts(library, operands, options)
+    if out and options.kv_format and options.num_heads is None:  # else the width is a ratio, in which words cancel
+        out = ((*out[0][:-1], elements_in(options.kv_format, out[0][-1])), *out[1:])
+    return [out, lse]
 
 
 def _layouts_of_backward(library: Library, operands: Sequence[Any], options: Options) -> list[Layout | None]:
@@ -83,6 +91,8 @@ def _flops(operands: Sequence[Any], options: AttentionOptions) -> int:
     sequences = 1 if given.cu_seqlens_q is None else max(len(given.cu_seqlens_q) - 1, 1)
     # The backward pass computes the scores again, and then two gradients of each product.
     terms = queries + outputs if given.dout is None else 3 * queries + 2 * outputs
+    if given.block_table is not None:
+        return 2 * terms * given.k.shape[token_axis(options)] * given.block_table.shape[-1]
     return 2 * terms * given.k.shape[token_axis(options)] // sequences
 
 
@@ -136,8 +146,8 @@ ATTENTION_BACKWARD = Op(
     resizing=Resizing(attention_lengths.SLOTS, attention_lengths.resizer),
 )
 
-# With a sparse mask or a score function. As ops of their own, they give other calls no more operands to look at.
-# Both take every slot. Their functions see the batch index, so `vmap` loops.
+# With a sparse mask, a score function or `invariant`. As ops of their own, they give other calls no more operands to
+# look at. Both take every slot. Their functions see the batch index, so `vmap` loops.
 FLEX_ATTENTION = Op(
     "flex_attention",
     AttentionOperands._fields,
@@ -163,4 +173,17 @@ FLEX_ATTENTION_BACKWARD = Op(
     ATTENTION_BACKWARD.analyse,
     _layouts_of_backward,
     flops=_flops,
+)
+
+# With paged or quantized keys and values, and anything else. Autocast leaves the cache alone: a cast would copy it.
+CACHED_ATTENTION = Op(
+    "cached_attention",
+    AttentionOperands._fields,
+    FlexOptions,
+    ATTENTION.results,
+    analyse,
+    _layouts_with_cache,
+    autocast=Autocast((0,), to_float32=False),
+    flops=_flops,
+    no_derivative="attention over paged or quantized keys and values has no derivative: train on plain arrays",
 )

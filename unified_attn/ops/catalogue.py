@@ -1,20 +1,23 @@
 """Every op, for the bindings that must declare theirs in advance."""
 
-from .attention_op import ATTENTION, ATTENTION_BACKWARD, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
+from .attention_op import ATTENTION, ATTENTION_BACKWARD, CACHED_ATTENTION, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
 from .merge import MERGE, MERGE_BACKWARD
 from .mse import MSE, MSE_BACKWARD
+from .quantize import QUANTIZE
 from .rope import ROPE
 from .softmax import SOFTMAX, SOFTMAX_BACKWARD
 
 OPS = (
     ATTENTION,
     ATTENTION_BACKWARD,
+    CACHED_ATTENTION,
     FLEX_ATTENTION,
     FLEX_ATTENTION_BACKWARD,
     MERGE,
     MERGE_BACKWARD,
     MSE,
     MSE_BACKWARD,
+    QUANTIZE,
     ROPE,
     SOFTMAX,
     SOFTMAX_BACKWARD,

@@ -77,9 +77,12 @@ class Op:
     autocast: Autocast | None = None
     flops: Callable[[Sequence[Any], Any], int] | None = None  # of its matrix products, from operands and options
     resizing: Resizing | None = None
+    no_derivative: str = ""  # the error's message, for an op that has none and is no backward pass
 
     def refuse_gradient(self) -> NoReturn:
-        raise UnsupportedError(f"{self.name} has no derivative: its op's second derivatives are not supported")
+        raise UnsupportedError(
+            self.no_derivative or f"{self.name} has no derivative: its op's second derivatives are not supported"
+        )
 
     def refuse_tangent(self) -> NoReturn:
-        raise UnsupportedError(f"{self.name} has no forward-mode derivative: use reverse mode")
+        raise UnsupportedError(self.no_derivative or f"{self.name} has no forward-mode derivative: use reverse mode")

@@ -71,6 +71,14 @@ class Operands:
             raise TypeError(f"{label} must have dtype float16, bfloat16, float32 or float64, got {spec.dtype}")
         return spec
 
+    def stored(self, name: str, label: str) -> Spec:
+        """An array of the call's own library and device, of any dtype."""
+        value = getattr(self.given, name)
+        if library_of(value) is not self.library or not hasattr(value, "dtype"):
+            raise TypeError(f"{label} must be {self.library}, like the other arrays, got {_kind(value)}")
+        self.then(name, self.library.plain(label, value))
+        return self.library.spec(value)
+
     def array_like(self, name: str, shape: Shape, dtype: str, like: str) -> Spec:
         spec = self.array(name)
         if spec.dtype != dtype:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from ..arrays import library_of
+from ..errors import UnsupportedArgumentError
 from ..problems import AttentionOperands
 from .arithmetic import brought
-from .attention import KEYWORDS, describe_attention
+from .attention import KEYWORDS, describe_attention, has_cache
 from .attention_op import ATTENTION_BACKWARD, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
 from .definition import Apply, replaced
 from .score_gradients import gradient_of_scores
@@ -15,6 +16,8 @@ def find_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> Any:
     for name in given:
         if name == "return_lse" or name not in KEYWORDS:
             raise TypeError(f"attention_weights() got an unexpected keyword argument {name!r}")
+    if has_cache(k, k, given):
+        raise UnsupportedArgumentError("attention_weights takes no paged or quantized keys: pass them as a plain array")
     op, operands, options, backend, _ = describe_attention(q, k, k, return_lse=True, **given)
     out, lse = apply(op, operands, options, backend)
     library, shape = library_of(out), tuple(out.shape)

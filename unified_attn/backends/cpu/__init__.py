@@ -7,9 +7,17 @@ import numpy as np
 
 from ...arrays import NUMPY, Library
 from ...dtypes import accumulator
-from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
+from ...problems import (
+    AttentionProblem,
+    MergeProblem,
+    MseProblem,
+    Problem,
+    QuantizeProblem,
+    RopeProblem,
+    SoftmaxProblem,
+)
 from ..base import Launch
-from . import mse, rope, softmax
+from . import mse, quantize, rope, softmax
 from .attention import backward, forward, merge
 from .attention.tiling import workspace_bytes
 
@@ -20,6 +28,7 @@ _FORWARD_AND_BACKWARD: dict[type, tuple[Callable[[Any, Any], tuple[Any, ...]], .
     SoftmaxProblem: (softmax.softmax_forward, softmax.softmax_backward),
     RopeProblem: (rope.rope, rope.rope),
     MseProblem: (mse.mse_forward, mse.mse_backward),
+    QuantizeProblem: (quantize.quantize,),
 }
 
 

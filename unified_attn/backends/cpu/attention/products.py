@@ -9,6 +9,7 @@ import numpy as np
 
 from ....problems import AttentionProblem
 from ..blocks import Array
+from . import invariant
 
 _EXACT_SCALES = frozenset(2.0**-n for n in range(6))  # they round no element, and overflow none
 
@@ -39,25 +40,34 @@ def per_key(problem: AttentionProblem, weights: Array, of_queries: Array) -> Arr
     return _stacked(problem, weights).swapaxes(2, 3) @ _stacked(problem, of_queries)
 
 
-def scaled_scores(problem: AttentionProblem, q: Array, k: Array, into: Scratch | None) -> tuple[Array, Array | None]:
+def scaled_scores(
+    problem: AttentionProblem, q: Array, k: Array, keys: slice, into: Scratch | None
+) -> tuple[Array, Array | None]:
     """`scale * q @ kᵀ`, and the remainders that rounding the large float32 ones left, if there are any.
 
     Each large score is summed again in float64, so no score's bits depend on another's size.
     """
     if problem.scale in _EXACT_SCALES:
-        scores = per_query(problem, q * problem.scale, k.swapaxes(2, 3), into)
+        scores = _scores(problem, q * problem.scale, k, keys, into)
     else:
-        scores = per_query(problem, q, k.swapaxes(2, 3), into)
+        scores = _scores(problem, q, k, keys, into)
         scores *= problem.scale  # scaling q instead would round each of its elements
     limit = _large_score(problem, q)
     if not limit or _is_within(scores, limit):
         return scores, None
-    exact = per_query(problem, q.astype(np.float64) * problem.scale, k.astype(np.float64).swapaxes(2, 3))
+    exact = _scores(problem, q.astype(np.float64) * problem.scale, k.astype(np.float64), keys, None)
     is_large = ~(np.abs(scores) <= limit)
     np.putmask(scores, is_large, exact.astype(np.float32))
     if problem.dtype != "float32":
         return scores, None
     return scores, np.where(is_large & has_remainder(scores), (exact - scores).astype(np.float32), 0)
+
+
+def _scores(problem: AttentionProblem, q: Array, k: Array, keys: slice, into: Scratch | None) -> Array:
+    if not problem.invariant:
+        return per_query(problem, q, k.swapaxes(2, 3), into)
+    scores = invariant.query_by_query(problem, q, invariant.whole(k, keys, 2).swapaxes(2, 3))
+    return np.ascontiguousarray(scores[..., invariant.places(keys)])
 
 
 def has_remainder(logits: Array) -> Array:
@@ -84,7 +94,7 @@ def _large_score(problem: AttentionProblem, q: Array) -> int | None:
     narrow head round alike, so there it is left until the error is ten times that.
     """
     if problem.dtype == "float32":
-        return 6 if has_few_rows(problem, q) or problem.head_dim > 128 else 64
+        return 6 if problem.invariant or has_few_rows(problem, q) or problem.head_dim > 128 else 64
     return {"float16": 512, "bfloat16": 4096}.get(problem.dtype)
 
 

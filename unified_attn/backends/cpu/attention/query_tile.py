@@ -52,7 +52,7 @@ class QueryTile:
         return self.seams.walk.key_tiles(self._queries)
 
     def logits(self, tile: Tile, k: Array, into: Scratch | None = None) -> Logits:
-        scores, remainders = scaled_scores(self.problem, self.q, k, into)
+        scores, remainders = scaled_scores(self.problem, self.q, k, tile.keys, into)
         saved = self.seams.score_function.apply(scores, tile)
         if tile.is_partial:
             self.seams.mask.hide(scores, tile.queries, tile.keys)
