@@ -18,10 +18,10 @@ def test_float64_and_wide_heads_are_served_on_every_gpu(arch, backward):
 @pytest.mark.parametrize(
     ("arch", "dtype", "head_dim", "backward"),
     [
-        (75, "float16", 64, False),
-        (75, "float32", 128, True),
+        (75, "bfloat16", 64, False),
+        (75, "float32", 256, True),
         (80, "float64", 1024, False),
-        (120, "bfloat16", 512, False),
+        (120, "float32", 512, False),
     ],
 )
 def test_kernels_do_not_spill(arch, dtype, head_dim, backward):
@@ -39,5 +39,5 @@ def test_every_option_compiles_together_for_turing(dtype, backward):
 
 
 def test_the_workspace_is_one_number_for_each_query():
-    launch, _ = attention_call(75, True, "float16", 64, tokens=131072)
+    launch, _ = attention_call(75, True, "bfloat16", 64, tokens=131072)
     assert launch.workspace_bytes == 2 * 4 * 131072 * 4

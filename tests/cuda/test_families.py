@@ -70,7 +70,11 @@ def test_wide_heads_with_every_option():
     ("shape", "options", "kernel"),
     [
         (Shape(1, 8, 1, 300, 300), {"causal": True}, "queries split in 2"),
-        (Shape(2, 12, 1, 330, 200, 256), {"kv_lengths": int32([200, 77]), "q_lengths": int32([9, 330])}, "queries split"),
+        (
+            Shape(2, 12, 1, 330, 200, 256),
+            {"kv_lengths": int32([200, 77]), "q_lengths": int32([9, 330])},
+            "queries split",
+        ),
         (Shape(1, 1, 1, 130, 6000), {}, "keys split in 4"),
     ],
     ids=["few-kv-heads", "three-kernels", "few-queries"],

@@ -9,7 +9,7 @@
 
 constexpr bool F16X2 = SAME<Element, float>;
 constexpr int PARTS = F16X2 ? 2 : 1;
-using Half = Choose<F16X2, f16, Element>;
+using Half = Choose<sizeof(Element) == 2, Element, f16>;
 
 // The descale that brings `largest` to between 2^14 and 2^15, near the top of float16's range. It and its inverse are
 // normal.

@@ -1,6 +1,7 @@
 """Time our ops beside every peer that runs on this machine."""
 
 import argparse
+import os
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,8 @@ from ..output import with_progress
 from . import plot, runner, suites
 from .machines import Machine
 from .report import Report, Results
+
+_CENSUS_PROCESSES = 8  # that compile its kernels unasked. Each takes a few GB of the GPU
 
 
 def positive(text: str) -> float:
@@ -33,9 +36,10 @@ def dtype_for(arguments: argparse.Namespace, machine: Machine) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    known = ", ".join([*suites.SUITES, "all", *map(suites.preset_usage, PRESETS)])
+    known = ", ".join([*suites.SUITES, suites.CENSUS, "all", *map(suites.preset_usage, PRESETS)])
     parser.add_argument("names", nargs="*", metavar="suite", help=f"{known} (default: one that suits the backend)")
     add_shared_arguments(parser)
+    parser.add_argument("--seed", type=int, default=0, help="from which the census draws its cases (default: 0)")
     parser.add_argument("--no-torch", action="store_true", help="use CuPy or NumPy arrays, and leave PyTorch out")
     parser.add_argument("--warm", type=int, metavar="N", help="first fill the compile caches from N processes")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
@@ -46,9 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _measured(arguments: argparse.Namespace) -> Report:
     machine = Machine(arguments.backend, not arguments.no_torch)
     names = arguments.names or [suites.DEFAULTS[machine.backend]]
-    chosen = suites.select(names, arguments.batch, dtype_for(arguments, machine))
-    if arguments.warm:
-        runner.warm(list(chosen.values()), machine, arguments.warm)
+    chosen = suites.select(names, arguments.batch, dtype_for(arguments, machine), arguments.seed)
+    processes = arguments.warm
+    if processes is None and suites.CENSUS in chosen and machine.backend == "cuda":
+        processes = min(os.cpu_count() or 1, _CENSUS_PROCESSES)
+    if processes:
+        runner.warm(list(chosen.values()), machine, processes)
     versions = info.versions()
     if machine.library.name == "torch" and machine.backend == "cuda":
         versions["cuDNN"] = str(machine.xp.backends.cudnn.version())

@@ -9,7 +9,9 @@ from pathlib import Path
 from ..output import table
 from .contest import OURS
 from .runner import Row
-from .suites import PEAK_MEMORY, TIME
+from .suites import CENSUS, PEAK_MEMORY, TIME
+
+_NEGLIGIBLE = 2e-6  # seconds. The census does not count a smaller loss
 
 
 @dataclass
@@ -54,6 +56,9 @@ class Report:
         results = self.suites[name]
         parts = [f"## {name}: {results.title}"]
         for direction, rows in results.by_direction().items():
+            if name == CENSUS:
+                rows.sort(key=lambda row: _census_ratio(row) or 0)
+                parts.append(_census_summary(direction, rows))
             shares = {row.case: self._share(row, rows) for row in rows} if results.measure == TIME else {}
             unit = "MiB" if results.measure == PEAK_MEMORY else "microseconds"
             parts += [f"{direction}, {results.measure} in {unit}", _table(rows, results.measure, shares)]
@@ -80,6 +85,24 @@ def contenders(rows: list[Row]) -> list[str]:
 
 def _best_peer(row: Row) -> str | None:
     return min((name for name in row.values if not name.startswith(OURS)), key=row.values.__getitem__, default=None)
+
+
+def _census_ratio(row: Row) -> float | None:
+    """The best peer's time over ours. None if one of the two was not measured."""
+    if OURS not in row.values or not (best := _best_peer(row)):
+        return None
+    ours, theirs = row.values[OURS], row.values[best]
+    return 1.0 if 0 < ours - theirs < _NEGLIGIBLE else theirs / ours
+
+
+def _census_summary(direction: str, rows: list[Row]) -> str:
+    if not (ratios := [ratio for row in rows if (ratio := _census_ratio(row))]):
+        return ""
+    return (
+        f"{direction}: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}, "
+        f"{sum(ratio < 0.9 for ratio in ratios)} of {len(ratios)} below 0.9, {len(rows) - len(ratios)} not compared. "
+        f"A loss of under {_NEGLIGIBLE * 1e6:.0f} microseconds counts as 1. The worst cases come first."
+    )
 
 
 def _table(rows: list[Row], measure: str, shares: dict[str, tuple[float, str] | None]) -> str:

@@ -8,6 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ...configs import PRESETS, AttentionConfig
+from . import census
 from .attention import Attention
 from .contest import BACKWARD, BOTH, FORWARD, Case
 from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
@@ -16,6 +17,8 @@ from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
 from .streaming import Mse, Rope, Softmax
 
 TIME, HOST_TIME, PEAK_MEMORY, FIRST_CALL = "time", "host time", "peak memory", "first call"
+
+CENSUS = "census"
 
 
 class Suite(NamedTuple):
@@ -156,6 +159,7 @@ SUITES = {
         [
             Attention(2, 4, 256, 64, True, directions=(FORWARD,), cuda_peers=(PYTORCH,)),
             Attention(2, 4, 32, 64, directions=(FORWARD,), cuda_peers=(PYTORCH,)),
+            _decode(1, q_len=1, kv_len=2048, cuda_peers=(PYTORCH,)),
             Softmax(8, 128, "float32"),
             Rope((2, 4, 16, 64), "float32"),
             Mse(8, 128, "float32"),
@@ -222,14 +226,20 @@ def preset_case(name: str, batch: int, dtype: str) -> Attention:
     )
 
 
-def select(names: Sequence[str], batch: int, dtype: str) -> dict[str, Suite]:
+def _census(seed: int) -> Suite:
+    return Suite(f"{census.CASES} cases of real models, from seed {seed}", census.drawn(seed))
+
+
+def select(names: Sequence[str], batch: int, dtype: str, seed: int = 0) -> dict[str, Suite]:
     chosen: dict[str, Suite] = {}
     for name in names:
         if name in (*SUITES, "all"):
             chosen |= {each: SUITES[each] for each in (_FOR_LARGE_GPUS if name == "all" else [name])}
+        elif name == CENSUS:
+            chosen[name] = _census(seed)
         elif name.partition(":")[0] in PRESETS:
             chosen[name] = Suite("A preset", [preset_case(name, batch, dtype)])
         else:
-            known = ", ".join([*SUITES, "all", *map(preset_usage, PRESETS)])
+            known = ", ".join([*SUITES, CENSUS, "all", *map(preset_usage, PRESETS)])
             raise ValueError(f"there is no suite or preset {name!r}: choose from {known}")
     return chosen

@@ -69,8 +69,8 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling
     lean = problem.dtype != "float32" and width <= 256 and not has_score_options(problem)
     queries = tile_for(max(problem.q_len, 16), 64 if lean else 32 if width <= 512 else 16)
     stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
-    tilings = (BackwardTiling(key_warps, queries, stages, registers=256) for key_warps in (8, 4, 2))
-    return next(tiling for tiling in tilings if tiling.shared_bytes(problem) <= device.shared_bytes)
+    *larger, least = (BackwardTiling(key_warps, queries, stages, registers=256) for key_warps in (8, 4, 2))
+    return next((tiling for tiling in larger if tiling.shared_bytes(problem) <= device.shared_bytes), least)
 
 
 def _keeps_the_forward_arithmetic(problem: AttentionProblem, device: Device) -> bool:
