@@ -35,12 +35,13 @@ def finite_differences(loss, x, step=1e-6):
     return gradient
 
 
-def test_imports_nothing_from_the_package():
-    nodes = list(ast.walk(ast.parse(Path(oracle.__file__).read_text())))
+@pytest.mark.parametrize(("name", "own"), [("oracle", ".oracle_functions"), ("oracle_functions", ".functions.symbols")])
+def test_imports_nothing_from_the_package_but_the_symbols_that_capture_returns(name, own):
+    nodes = list(ast.walk(ast.parse(Path(oracle.__file__).with_stem(name).read_text())))
     modules = ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert "numpy" in modules
-    assert not [name for name in modules if name.startswith((".", "unified_attn"))]
+    assert [module for module in modules if module.startswith((".", "unified_attn"))] == [own]
 
 
 def test_known_values():

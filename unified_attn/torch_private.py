@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,6 +67,19 @@ def add_to_flop_counters(formulas: dict[Any, Callable[..., int]]) -> None:
 def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, but it imports Dynamo only when it is called."""
     return torch._disable_dynamo(function)
+
+
+def is_dynamo_loaded() -> bool:
+    """Loading it takes a second."""
+    return "torch._dynamo" in sys.modules
+
+
+def with_passing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """For a function that undoes what it changes. Within a checkpoint, Dynamo would refuse the change."""
+    from torch._dynamo import utils
+
+    allowing = getattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return function(*args) if allowing is None else allowing(function, *args)
 
 
 def spelled(reals: Any) -> str:
@@ -142,7 +156,7 @@ def may_change_its_operands(op: Any) -> bool:
 # Subclasses
 
 no_torch_function = _C._disabled_torch_function_impl
-without_subclass_functions, without_torch_functions = _C.DisableTorchFunctionSubclass, _C.DisableTorchFunction
+without_torch_functions = _C.DisableTorchFunction
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 

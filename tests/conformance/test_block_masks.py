@@ -142,3 +142,17 @@ def test_a_new_mask_compiles_nothing(target):
     before = target.kernels_built()
     run_attention(target, *arrays, mask=PATTERNS["first-keys-and-window"])
     assert target.kernels_built() == before
+
+
+def test_built_inside_mx_compile(target):
+    if target.library.module != "mlx.core":
+        pytest.skip("it is for MLX arrays on Metal")
+    arrays = SHAPE.arrays(FLOAT16)[:3]
+
+    @target.library.xp.compile
+    def function(q, k, v, documents):
+        return ua.attention(q, k, v, mask=Reading(PATTERNS["documents"].function, documents), backend=target.backend)
+
+    for documents in (DOCUMENTS, DOCUMENTS[::-1].copy()):
+        expected = ua.oracle.attention(*arrays, mask=Reading(PATTERNS["documents"].function, documents))
+        assert_close(target.get(function(*map(target.put, (*arrays, documents)))), expected, FORWARD[FLOAT16])

@@ -12,6 +12,7 @@ from unified_attn.masks import build
 from .tensors import assert_close, assert_equal, on_each_device, randn, torch, with_gradients
 
 flex = pytest.importorskip("torch.nn.attention.flex_attention")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 LENGTH = 150
 SHAPES = (2, 4, LENGTH, 16), (2, 2, LENGTH, 16), (2, 2, LENGTH, 16)
@@ -154,7 +155,7 @@ def test_compiled_for_any_length_and_number():
             assert_equal(compiled(q, window), function(q, window))
 
 
-def test_every_spelling_compiles():
+def test_every_spelling_compiles_within_a_checkpoint():
     q, table, gain = randn((1, 2, 20, 16), (2, 9), ())
     captured = ua.capture(table)
 
@@ -165,7 +166,7 @@ def test_every_spelling_compiles():
         return total + table[h][j] + captured[h, abs(i - j)] * captured[0][1] + torch.nn.functional.silu(s)
 
     def function(q, *_):
-        return ua.attention(q, q, q, score_mod=score_mod)
+        return checkpoint(lambda q: ua.attention(q, q, q, score_mod=score_mod), q, use_reentrant=False)
 
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")

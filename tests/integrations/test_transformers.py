@@ -262,15 +262,20 @@ def test_a_compiled_model_makes_no_dense_mask(name, batch, extra):
     assert ("unified_attn.block_mask" in graphs[0].code) == (name == "llama4_text")
 
 
-def test_a_compiled_model_may_write_to_its_mask():
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("writes", [False, True])
+def test_compiled_code_may_write_to_its_mask_and_break_its_graph(writes, breaks):
     def attend(x):
         mask = transformers.masking_utils.create_causal_mask(config, x[:, 0], RIGHT, None)
-        mask[:, :, 5:, 1] = -torch.inf
+        if breaks:
+            torch._dynamo.graph_break()
+        if writes:
+            mask[:, :, 5:, 1] = -torch.inf
         return ua.transformers.forward.attention_forward(None, x, x, x, mask)[0]
 
     config, (x,) = small("gpt_oss")[0].config, randn((2, 1, LENGTH, 8))
     torch.compiler.reset()
-    assert_close(torch.compile(attend, fullgraph=True, backend="aot_eager")(x), attend(x))
+    assert_close(torch.compile(attend, fullgraph=not breaks, backend="aot_eager")(x), attend(x))
 
 
 def test_what_cannot_be_honoured_is_named():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import unseen_by_dynamo, without_torch_functions
+from ..torch_private import unseen_by_dynamo, with_passing_side_effects, without_torch_functions
 from .symbols import TORCH_OPERATORS, Interpreter, Symbol, called_by_torch, interpreted, torch_name
 from .tape import Traced
 
@@ -102,7 +102,10 @@ interpreted_unseen = unseen_by_dynamo(interpreted)
 
 def interpreted_on_tensors(inner: Interpreter, function: Callable[..., Any], inputs: Sequence[Any], device: Any) -> Any:
     """As `interpreted`."""
-    stand_ins = _StandIns(inner, device)
+    return with_passing_side_effects(_run, _StandIns(inner, device), function, inputs)
+
+
+def _run(stand_ins: _StandIns, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     tensors = [stand_ins.wrapped(x) for x in inputs]
     with _Mode(stand_ins):
         result = interpreted(stand_ins, function, tensors)

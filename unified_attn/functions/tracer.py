@@ -62,7 +62,7 @@ class _Tracer(Tape):
         inputs = self.inputs()[first_input:]
         try:
             # Dynamo cannot resume within a `try`: it traces all of this, or runs this frame and tries each one below.
-            if "torch._dynamo" not in sys.modules:
+            if not _may_be_compiling():
                 result = interpreted(self, function, inputs)
             else:
                 import torch
@@ -85,6 +85,14 @@ class _Tracer(Tape):
         node = self.cast(result, kind).node
         structure = ";".join([*self.lines, f"{node}"])
         return Trace(structure, tuple(self.integers), tuple(self.reals), tuple(self.arrays))
+
+
+def _may_be_compiling() -> bool:
+    if sys.modules.get("torch") is None:
+        return False
+    from ..torch_private import is_dynamo_loaded
+
+    return is_dynamo_loaded()
 
 
 def trace_mask(keep: Callable[..., Any], like: Any = None) -> Trace:

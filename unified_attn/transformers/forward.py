@@ -57,7 +57,7 @@ def _visible_keys(module: Any, mask: Tensor | None, q_len: int, kv_len: int, kwa
     if isinstance(mask, (LazyMask, CompiledMask)):
         if mask.pattern is not None and mask.shape[-2:] == (q_len, kv_len):
             return mask.pattern
-        mask = mask.build() if isinstance(mask, LazyMask) else mask[...]
+        mask = mask.build() if isinstance(mask, LazyMask) else mask.dense
     if mask is not None:
         if mask.ndim == 2:
             raise ValueError(f"attention_mask must broadcast against [B, H, Tq, Tk], got shape {tuple(mask.shape)}")

@@ -16,7 +16,6 @@ from ..torch_private import (
     may_change_its_operands,
     no_torch_function,
     tree_map_only,
-    without_subclass_functions,
 )
 from .patterns import Pattern, find_pattern
 
@@ -57,13 +56,21 @@ class CompiledMask(Tensor):
     """The dense mask in a compiled graph, which can hold no `LazyMask`. The compiler drops it if nothing reads it."""
 
     pattern: Pattern | None
+    dense: Tensor  # every op gets this in its place: after a graph break, a compiled graph cannot run one on a subclass
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with without_subclass_functions():
-            result = function(*args, **(kwargs or {}))
-        if args and isinstance(args[0], cls) and (result is None or isinstance(result, Tensor)):
-            args[0].pattern = None  # the values may have changed, or may change through a view
+        masks = []
+
+        def plain(mask: CompiledMask) -> Tensor:
+            masks.append(mask)
+            return mask.dense
+
+        args, kwargs = tree_map_only(CompiledMask, plain, (args, kwargs or {}))
+        result = function(*args, **kwargs)
+        if function == Tensor.__setitem__ or isinstance(result, Tensor) or type(result) in (tuple, list):
+            for mask in masks:
+                mask.pattern = None  # the values may have changed, or may change through a view
         return result
 
 
@@ -90,8 +97,9 @@ def make_mask(**request: Any) -> Tensor | None:
     own["allow_is_bidirectional_skip"] = False
     if not is_compiled:
         return LazyMask(pattern, own)
-    mask = dense(**{**own, "allow_is_causal_skip": False}).as_subclass(CompiledMask)
-    mask.pattern = pattern
+    values = dense(**{**own, "allow_is_causal_skip": False})
+    mask = values.as_subclass(CompiledMask)
+    mask.pattern, mask.dense = pattern, values
     return mask
 
 
