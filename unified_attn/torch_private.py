@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,6 +69,7 @@ def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
+<<<<<<< HEAD
 def run_while_dynamo_traces(*functions: Any) -> None:
     """`torch.compiler.assume_constant_result` for each, without importing Dynamo."""
     for function in functions:
@@ -82,6 +84,19 @@ def script_as(function: Callable[..., Any], op: str) -> None:
 def encoder_blocks(layer: Any) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The attention and the feed-forward half of an `nn.TransformerEncoderLayer`, without norms and residuals."""
     return layer._sa_block, layer._ff_block
+=======
+def is_dynamo_loaded() -> bool:
+    """Loading it takes a second."""
+    return "torch._dynamo" in sys.modules
+
+
+def with_passing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """For a function that undoes what it changes. Within a checkpoint, Dynamo would refuse the change."""
+    from torch._dynamo import utils
+
+    allowing = getattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return function(*args) if allowing is None else allowing(function, *args)
+>>>>>>> helper-a
 
 
 def spelled(reals: Any) -> str:
@@ -158,7 +173,7 @@ def may_change_its_operands(op: Any) -> bool:
 # Subclasses
 
 no_torch_function = _C._disabled_torch_function_impl
-without_subclass_functions, without_torch_functions = _C.DisableTorchFunctionSubclass, _C.DisableTorchFunction
+without_torch_functions = _C.DisableTorchFunction
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 
