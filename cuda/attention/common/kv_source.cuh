@@ -1,8 +1,8 @@
 // The KV source: where key j and its value are, and how they become operands. No kernel addresses K or V otherwise.
 //
 // A source gives `keys(j)` and `values(j)`, the rows from j on in the form that a tile's `fetch` takes, and the factors
-// by which products with those rows must be multiplied. f16x2.cuh has the source for float32 on tensor cores, and
-// sm90/kv_source.cuh the one for the copy engine.
+// by which products with those rows must be multiplied. f16x2.cuh has the source for float32 on tensor cores,
+// sm90/kv_source.cuh the one for the copy engine, and decode/kv_source.cuh that for paged and quantized caches.
 #pragma once
 #include "attention/common/rows.cuh"
 

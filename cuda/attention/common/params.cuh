@@ -6,6 +6,7 @@
 using Wide = WideOf<Element>;
 
 #include "attention/common/block_mask.cuh"
+#include "attention/common/kv_cache.cuh"
 #include "attention/common/score_mod.cuh"
 
 // The keys that a tile of queries may see, and among them an interval that all of its queries do see.

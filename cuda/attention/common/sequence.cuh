@@ -26,9 +26,11 @@ struct Sequence {
     const bool real = !PACKED || index < p.batch;
     if constexpr (PACKED) {
       s.q_start = clamp(p.cu_seqlens_q[index], 0, p.q_len);
-      s.k_start = clamp(p.cu_seqlens_k[index], 0, p.kv_len);
+      if constexpr (!PAGED) s.k_start = clamp(p.cu_seqlens_k[index], 0, p.kv_len);
       s.q_rows = (real ? clamp(p.cu_seqlens_q[index + 1], s.q_start, p.q_len) : p.q_len) - s.q_start;
-      s.kv_rows = (real ? clamp(p.cu_seqlens_k[index + 1], s.k_start, p.kv_len) : p.kv_len) - s.k_start;
+      if constexpr (!PAGED)
+        s.kv_rows = (real ? clamp(p.cu_seqlens_k[index + 1], s.k_start, p.kv_len) : p.kv_len) - s.k_start;
+      else if (real && p.kv_lengths) s.kv_rows = clamp(p.kv_lengths[index], 0, p.kv_len);
       s.q_len = real ? s.q_rows : 0;
       s.kv_len = real ? s.kv_rows : 0;
     } else if constexpr (LENGTHS) {

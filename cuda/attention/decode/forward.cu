@@ -77,10 +77,10 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   const Walk walk = SPLIT_KV ? rows.walk.splits(first_split, end_split, split_count) : rows.walk;
 
   Shared& shared = Warps::shared<Shared>();
-  const KvSource kv{p, sequence, rows.kv_head};
+  const GroupKvSource kv{p, sequence, rows.kv_head};
   auto fetch = [&](Stage& stage, const KeyTile<KEYS>& tile) {
-    stage.tile.k.fetch<Warps::THREADS>(kv.keys(tile.first).only(tile.keys_left()), p.head_dim, Warps::thread());
-    stage.tile.v.fetch<Warps::THREADS>(kv.values(tile.first).only(tile.keys_left()), p.value_dim, Warps::thread());
+    fetch_rows<Warps::THREADS>(stage.tile.k, kv.keys(tile.first).only(tile.keys_left()), p.head_dim, Warps::thread());
+    fetch_rows<Warps::THREADS>(stage.tile.v, kv.values(tile.first).only(tile.keys_left()), p.value_dim, Warps::thread());
   };
   rows.fetch_queries<Warps::THREADS>(p, shared.q, Warps::thread());
   NO_UNROLL for (int n = 0; n < STAGES; ++n) {

@@ -2,12 +2,13 @@
 //
 // The queries of all GROUP heads that share a KV head are the rows of one matrix, token after token, so keys and values
 // are read once for the group. A tile is ROWS of those rows, and meets KEYS keys in a step.
+//
+// If INVARIANT, steps start on multiples of KEYS and keys are not split. A step that a row does not see changes none of
+// its bits, so they do not depend on the tile's other rows.
 #pragma once
-#include "attention/common/kv_source.cuh"
 #include "attention/common/split_kv.cuh"
 #include "attention/common/tile_walk.cuh"
-#include "core/divisor.cuh"
-#include "core/matrix.cuh"
+#include "attention/decode/kv_source.cuh"
 
 constexpr bool SPLIT_KV = SPLIT_KEYS > 0;  // another split is begun for every so many keys, up to `KvSplits::most`
 constexpr int ROWS = 16 * ROW_WARPS, KEYS = WARP_KEYS * KEY_WARPS;
@@ -22,7 +23,7 @@ struct GroupRows {
   static INLINE GroupRows of(const Params& p, const Sequence& sequence, int kv_head, int first) {
     GroupRows rows{sequence, kv_head, first};
     const int queries = rows.query(ROWS - 1) - rows.query(0) + 1;
-    rows.walk = Walk::of_group<1>({p, sequence, kv_head * GROUP}, GROUP, rows.query(0), queries);
+    rows.walk = Walk::of_group<INVARIANT ? KEYS : 1>({p, sequence, kv_head * GROUP}, GROUP, rows.query(0), queries);
     return rows;
   }
 

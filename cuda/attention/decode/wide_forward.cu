@@ -30,14 +30,14 @@ wide_forward(const __grid_constant__ Params p, const KvSplits splits, const Divi
   if (rows.is_spare() || blockIdx.y >= split_count) return;
   const Walk walk = SPLIT_KV ? rows.walk.splits(blockIdx.y, blockIdx.y + 1, split_count) : rows.walk;
 
-  const KvSource kv{p, rows.sequence, rows.kv_head};
+  const GroupKvSource kv{p, rows.sequence, rows.kv_head};
   auto fetch_keys = [&](const KeyTile<KEYS>& tile) {
-    shared.k.fetch<THREADS>(kv.keys(tile.first).only(tile.keys_left()), p.head_dim, threadIdx.x);
+    fetch_rows<THREADS>(shared.k, kv.keys(tile.first).only(tile.keys_left()), p.head_dim, threadIdx.x);
   };
   auto fetch_values = [&](const KeyTile<KEYS>& tile) {
     const auto values = kv.values(tile.first).only(tile.keys_left());
     UNROLL for (int n = 0; n < COLUMN_WARPS; ++n)
-      shared.v[n].fetch<THREADS>(values.from_column(n * SHARE), p.value_dim - n * SHARE, threadIdx.x);
+      fetch_rows<THREADS>(shared.v[n], values.from_column(n * SHARE), p.value_dim - n * SHARE, threadIdx.x);
   };
   if (!walk.is_empty()) rows.fetch_queries<THREADS>(p, shared.q, threadIdx.x), fetch_keys(walk.begin());
 

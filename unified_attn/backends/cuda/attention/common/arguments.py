@@ -18,10 +18,37 @@ BLOCK_MASK = Struct(
     **dict.fromkeys(("batch", "heads", "rows", "columns", "bit_blocks", "query_cells", "key_cells"), "int"),
 )
 
+_STORED_ARRAY = Struct(
+    "StoredArray",
+    data=strided("const StoredUnit"),
+    **dict.fromkeys(("scales", "biases"), strided("const ScaleElement")),
+    group_shift="int",  # from a column to its group
+)
+KV_CACHE = Struct(
+    "KvCache",
+    k=_STORED_ARRAY,
+    v=_STORED_ARRAY,
+    table="const int*",  # [B, table_columns]
+    page_size=DIVISOR,
+    table_columns="int",
+    pages="int",
+)
+GATHERING = Struct(
+    "Gathering",
+    **dict.fromkeys(("k", "v"), strided("Element")),
+    lengths="const int*",  # or null
+    starts="int*",  # [batch + 1], for packed sequences in pages; or null
+    **dict.fromkeys(("batch", "heads", "capacity", "head_dim", "value_dim"), "int"),
+)
+
 
 @functools.cache
-def params_struct(wide: str, repeats: int, is_sparse: bool, score_mod: Struct, has_score_mod: bool) -> Struct:
-    """The first argument of every kernel. `wide` is "float" or "double". An array of none takes no room."""
+def params_struct(wide: str, repeats: int, score_mod: Struct, *present: bool) -> Struct:
+    """The first argument of every kernel. `wide` is "float" or "double".
+
+    `present` says whether it has a block mask, a score function and a cache. An array of none takes no room.
+    """
+    optional = zip(("block_mask", "score_mod", "cache"), (BLOCK_MASK, score_mod, KV_CACHE), present, strict=True)
     return Struct(
         "Params",
         repeats=Array(_REPEAT, repeats),  # the mask's and then the bias's, outermost first
@@ -48,8 +75,7 @@ def params_struct(wide: str, repeats: int, is_sparse: bool, score_mod: Struct, h
         window_right="int",
         drop_below="u32",
         **dict.fromkeys(("scale", "scale_log2", "softcap", "scale_over_softcap", "keep_scale"), wide),
-        block_mask=Array(BLOCK_MASK, is_sparse),
-        score_mod=Array(score_mod, has_score_mod),
+        **{name: Array(kind, count) for name, kind, count in optional},
     )
 
 

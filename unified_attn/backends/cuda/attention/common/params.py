@@ -8,7 +8,7 @@ from .....problems import SCALAR, AttentionOperands, AttentionProblem, Shape
 from ...packets import strides_of
 from ...plan import View
 from ...structs import Struct
-from . import block_mask, score_mod
+from . import block_mask, kv_cache, score_mod
 from .arguments import SIZES, params_struct
 
 _OWN_FIELDS = AttentionOperands._fields[: AttentionOperands._fields.index("mask_blocks")]
@@ -21,7 +21,7 @@ _SHARERS_TO_SPAN = 4  # heads or sequences to an entry. With fewer, reading what
 def struct_for(problem: AttentionProblem) -> Struct:
     wide = "double" if problem.dtype == "float64" else "float"
     repeats, mod = len(problem.mask_repeats + problem.bias_repeats), score_mod.struct_for(problem)
-    return params_struct(wide, repeats, bool(problem.mask_block), mod, bool(problem.score_mod))
+    return params_struct(wide, repeats, mod, bool(problem.mask_block), bool(problem.score_mod), kv_cache.is_in(problem))
 
 
 def spanned(problem: AttentionProblem) -> str | None:
@@ -56,7 +56,9 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "SINKS": operands.sinks is not None,
         "DROPOUT": problem.dropout > 0,
         "POSITIVE_SCALE": problem.scale > 1e-37,  # one that float32 rounds to 0 must not meet an infinity either
+        "INVARIANT": problem.invariant and not problem.backward,
         **score_mod.constants(problem),
+        **kv_cache.constants(problem),
     }
 
 
@@ -95,6 +97,8 @@ def operand_fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) ->
             fields[name if spec is SCALAR else _AS_ARRAYS.get(name, name)] = stand_in(name)
     if problem.mask_block:
         fields["block_mask"] = (block_mask.fields(problem, stand_in),)
+    if kv_cache.is_in(problem):
+        fields["cache"] = (kv_cache.fields(problem, stand_in),)
     if problem.score_mod:
         fields["score_mod"] = (score_mod.fields(problem, stand_in),)
     return fields

@@ -6,14 +6,23 @@ capacity. With more, as in cross-attention, splits are only as many as the GPU h
 
 from dataclasses import replace
 
-from .....dtypes import itemsize
 from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import SPLIT_GROUP
 from . import kernels, short
-from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, may_split, tile_for, typical
+from .tiling import (
+    BackwardTiling,
+    ForwardTiling,
+    fits,
+    has_score_options,
+    key_bytes,
+    may_split,
+    tile_for,
+    typical,
+    widest_forward,
+)
 
 _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
@@ -87,7 +96,7 @@ def _keeps_the_forward_arithmetic(problem: AttentionProblem, device: Device) -> 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     if problem.backward and problem.dtype == "float32":
         return _keeps_the_forward_arithmetic(problem, device)
-    widest = (256 if problem.backward else 512) // itemsize(problem.dtype)
+    widest = widest_forward(problem) // (1 + problem.backward)
     if not fits(problem, device, widest) or not may_split(problem):
         return False
     if problem.packed:  # one long prefill among the decoded sequences is better off with the general kernels

@@ -6,6 +6,7 @@ from .....dtypes import itemsize
 from .....integers import ceil_div, power_of_two_from
 from .....problems import AttentionProblem
 from ...device import Device
+from ..common import kv_cache
 
 _MOST_ROWS = 2**24  # of a call with splits: the kernels that add them up count elements in 32 bits
 
@@ -18,10 +19,15 @@ def fits(problem: AttentionProblem, device: Device, widest: int) -> bool:
     return (
         device.multiplies(problem.dtype)
         and problem.tiles is None
-        and (not problem.packed or (problem.dtype != "float32" and not problem.backward))
+        and (not problem.packed or (not problem.backward and (problem.dtype != "float32" or kv_cache.is_in(problem))))
         and max(problem.head_dim, problem.value_dim) <= widest
         and query_rows(problem) < 2**31
     )
+
+
+def widest_forward(problem: AttentionProblem) -> int:
+    """The head dim whose sums a warp of the forward kernel has registers for."""
+    return 512 // itemsize(problem.dtype)
 
 
 def query_rows(problem: AttentionProblem) -> int:
@@ -36,9 +42,8 @@ def typical(problem: AttentionProblem) -> AttentionProblem:
     """To choose by. The lengths of packed sequences are on the GPU, so each counts as one of average length."""
     if not problem.packed:
         return problem
-    return problem.with_lengths(
-        problem.operands, *(ceil_div(n, problem.batch) for n in (problem.q_len, problem.kv_len))
-    )
+    kv_len = problem.kv_len if problem.paged else ceil_div(problem.kv_len, problem.batch)
+    return problem.with_lengths(problem.operands, ceil_div(problem.q_len, problem.batch), kv_len)
 
 
 def row_tiles_of_head(problem: AttentionProblem, rows: int) -> int:

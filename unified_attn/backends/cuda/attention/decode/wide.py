@@ -36,11 +36,13 @@ def _tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     tilings = (
         ForwardTiling(row_warps, key_warps, keys // key_warps, stages=1)
         for row_warps in (4, 2, 1)
-        for keys in (64, 32, 16)
+        for keys in ((16,) if problem.invariant else (64, 32, 16))
         for key_warps in [min(keys // 16, _WARPS // row_warps)]
         if row_warps <= most_row_warps and (keys < 64 or row_warps < 4 or not has_score_options(problem))  # registers
     )
     tiling = next(tiling for tiling in tilings if _shared_bytes(problem, tiling) <= device.shared_bytes)
+    if problem.invariant:
+        return tiling
     most_splits = device.sms // (problem.batch * tiling.row_tiles(sizes))
     return tiling._replace(split_keys=_SPLIT_KEYS, most_splits=max(most_splits, 1) if may_split(problem) else 1)
 

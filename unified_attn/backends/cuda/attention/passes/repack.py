@@ -11,6 +11,7 @@ from .....problems import AttentionProblem, Shape, Spec, dense_strides
 from ...compiler import Module
 from ...plan import View
 from ...structs import Argument, Struct, strided
+from ..common import kv_cache
 from ..common.builder import AttentionBuilder
 from ..common.params import result_shapes
 
@@ -20,7 +21,7 @@ _VIEW = strided("Element")
 _SIZES = Struct("Sizes", **dict.fromkeys(("batch", "heads", "tokens", "dim", "source_dim"), "i64"))
 
 
-def _padded(dim: int, dtype: str) -> int:
+def padded(dim: int, dtype: str) -> int:
     vector = 16 // itemsize(dtype)
     return ceil_div(dim, vector) * vector
 
@@ -36,12 +37,14 @@ def in_vectors(problem: AttentionProblem) -> AttentionProblem:
     """The problem that the kernels get: its q, k, v, out and dout have aligned rows of whole vectors."""
     dtype, copies = problem.dtype, {}
     for name in _ROWS:
+        if name in ("k", "v") and kv_cache.is_in(problem):  # which `gather.py` copies, if anything does
+            continue
         if (spec := getattr(problem.operands, name)) and not _is_in_vectors(spec):
-            shape = (*spec.shape[:3], _padded(spec.shape[3], dtype))
+            shape = (*spec.shape[:3], padded(spec.shape[3], dtype))
             copies[name] = Spec(shape, dtype, dense_strides(shape))
     if not copies:
         return problem
-    dims = _padded(problem.head_dim, dtype), _padded(problem.value_dim, dtype)
+    dims = padded(problem.head_dim, dtype), padded(problem.value_dim, dtype)
     return replace(problem, operands=problem.operands._replace(**copies), head_dim=dims[0], value_dim=dims[1])
 
 
@@ -58,7 +61,7 @@ def _add_copy(builder: AttentionBuilder, source: View, source_dim: int, target: 
 @contextlib.contextmanager
 def copies_around(builder: AttentionBuilder, given: AttentionProblem) -> Iterator[None]:
     """The kernels that are added inside work on copies, wherever the builder's problem differs from `given`."""
-    padded, dtype, token_major = builder.problem, given.dtype, given.token_major
+    in_kernels, dtype, token_major = builder.problem, given.dtype, given.token_major
 
     def move_to_workspace(name: str, shape: Shape, token_major: bool = False) -> View:
         workspace = builder.workspace(shape, dtype)
@@ -66,12 +69,12 @@ def copies_around(builder: AttentionBuilder, given: AttentionProblem) -> Iterato
         return View(workspace, dense_strides(shape, token_major))
 
     for name in _ROWS:
-        spec, copy = getattr(given.operands, name), getattr(padded.operands, name)
+        spec, copy = getattr(given.operands, name), getattr(in_kernels.operands, name)
         if copy is not spec:
             source = View(builder.operand(name), spec.strides)
             _add_copy(builder, source, spec.shape[3], move_to_workspace(name, copy.shape), copy.shape)
     shapes, results = result_shapes(given), {}
-    for name, shape in result_shapes(padded).items():
+    for name, shape in result_shapes(in_kernels).items():
         if shape[3] != shapes[name][3]:
             results[name] = move_to_workspace(name, shape, token_major), shape[3]
     yield

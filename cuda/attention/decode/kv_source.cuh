@@ -1,0 +1,60 @@
+// The KV source of the kernels that read a cache where it is. Pages are copied a row at a time. Quantized rows pass
+// through registers, and reach shared memory as elements.
+#pragma once
+#include "attention/common/kv_source.cuh"
+#include "core/matrix.cuh"
+
+// As `Rows`. `count` is at least 1, and at most what the sequence has.
+struct StoredRows {
+  const KvCache& cache;
+  const StoredArray& array;
+  const Sequence& sequence;
+  int head, first, count, column;
+
+  INLINE StoredRows only(int rows) const { return {cache, array, sequence, head, first, rows, column}; }
+  INLINE StoredRows from_column(int more) const { return {cache, array, sequence, head, first, count, column + more}; }
+
+  // As `SharedMatrix::fetch`. A thread looks up the places of all its rows before it waits for any.
+  template <int THREADS, int ROWS, int COLUMNS>
+  INLINE void copy_to(SharedMatrix<Element, ROWS, COLUMNS>& to, int columns, int thread) const {
+    using Tile = typename SharedMatrix<Element, ROWS, COLUMNS>::Tile;
+    constexpr int ROWS_AT_ONCE = THREADS / Tile::PERMUTED, WIDTH = Vector<Element>::SIZE;
+    const int own = thread / Tile::PERMUTED;
+    TokenPlace places[ceil_div(ROWS, ROWS_AT_ONCE)];
+    UNROLL for (int row = 0; row < ROWS; row += ROWS_AT_ONCE)
+      places[row / ROWS_AT_ONCE] =
+          cache.place(sequence.index, {sequence.batch(), sequence.k_start}, first + min(own + row, count - 1));
+    auto place_of = [&](int row) { return places[(row - own) / ROWS_AT_ONCE]; };
+
+    if constexpr (QUANTIZED_BITS == 0) {
+      auto row_at = [&](int row) { return array.data.row(place_of(row).page, head, place_of(row).row) + column; };
+      to.template fetch<THREADS>(row_at, count, columns, thread);
+    } else {
+      Tile::template share_out<THREADS>(thread, [&](int row, int n) {
+        const bool exists = WIDTH * n < columns;
+        Vector<Element> vector;
+        array.read<WIDTH, true>(place_of(row), head, exists ? column + WIDTH * n : 0, vector.at);
+        to.tile.vectors[Tile::index(row, n)] = exists && row < count ? __builtin_bit_cast(uint4, vector) : uint4{};
+      });
+    }
+  }
+};
+
+struct CacheSource {
+  const Params& p;
+  const Sequence& sequence;
+  int head;
+
+  INLINE StoredRows keys(int j) const { return {*p.cache, p.cache->k, sequence, head, j, sequence.kv_len - j}; }
+  INLINE StoredRows values(int j) const { return {*p.cache, p.cache->v, sequence, head, j, sequence.kv_len - j}; }
+};
+
+using GroupKvSource = Choose<PAGED || QUANTIZED_BITS, CacheSource, KvSource>;
+
+// THREADS threads start to copy `columns` of either source's rows. The rest becomes zeros.
+template <int THREADS> INLINE void fetch_rows(auto& to, Rows<Element> from, int columns, int thread) {
+  to.template fetch<THREADS>(from, columns, thread);
+}
+template <int THREADS> INLINE void fetch_rows(auto& to, const StoredRows& from, int columns, int thread) {
+  from.copy_to<THREADS>(to, columns, thread);
+}

@@ -1,0 +1,72 @@
+"""The host's side of `cuda/attention/common/kv_cache.cuh`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .....dtypes import itemsize
+from .....problems import AttentionProblem, Spec
+from ...divisor import divisor
+from ...packets import strides_of
+from ...plan import View
+
+_BITS = {None: 0, "int8": 8, "int4": 4, "fp8": 8}
+_WHOLE_ROW = 30  # as a shift from a column to its group
+
+
+def is_in(problem: AttentionProblem) -> bool:
+    """Whether its keys and values are paged or quantized."""
+    return problem.paged or problem.kv_format is not None
+
+
+def is_in_vectors(problem: AttentionProblem) -> bool:
+    """Whether each 16 bytes of elements can be read at once: as they are, or from aligned words."""
+    alignment = 4 if problem.kv_format else 16
+
+    def fits(spec: Spec, dim: int) -> bool:
+        *outer, last = strides_of(spec)
+        is_aligned = (spec.aligned or itemsize(spec.dtype) == alignment) and not any(
+            stride * itemsize(spec.dtype) % alignment for stride in outer
+        )
+        return is_aligned and (last == 1 or spec.shape[3] == 1) and dim * itemsize(problem.dtype) % 16 == 0
+
+    has_words = problem.dtype != "float64" or problem.kv_format != "fp8"  # two bytes are no word
+    return has_words and fits(problem.operands.k, problem.head_dim) and fits(problem.operands.v, problem.value_dim)
+
+
+def constants(problem: AttentionProblem) -> dict[str, int | str]:
+    scales = problem.operands.k_scales
+    return {
+        "PAGED": problem.paged,
+        "QUANTIZED_BITS": _BITS[problem.kv_format],
+        "FP8": problem.kv_format == "fp8",
+        "ScaleElement": scales.dtype if scales else problem.dtype,
+    }
+
+
+def fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) -> dict[str, Any]:
+    """The value of a `KvCache`."""
+    operands = problem.operands
+
+    def view(name: str) -> View | None:
+        return (spec := getattr(operands, name)) and View(stand_in(name), strides_of(spec))
+
+    def stored(name: str, dim: int) -> dict[str, Any]:
+        groups = scales.shape[3] if (scales := getattr(operands, f"{name}_scales")) else 1
+        shift = (dim // groups).bit_length() - 1 if groups > 1 else _WHOLE_ROW
+        return {
+            "data": view(name),
+            "scales": view(f"{name}_scales"),
+            "biases": view(f"{name}_biases"),
+            "group_shift": shift,
+        }
+
+    values: dict[str, Any] = {"k": stored("k", problem.head_dim), "v": stored("v", problem.value_dim)}
+    if problem.paged:
+        (pages, _, page_size, _), columns = operands.k.shape, operands.block_table.shape[1]
+        values |= {
+            "table": stand_in("block_table"),
+            "page_size": divisor(page_size),
+            "table_columns": columns,
+            "pages": pages,
+        }
+    return values
