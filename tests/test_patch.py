@@ -66,13 +66,14 @@ def test_the_kinds_that_were_measured_faster_are_taken(fast):
 
 
 @pytest.mark.parametrize("arch", DEVICES)
-def test_the_rule_knows_which_calls_get_the_plain_kernels(arch):
+def test_the_rule_leaves_the_plain_kernels_and_those_that_were_not_timed(arch):
     for dtype in ("bfloat16", "float32", "float64"):
         for q_len, dim in [(1024, 64), (1024, 256), (1024, 264), (1024, 512)]:
             q, k = shaped(2, 4, q_len, dim, dtype=dtype), shaped(2, 4, 1024, dim, dtype=dtype)
             is_plain = planned(arch, ua.attention, q, k, k)[0].kernel.startswith("plain")
             reason = slower_on_cuda(call(2, 4, 4, q_len, 1024, dim, is_float64=dtype == "float64"), arch)
-            assert ("no tensor cores" in (reason or "")) == is_plain
+            assert reason or not is_plain
+            assert ("not measured" in (reason or "")) == (arch == 75 or dtype == "float64" or dim > 256)
 
 
 def test_on_a_mac_only_fused_inference_is_left():

@@ -69,7 +69,6 @@ def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
-<<<<<<< HEAD
 def run_while_dynamo_traces(*functions: Any) -> None:
     """`torch.compiler.assume_constant_result` for each, without importing Dynamo."""
     for function in functions:
@@ -84,7 +83,8 @@ def script_as(function: Callable[..., Any], op: str) -> None:
 def encoder_blocks(layer: Any) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The attention and the feed-forward half of an `nn.TransformerEncoderLayer`, without norms and residuals."""
     return layer._sa_block, layer._ff_block
-=======
+
+
 def is_dynamo_loaded() -> bool:
     """Loading it takes a second."""
     return "torch._dynamo" in sys.modules
@@ -96,7 +96,6 @@ def with_passing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
 
     allowing = getattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
     return function(*args) if allowing is None else allowing(function, *args)
->>>>>>> helper-a
 
 
 def spelled(reals: Any) -> str:

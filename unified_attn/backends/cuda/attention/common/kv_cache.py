@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .....dtypes import itemsize
-from .....problems import AttentionProblem, Spec
+from .....problems import KV_BITS, AttentionProblem, Spec
 from ...divisor import divisor
 from ...packets import strides_of
 from ...plan import View
 
-_BITS = {None: 0, "int8": 8, "int4": 4, "fp8": 8}
 _WHOLE_ROW = 30  # as a shift from a column to its group
 
 
@@ -37,7 +36,7 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
     scales = problem.operands.k_scales
     return {
         "PAGED": problem.paged,
-        "QUANTIZED_BITS": _BITS[problem.kv_format],
+        "QUANTIZED_BITS": KV_BITS[problem.kv_format] if problem.kv_format else 0,
         "FP8": problem.kv_format == "fp8",
         "ScaleElement": scales.dtype if scales else problem.dtype,
     }

@@ -42,9 +42,9 @@ def in_vectors(problem: AttentionProblem) -> AttentionProblem:
         if (spec := getattr(problem.operands, name)) and not _is_in_vectors(spec):
             shape = (*spec.shape[:3], padded(spec.shape[3], dtype))
             copies[name] = Spec(shape, dtype, dense_strides(shape))
-    if not copies:
-        return problem
     dims = padded(problem.head_dim, dtype), padded(problem.value_dim, dtype)
+    if not copies and dims == (problem.head_dim, problem.value_dim):
+        return problem
     return replace(problem, operands=problem.operands._replace(**copies), head_dim=dims[0], value_dim=dims[1])
 
 
