@@ -14,7 +14,7 @@ from unified_attn.backends.cuda import cache
 from . import ptx
 
 _RUNTIME = Path(__file__).with_name("runtime")
-_FLAGS = "-std=c++20 -O2 -march=x86-64-v3 -fwrapv -fno-strict-aliasing -ffp-contract=off -fPIC -shared".split()
+_FLAGS = ["-std=c++20", "-O2", "-march=x86-64-v3", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"]
 _INTEGERS = "mnemonic_count code_size constant_count register_count array_count x y z threads cluster shared failed_at"
 
 
@@ -37,7 +37,7 @@ def _runtime():
         library = Path(folder, "runtime.so")
 
         def build():
-            subprocess.run(["c++", *_FLAGS, _RUNTIME / "runtime.cpp", "-o", library], check=True)
+            subprocess.run(["c++", *_FLAGS, "-fPIC", "-shared", _RUNTIME / "runtime.cpp", "-o", library], check=True)
             return library.read_bytes()
 
         sources = repr([_FLAGS, *(path.read_text() for path in sorted(_RUNTIME.iterdir()))])

@@ -21,7 +21,8 @@ struct TableRows {
   const Run* cells;
   int length, count;
 
-  // The first tile from `first` on in which anything is visible, or one from `end` on. Tiles start on multiples of SIZE.
+  // The first tile from `first` on in which anything is visible, or one from `end` on.
+  // Tiles start on multiples of SIZE.
   template <int SIZE> INLINE Stop stop_from(int first, int end) const {
     while (first < end) {
       const int cell = u32(first) / CELL;

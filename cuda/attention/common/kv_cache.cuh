@@ -20,7 +20,8 @@ struct StoredArray {
 
   // Columns `first` to `first + COUNT - 1` of a token, which lie in one group. IN_VECTORS, they are read as one or two
   // aligned words.
-  template <int COUNT, bool IN_VECTORS> INLINE void read(TokenPlace at, int head, int first, Element (&to)[COUNT]) const {
+  template <int COUNT, bool IN_VECTORS>
+  INLINE void read(TokenPlace at, int head, int first, Element (&to)[COUNT]) const {
     const StoredUnit* row = data.row(at.page, head, at.row);
     if constexpr (QUANTIZED_BITS == 0) {
       if constexpr (IN_VECTORS) Vector<Element>::load(row + first).store(to);

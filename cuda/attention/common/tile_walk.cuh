@@ -100,7 +100,8 @@ template <int SIZE> struct SparseTile : Mask {
   INLINE void make_walk_partial() { span.unmasked_end = 0; }
   INLINE int keys_left() const { return span.end - first; }
   template <int KEYS> INLINE IntervalTile<KEYS> part(int n) const {
-    return {{}, {span.begin, span.end, span.unmasked_begin, own.is_unmasked() ? span.unmasked_end : 0}, first + n * KEYS};
+    const int unmasked_end = own.is_unmasked() ? span.unmasked_end : 0;
+    return {{}, {span.begin, span.end, span.unmasked_begin, unmasked_end}, first + n * KEYS};
   }
 
   INLINE SparseTile operator*() const { return *this; }
@@ -122,7 +123,8 @@ template <int SIZE> struct SparseWalk : IntervalWalk<SIZE> {
 
   // The host has asked for a table in which each head stands for its whole group.
   template <int> static INLINE SparseWalk of_group(const Head& head, int heads, int i, int count) {
-    return SparseWalk{Interval::template of_group<SIZE>(head, heads, i, count), untrimmed(head, i, count).rows}.trimmed();
+    const TableRows rows = untrimmed(head, i, count).rows;
+    return SparseWalk{Interval::template of_group<SIZE>(head, heads, i, count), rows}.trimmed();
   }
 
   INLINE SparseTile<SIZE> begin() const { return tile_at(this->span.begin); }

@@ -92,7 +92,8 @@ template <int SIZE> struct SparseQueryTile : Mask {
   Stop own;
   Place ahead;
 
-  template <int> static INLINE SparseQueryTile of(const Params& p, const Sequence& sequence, int kv_head, int j, int count) {
+  template <int>
+  static INLINE SparseQueryTile of(const Params& p, const Sequence& sequence, int kv_head, int j, int count) {
     const auto all = TransposedIntervalWalk<SIZE>::template of<SIZE>(p, sequence, kv_head, j, count);
     const BlockMask& mask = *p.block_mask;
     SparseQueryTile before{{}, all.queries, mask.table_rows<true>(mask.head_for(sequence.index, 0), j, count),
@@ -177,7 +178,8 @@ template <int SIZE, int KEYS> struct InterleavedTileWalk : Mask {
     const BlockMask& mask = *p.block_mask;
     int earliest = end;
     for (int n = 0; n < (mask.heads > 1 ? p.group : 1); ++n) {
-      const auto rows = mask.table_rows<true>(mask.head_for(block.sequence.index, head(p, block) + n), block.first, KEYS);
+      const i64 own = mask.head_for(block.sequence.index, head(p, block) + n);
+      const auto rows = mask.table_rows<true>(own, block.first, KEYS);
       earliest = min(earliest, rows.template stop_from<SIZE>(first, end).first());
     }
     first = earliest;

@@ -80,7 +80,8 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   const GroupKvSource kv{p, sequence, rows.kv_head};
   auto fetch = [&](Stage& stage, const KeyTile<KEYS>& tile) {
     fetch_rows<Warps::THREADS>(stage.tile.k, kv.keys(tile.first).only(tile.keys_left()), p.head_dim, Warps::thread());
-    fetch_rows<Warps::THREADS>(stage.tile.v, kv.values(tile.first).only(tile.keys_left()), p.value_dim, Warps::thread());
+    fetch_rows<Warps::THREADS>(stage.tile.v, kv.values(tile.first).only(tile.keys_left()), p.value_dim,
+                               Warps::thread());
   };
   rows.fetch_queries<Warps::THREADS>(p, shared.q, Warps::thread());
   NO_UNROLL for (int n = 0; n < STAGES; ++n) {

@@ -1,8 +1,8 @@
 // The forward pass for 16-bit heads wider than 256, whose sums one warp cannot hold, for any number of queries.
 //
-// A block takes ROWS rows of a KV head's group (group_rows.cuh) and one KV split. COLUMN_WARPS warps share each 16 rows.
-// The first KEY_WARPS of them each find the logits of WARP_KEYS keys, and put them in shared memory. Then all weigh all
-// of the step's logits, with the same result, and each sums its own SHARE of the values' columns.
+// A block takes ROWS rows of a KV head's group (group_rows.cuh) and one KV split. COLUMN_WARPS warps share each 16
+// rows. The first KEY_WARPS of them each find the logits of WARP_KEYS keys, and put them in shared memory. Then all
+// weigh all of the step's logits, with the same result, and each sums its own SHARE of the values' columns.
 //
 // Shared memory also has the queries and one tile each of keys and values. As in sm80/forward.cu, values arrive during
 // the product with the keys, and the next keys during the product with the values. The second barrier of a step also

@@ -37,8 +37,8 @@ KERNEL __launch_bounds__(THREADS)
     const auto gradients = Gradients::of(shared.operands, head, i, walk.tile_at(j));
     const auto score_function = ScoreFunction::of(head);
     UNROLL for (int e = 0; e < gradients.SIZE; ++e)
-      sum[e] +=
-          score_function.dbias(gradients.dlogit(e), gradients.product(e), i + gradients.row(e), j + gradients.column(e));
+      sum[e] += score_function.dbias(gradients.dlogit(e), gradients.product(e), i + gradients.row(e),
+                                     j + gradients.column(e));
   }
   __syncthreads();
   UNROLL for (int e = 0; e < Gradients::SIZE; ++e) shared.sums[Gradients::row(e)][Gradients::column(e)] = sum[e];

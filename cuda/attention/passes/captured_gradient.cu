@@ -4,8 +4,8 @@
 // order. The kernel therefore runs twice: first to find how large and how many the terms are, which fixes the integers'
 // unit, and then to add them.
 //
-// A block owns ROWS queries of one head and walks their keys. Each tile of gradients goes through shared memory, where a
-// thread sums along a line on which the load tends to read one element, such as a diagonal for a table by distance.
+// A block owns ROWS queries of one head and walks their keys. Each tile of gradients goes through shared memory, where
+// a thread sums along a line on which the load tends to read one element, such as a diagonal for a table by distance.
 #include "attention/common/blocks.cuh"
 #include "attention/passes/logit_gradients.cuh"
 

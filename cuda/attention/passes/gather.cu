@@ -34,12 +34,13 @@ KERNEL __launch_bounds__(THREADS)
 
   auto copy = [&](const StoredArray& from, const Strided<Element>& to, int dim) {
     const u32 per_token = to.strides[2] / WIDTH;  // the copy's rows are dense, and padded with zeros
-    Element* rows = gathering.starts ? to.row(0, head, gathering.starts[sequence] + first) : to.row(sequence, head, first);
+    Element* rows =
+        gathering.starts ? to.row(0, head, gathering.starts[sequence] + first) : to.row(sequence, head, first);
     for (u32 n = threadIdx.x; n < tokens * per_token; n += THREADS) {
       struct alignas(WIDTH * sizeof(Element)) Part { Element at[WIDTH]; } part{};
       const int column = n % per_token * WIDTH;
-      if (column < dim)
-        from.read<WIDTH, IN_VECTORS>(cache.place(sequence, {sequence, 0}, first + n / per_token), head, column, part.at);
+      const TokenPlace place = cache.place(sequence, {sequence, 0}, first + n / per_token);
+      if (column < dim) from.read<WIDTH, IN_VECTORS>(place, head, column, part.at);
       reinterpret_cast<Part*>(rows)[n] = part;
     }
   };

@@ -74,7 +74,8 @@ struct DqTurn {
   // For the block of that `number`. Those of one head are numbered at even distances.
   static INLINE DqTurn of(const Params& p, const Block& block, int number, const Walk& tile, int row) {
     const int i = tile.first + row;
-    const int earlier = WALKS_HAVE_HOLES ? number - tile.blocks_to_later_keys * (number - block.earlier) : block.earlier;
+    const int earlier =
+        WALKS_HAVE_HOLES ? number - tile.blocks_to_later_keys * (number - block.earlier) : block.earlier;
     return {block.sequence.row_index(p, tile.head(p, block), i), block.sequence.q_len - i, earlier, tile.number(p),
             ORDERED && tile.sees_later_keys && block.earlier >= 0};
   }

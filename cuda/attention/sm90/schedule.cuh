@@ -44,7 +44,8 @@ INLINE void find_walk(const Params& p, const Schedule&, WorkOn<TransposedTileWal
   work.walk = TransposedTileWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);
 }
 INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<TransposedSplit<STEP>>& work) {
-  const auto whole = TransposedIntervalWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);
+  const auto whole =
+      TransposedIntervalWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);
   work.walk = TransposedSplit<STEP>::of(p, whole, work.split, schedule.splits.value);
 }
 

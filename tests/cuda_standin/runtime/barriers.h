@@ -59,7 +59,8 @@ inline Execute barrier(Mnemonic m) {
   if (m.starts("bar.sync") || m.starts("barrier.sync")) return named_barrier<true, false>;
   if (m.starts("bar.arrive")) return named_barrier<false, false>;
   if (m.starts("bar.red.or")) return named_barrier<true, true>;
-  if (m.starts("barrier.cluster.arrive")) return [](Warp& w, const Instruction&, u32) { return ++w.cluster->arrived > 0; };
+  if (m.starts("barrier.cluster.arrive"))
+    return [](Warp& w, const Instruction&, u32) { return ++w.cluster->arrived > 0; };
   if (m.starts("barrier.cluster.wait"))
     return [](Warp& w, const Instruction&, u32) { return w.cluster->arrived >= w.cluster->warps; };
   return nullptr;

@@ -116,7 +116,8 @@ struct Warp {
   u8* shared(u32 address, u32 bytes, u32 alignment) const {
     const u32 rank = address >> SHARED_BITS, offset = address % (1 << SHARED_BITS);
     require(offset % alignment == 0, "a misaligned shared address");
-    require(rank < cluster->blocks.size() && offset + bytes <= block->shared.size(), "an address outside shared memory");
+    require(rank < cluster->blocks.size() && offset + bytes <= block->shared.size(),
+            "an address outside shared memory");
     return cluster->blocks[rank].shared.data() + offset;
   }
 };

@@ -127,7 +127,8 @@ extern "C" void run(Launch& launch) {
       for (Block& block : cluster.blocks)
         block = {std::vector<u8>(launch.shared_bytes, 0xff), {}, u32(32 * warps.size() / launch.cluster_blocks)};
       for (Warp& w : warps) {
-        const i64 block = first + (w.block - cluster.blocks.data()), place[] = {block % x, block / x % y, block / x / y};
+        const i64 block = first + (w.block - cluster.blocks.data());
+        const i64 place[] = {block % x, block / x % y, block / x / y};
         for (int axis = 0; axis < 3; ++axis)
           w.registers[BLOCK_X + axis].fill(place[axis]), w.registers[BLOCKS_X + axis].fill(launch.grid[axis]);
         w.paths = {{0, ~0u >> std::max(32 * (w.index + 1) - launch.threads, 0)}};

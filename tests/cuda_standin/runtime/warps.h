@@ -7,7 +7,8 @@ template <class Source> Execute shuffle(Source) {
   return [](Warp& w, const Instruction& i, u32 lanes) {
     const auto values = w.registers[i[2]];
     return each_lane(lanes, [&](int lane) {
-      const int segment = w.get<u32>(i[4], lane) >> 8 & 31, source = Source{}(lane, w.get<u32>(i[3], lane) & 31, segment);
+      const int segment = w.get<u32>(i[4], lane) >> 8 & 31;
+      const int source = Source{}(lane, w.get<u32>(i[3], lane) & 31, segment);
       const bool in_range = (source & ~31) == 0 && (source & segment) == (lane & segment);
       require(!in_range || lanes >> source & 1, "a shuffle from a lane that takes no part");
       w.set(i[0], lane, values[in_range ? source : lane]), w.set(i[1], lane, in_range);
@@ -36,10 +37,11 @@ inline bool elect(Warp& w, const Instruction& i, u32 lanes) {
 template <bool TRANSPOSED> bool load_matrices(Warp& w, const Instruction& i, u32 lanes) {
   const int count = i.count - 2;
   const u16* rows[32];
-  for (int row = 0; row < 8 * count; ++row) rows[row] = reinterpret_cast<u16*>(w.shared(w.address(i, count, row), 16, 16));
+  for (int row = 0; row < 8 * count; ++row)
+    rows[row] = reinterpret_cast<u16*>(w.shared(w.address(i, count, row), 16, 16));
   return each_lane(lanes, [&](int lane) {
     for (int n = 0; n < count; ++n) {
-      auto at = [&](int column) { return TRANSPOSED ? rows[8 * n + column][lane / 4] : rows[8 * n + lane / 4][column]; };
+      auto at = [&](int k) { return TRANSPOSED ? rows[8 * n + k][lane / 4] : rows[8 * n + lane / 4][k]; };
       w.set(i[n], lane, at(lane % 4 * 2) | u32(at(lane % 4 * 2 + 1)) << 16);
     }
   });
@@ -133,7 +135,8 @@ template <Format FORMAT> bool wgmma(Warp& w, const Instruction& i, u32) {
 }
 
 inline Execute across_lanes(Mnemonic m) {
-  if (m.starts("shfl.sync.idx")) return shuffle([](int lane, int b, int segment) { return lane & segment | b & ~segment; });
+  if (m.starts("shfl.sync.idx"))
+    return shuffle([](int lane, int b, int segment) { return lane & segment | b & ~segment; });
   if (m.starts("shfl.sync.bfly")) return shuffle([](int lane, int b, int) { return lane ^ b; });
   if (m.starts("shfl.sync.up")) return shuffle([](int lane, int b, int) { return lane - b; });
   if (m.starts("vote.sync.any")) return reduction<bool>([](bool a, bool b) { return a || b; });
