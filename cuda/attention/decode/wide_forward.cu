@@ -1,8 +1,8 @@
 // The forward pass for 16-bit heads wider than 256, whose sums one warp cannot hold, for any number of queries.
 //
-// A block takes ROWS rows of a KV head's group (group_rows.cuh) and one KV split. COLUMN_WARPS warps share each 16 rows.
-// The first KEY_WARPS of them each find the logits of WARP_KEYS keys, and put them in shared memory. Then all weigh all
-// of the step's logits, with the same result, and each sums its own SHARE of the values' columns.
+// A block takes ROWS rows of a KV head's group (group_rows.cuh) and one KV split. COLUMN_WARPS warps share each 16
+// rows. The first KEY_WARPS of them each find the logits of WARP_KEYS keys, and put them in shared memory. Then all
+// weigh all of the step's logits, with the same result, and each sums its own SHARE of the values' columns.
 //
 // Shared memory also has the queries and one tile each of keys and values. As in sm80/forward.cu, values arrive during
 // the product with the keys, and the next keys during the product with the values. The second barrier of a step also
@@ -30,14 +30,14 @@ wide_forward(const __grid_constant__ Params p, const KvSplits splits, const Divi
   if (rows.is_spare() || blockIdx.y >= split_count) return;
   const Walk walk = SPLIT_KV ? rows.walk.splits(blockIdx.y, blockIdx.y + 1, split_count) : rows.walk;
 
-  const KvSource kv{p, rows.sequence, rows.kv_head};
+  const GroupKvSource kv{p, rows.sequence, rows.kv_head};
   auto fetch_keys = [&](const KeyTile<KEYS>& tile) {
-    shared.k.fetch<THREADS>(kv.keys(tile.first).only(tile.keys_left()), p.head_dim, threadIdx.x);
+    fetch_rows<THREADS>(shared.k, kv.keys(tile.first).only(tile.keys_left()), p.head_dim, threadIdx.x);
   };
   auto fetch_values = [&](const KeyTile<KEYS>& tile) {
     const auto values = kv.values(tile.first).only(tile.keys_left());
     UNROLL for (int n = 0; n < COLUMN_WARPS; ++n)
-      shared.v[n].fetch<THREADS>(values.from_column(n * SHARE), p.value_dim - n * SHARE, threadIdx.x);
+      fetch_rows<THREADS>(shared.v[n], values.from_column(n * SHARE), p.value_dim - n * SHARE, threadIdx.x);
   };
   if (!walk.is_empty()) rows.fetch_queries<THREADS>(p, shared.q, threadIdx.x), fetch_keys(walk.begin());
 

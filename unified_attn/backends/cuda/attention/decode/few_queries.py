@@ -6,14 +6,23 @@ capacity. With more, as in cross-attention, splits are only as many as the GPU h
 
 from dataclasses import replace
 
-from .....dtypes import itemsize
 from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import SPLIT_GROUP
 from . import kernels, short
-from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, may_split, tile_for, typical
+from .tiling import (
+    BackwardTiling,
+    ForwardTiling,
+    fits,
+    has_score_options,
+    key_bytes,
+    may_split,
+    tile_for,
+    typical,
+    widest_forward,
+)
 
 _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
@@ -69,8 +78,8 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling
     lean = problem.dtype != "float32" and width <= 256 and not has_score_options(problem)
     queries = tile_for(max(problem.q_len, 16), 64 if lean else 32 if width <= 512 else 16)
     stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
-    tilings = (BackwardTiling(key_warps, queries, stages, registers=256) for key_warps in (8, 4, 2))
-    return next(tiling for tiling in tilings if tiling.shared_bytes(problem) <= device.shared_bytes)
+    *larger, least = (BackwardTiling(key_warps, queries, stages, registers=256) for key_warps in (8, 4, 2))
+    return next((tiling for tiling in larger if tiling.shared_bytes(problem) <= device.shared_bytes), least)
 
 
 def _keeps_the_forward_arithmetic(problem: AttentionProblem, device: Device) -> bool:
@@ -87,7 +96,7 @@ def _keeps_the_forward_arithmetic(problem: AttentionProblem, device: Device) -> 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     if problem.backward and problem.dtype == "float32":
         return _keeps_the_forward_arithmetic(problem, device)
-    widest = (256 if problem.backward else 512) // itemsize(problem.dtype)
+    widest = widest_forward(problem) // (1 + problem.backward)
     if not fits(problem, device, widest) or not may_split(problem):
         return False
     if problem.packed:  # one long prefill among the decoded sequences is better off with the general kernels
