@@ -15,7 +15,8 @@ SIGNATURES = {
     "attention": (
         "q, k, v, *, layout='bhtd', num_heads=None, scale=None, causal=False, q_offset=None, window=None, mask=None, "
         "bias=None, score_mod=None, softcap=None, alibi_slopes=None, sinks=None, q_lengths=None, kv_lengths=None, "
-        "dropout=0.0, seed=None, return_lse=False, deterministic=True, tiles=None, backend=None"
+        "block_table=None, dropout=0.0, seed=None, return_lse=False, deterministic=True, invariant=False, tiles=None, "
+        "backend=None"
     ),
     "attention_backward": "dout, q, k, v, out, lse, *, dlse=None, bias_grad=False, **options",
     "attention_weights": "q, k, **options",
@@ -28,6 +29,9 @@ SIGNATURES = {
     "rope_backward": f"dy, {ROPE}",
     "mse_loss": "pred, target, *, reduction='mean', backend=None",
     "mse_loss_backward": "dloss, pred, target, *, reduction='mean', backend=None",
+    "quantize": "x, format='int8', group_size=64, *, backend=None",
+    "dequantize": "quantized, dtype=None",
+    "Quantized": "format, data, scales, biases=None",
     "block_mask": "keep, q_len, kv_len, *, batch=1, heads=1, block_size=None, like=None",
     "BlockMask.to_dense": "self",
     "capture": "array",
@@ -65,7 +69,7 @@ def test_signatures(name):
 
 def test_the_oracle_has_every_op():
     ops = [name for name in SIGNATURES if getattr(getattr(ua, name, None), "__module__", "") == "unified_attn.api"]
-    assert len(ops) == 12
+    assert len(ops) == 13
     assert all(callable(getattr(ua.oracle, name)) for name in ops)
 
 

@@ -10,11 +10,14 @@ from . import api, bindings
 from .arrays import NUMPY, library_of
 from .backends import NAMES
 from .dispatch import Prepared
+from .dtypes import numpy_dtype
 from .ops.operands import host_array
+from .ops.quantized import Quantized
 from .problems import Shape
 
 # Of these only the shape is planned: any kind of list, number or array becomes the same operand.
 _ANY_KIND = ("positions", "cu_seqlens_q", "cu_seqlens_k", "dloss")
+_BY_POSITION = ("axis", "format", "group_size")
 
 
 class _Outline(NamedTuple):
@@ -30,8 +33,10 @@ class _Outline(NamedTuple):
         if name in ("outs", "lses") and isinstance(x, list | tuple) and x:
             part = cls.of(name, x[0])
             return part._replace(shape=(len(x), *part.shape))
+        if isinstance(x, Quantized):
+            return cls.of(name, x.data)._replace(dtype=x.format, shape=x.shape)
         library = library_of(x)
-        if library is NUMPY:
+        if library is NUMPY and getattr(x, "dtype", None) != numpy_dtype("float8_e4m3fn"):
             x = np.asarray(host_array(name, x), None if hasattr(x, "dtype") else np.float64)
         library.plain(name, x)
         spec = library.spec(x)
@@ -65,8 +70,9 @@ class Plan:
         names = describe.__code__.co_varnames[: describe.__code__.co_argcount]
         required = names[: len(names) - len(describe.__defaults__ or ())]
         args += tuple(options.pop(name) for name in required[len(args) :])
-        # Softmax's axis and absent positions are options that happened to be given by position.
-        arrays = len(args) - (names[len(args) - 1] == "axis" or args[-1] is None)
+        # These, and a last argument that is absent, are options that happened to be given by position.
+        arrays = len([name for name in names[: len(args)] if name not in _BY_POSITION])
+        arrays -= args[arrays - 1] is None
         self._outlines = {name: _Outline.of(name, x) for name, x in zip(names, args[:arrays], strict=False)}
         self._trailing = args[arrays:]
 

@@ -1,10 +1,10 @@
-"""Paged and quantized forms of the same keys and values."""
+"""Paged and quantized forms of the same keys and values, and rows that are hard to quantize."""
 
 import numpy as np
 
 import unified_attn as ua
 
-from .inputs import DTYPES, int32
+from .inputs import DTYPES, FLOAT32, int32, normal
 
 
 def each_array(function, x):
@@ -57,3 +57,12 @@ def packed(x, lengths):
 
 def running_sums(lengths):
     return int32(np.cumsum([0, *lengths]))
+
+
+def hard_rows(dtype, dim=128):
+    """Of many sizes, of one sign, constant, zero, and with ties."""
+    x = normal(FLOAT32, (40, dim))[0] * np.geomspace(1e-4, 1e3, 40, dtype=FLOAT32)[:, None]
+    x[1], x[2], x[3], x[4], x[5] = abs(x[20]) + 3, -abs(x[20]) - 3, 0, 2.5, -1e-8
+    x[6], x[7], x[8] = np.arange(dim) % 31 / 2, np.resize([-255, 0, -0.5, -1.5, -126.5], dim), np.arange(dim) * 3.5
+    x[9] = np.resize([448, 17, 19, -0.0, 2**-10, -3 * 2**-10, 1e-9], dim)
+    return x.astype(dtype)

@@ -9,7 +9,7 @@ import pytest
 import unified_attn as ua
 from unified_attn import oracle
 
-from .caches import each_array, packed, paged, quantized, running_sums, tokens_first
+from .caches import each_array, hard_rows, packed, paged, quantized, running_sums, tokens_first
 from .checks import assert_same_bits, check_attention, run_attention
 from .inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, OPTIONS, VIEWS, Reading, Shape, int32, normal, option_values
 
@@ -169,15 +169,6 @@ def test_with_functions(target, shape):
 
 
 # quantize
-
-
-def hard_rows(dtype, dim=128):
-    """Of many sizes, of one sign, constant, zero, and with ties."""
-    x = normal(FLOAT32, (40, dim))[0] * np.geomspace(1e-4, 1e3, 40, dtype=FLOAT32)[:, None]
-    x[1], x[2], x[3], x[4], x[5] = abs(x[20]) + 3, -abs(x[20]) - 3, 0, 2.5, -1e-8
-    x[6], x[7], x[8] = np.arange(dim) % 31 / 2, np.resize([-255, 0, -0.5, -1.5, -126.5], dim), np.arange(dim) * 3.5
-    x[9] = np.resize([448, 17, 19, -0.0, 2**-10, -3 * 2**-10, 1e-9], dim)
-    return x.astype(dtype)
 
 
 def check_quantize(target, x, *settings):

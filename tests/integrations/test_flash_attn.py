@@ -192,6 +192,14 @@ def test_a_step_reads_no_value_on_the_host(argument):
     assert out.shape == x.shape
 
 
+@pytest.mark.parametrize("argument", ["cache_batch_idx", "cache_leftpad", "block_table"])
+def test_a_cache_is_read_where_it_lies(argument, monkeypatch):
+    q, k, v = randn((2, 1, 2, 8), (3, 4, 2, 8), (3, 4, 2, 8), grad=False)
+    monkeypatch.setattr(ua.torch.kvcache, "attention", lambda q, k, v, **options: (k.data_ptr(), v.data_ptr()))
+    indices = ints([2], [1]) if argument == "block_table" else ints(2, 1)
+    assert flash.flash_attn_with_kvcache(q, k, v, **{argument: indices}) == (k.data_ptr(), v.data_ptr())
+
+
 def test_packed_queries_over_pages():
     q, k, v = randn((5, 2, 8), (4, 3, 1, 8), (4, 3, 1, 8))
     table = ints([3, 1], [0, -1])

@@ -10,6 +10,7 @@ import pytest
 
 import unified_attn as ua
 from tests.conformance import checks, targets
+from tests.conformance.caches import hard_rows
 from unified_attn import dispatch
 from unified_attn.backends.metal import tuning
 
@@ -180,19 +181,81 @@ def test_a_left_padded_batch(backend, patch):
     assert (report.served, report.left) == (4, 0)
 
 
-def test_a_quantized_cache_stays_with_mlx_lm_unless_a_backend_is_chosen(patch, monkeypatch):
-    monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_generation_with_a_quantized_cache(bits, backend, patch, monkeypatch):
     model = small_model("llama")
+    from mlx_lm.generate import generate_step
+
+    def generate():
+        options = {"kv_bits": bits, "kv_group_size": 32, "quantized_kv_start": 0, "prefill_step_size": 3}
+        tokens, logprobs = zip(*generate_step(mx.arange(1, 8), model, max_tokens=4, **options), strict=True)
+        return tokens, np.array(mx.stack(logprobs))
+
+    expected, report = generate(), patch()
+    monkeypatch.setattr(mx, "quantized_matmul", None)
+    monkeypatch.setattr(mx, "dequantize", None)
+    actual = generate()
+    assert actual[0] == expected[0]
+    checks.assert_close(actual[1], expected[1], 5e-6)
+    assert report.served and not report.left
+
+
+@pytest.mark.parametrize("name", ["cpu", "metal"])
+@pytest.mark.parametrize("bits", [6, 8])
+def test_unasked_only_a_mac_serves_a_quantized_cache(name, bits, patch, monkeypatch):
+    monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
     from mlx_lm.models.cache import QuantizedKVCache
 
-    def logits():
-        return np.array(model(mx.array([[1, 2, 3]]), cache=[QuantizedKVCache(32, 8) for _ in model.layers]))
+    with targets.opened(f"{name}-mlx"):
+        model, report = small_model("llama"), patch()
+        mx.eval(model(mx.array([[1, 2, 3]]), cache=[QuantizedKVCache(32, bits) for _ in model.layers]))
+    assert (report.served, report.left) == ((2, 0) if (name, bits) == ("metal", 8) else (0, 2))
 
-    expected, report = logits(), patch()
-    assert np.array_equal(logits(), expected) and (report.served, report.left) == (0, 2)
-    monkeypatch.setenv("UNIFIED_ATTN_BACKEND", "cpu")
-    checks.assert_close(logits(), expected, 5e-6)
-    assert (report.served, report.left) == (2, 2)
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "group_size"), [("float32", 4, 32), ("float16", 8, 64), ("bfloat16", 4, 128)]
+)
+def test_quantize_gives_the_bits_of_mlx(dtype, bits, group_size, backend):
+    x = mx.concatenate([normal((200, 128))[0], mx.array(hard_rows(np.float32))]).astype(getattr(mx, dtype))
+    ours, theirs = ua.quantize(x, f"int{bits}", group_size), mx.quantize(x, group_size, bits, stream=mx.cpu)
+    for mine, other in zip(ours[1:], theirs, strict=True):
+        assert mine.dtype == other.dtype and mx.array_equal(mine, other)
+    wide = [part.astype(mx.float32) for part in theirs[1:]]
+    expected = mx.dequantize(theirs[0], *wide, group_size=group_size, bits=bits)
+    checks.assert_close(np.array(ua.dequantize(ours, mx.float32)), np.array(expected), 2e-7)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_attention_takes_triples(bits, backend):
+    q, k, v = normal((1, 4, 2, 64), (1, 2, 9, 64), (1, 2, 9, 32))
+    k, v = (mx.quantize(x, 32, bits) for x in (k, v))
+
+    def ours(q, k, v):
+        return ua.mlx.scaled_dot_product_attention(q, k, v, scale=0.2, mask="causal")
+
+    values = [mx.dequantize(*x, group_size=32, bits=bits) for x in (k, v)]
+    expected = mx.fast.scaled_dot_product_attention(q, *values, scale=0.2, mask="causal")
+    checks.assert_close(np.array((mx.compile(ours) if backend == "metal" else ours)(q, k, v)), np.array(expected), 2e-6)
+    for words, error, call in [
+        ("has no derivative", ua.UnsupportedError, lambda: mx.grad(lambda q: ours(q, k, v).sum())(q)),
+        ("v must be the data", TypeError, lambda: ours(q, k, values[1])),
+        ("4 or 8 bits", ua.UnsupportedError, lambda: ours(q, mx.quantize(values[0], 32, 6), v)),
+        ("same bits", ua.UnsupportedError, lambda: ours(q, k, mx.quantize(values[1], 32, 12 - bits))),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+
+
+def test_a_compiled_step_over_quantized_pages():
+    def step(q, k, v, table, lengths):
+        v = ua.quantize(v, "fp8")
+        return ua.attention(q, k, v, block_table=table, kv_lengths=lengths), ua.dequantize(v)
+
+    with targets.opened("metal-mlx"):
+        (q, k, v), compiled = normal((2, 2, 1, 32), (3, 1, 4, 32), (3, 1, 4, 32)), mx.compile(step)
+        for table, lengths in [([[0, 1], [2, 9]], [8, 3]), ([[2, 0], [1, 1]], [5, 7])]:
+            given = q, ua.quantize(k, "fp8"), v, mx.array(table), mx.array(lengths)
+            assert all(map(mx.array_equal, compiled(*given), step(*given)))
 
 
 @pytest.mark.parametrize("is_compiled", [True, False])

@@ -351,3 +351,25 @@ def test_pretrained_whisper():
     assert_same_generation(
         model, **features(sounds, sampling_rate=16000, return_tensors="pt", return_attention_mask=True), language="en"
     )
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_generate_batch(name, device):
+    """Prompts are cut into chunks, and cross pages and the window."""
+    if not hasattr(transformers, "ContinuousBatchingConfig"):
+        pytest.skip("this transformers configures continuous batching in another way")
+    ours, theirs = small(name, device)
+    if name == "llama":  # the others need softcap or sinks
+        theirs.set_attn_implementation("sdpa")
+    prompts = [TOKENS[0].tolist(), TOKENS[1, :3].tolist(), TOKENS[1, 2:].tolist()]
+    settings = transformers.GenerationConfig(max_new_tokens=7, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    expected = [theirs.generate(torch.tensor([x], device=device), settings)[0, len(x) :].tolist() for x in prompts]
+
+    sizes = transformers.ContinuousBatchingConfig(block_size=4, num_blocks=64, max_batch_tokens=8)
+    with mock.patch.object(ua.transformers.batching, "attention", wraps=ua.attention) as from_pages:
+        found = ours.generate_batch(prompts, settings, continuous_batching_config=sizes, progress_bar=False)
+    assert [x.generated_tokens for x in found.values()] == expected
+    assert ours.config._attn_implementation == "unified_attn"
+    has_tables = hasattr(transformers.generation.continuous_batching.initialization, "ensure_block_table_is_available")
+    assert from_pages.called == (has_tables and name == "llama")

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -12,12 +12,15 @@ from .. import api
 from ..arrays.mlx import MLX
 from ..errors import UnsupportedError
 from ..ops import scalars
+from ..ops.quantized import Quantized
+
+Triple = Sequence[mx.array]  # what `mx.quantize` returns
 
 
 def scaled_dot_product_attention(
     q: mx.array,
-    k: mx.array,
-    v: mx.array,
+    k: mx.array | Triple,
+    v: mx.array | Triple,
     *,
     scale: float,
     window_size: int = -1,
@@ -26,15 +29,18 @@ def scaled_dot_product_attention(
     force_fused: bool = False,
     stream: Any = None,
 ) -> mx.array:
-    """MLX's function on our kernels. All of them are fused, so `force_fused` always holds."""
+    """MLX's function on our kernels. All of them are fused, so `force_fused` always holds.
+
+    `k` and `v` may also be what `mx.quantize` returns, both with the same bits, 4 or 8, and the same group size.
+    """
     return sdpa_through(api.attention, q, k, v, scale, window_size, mask, sinks, stream)
 
 
 def sdpa_through(
     attend: Callable[..., mx.array],
     q: mx.array,
-    k: mx.array,
-    v: mx.array,
+    k: mx.array | Triple,
+    v: mx.array | Triple,
     scale: float,
     window_size: int,
     mask: str | mx.array | None,
@@ -52,12 +58,29 @@ def sdpa_through(
     elif mask is not None:
         options["mask" if _array("mask", mask).dtype == mx.bool_ else "bias"] = mask
     with _on(stream) as backend:
-        if not _array("q", q).dtype == _array("k", k).dtype == _array("v", v).dtype:
+        if isinstance(k, tuple | list) or isinstance(v, tuple | list):
+            k, v = _quantized(_array("q", q), k, v)
+        elif not _array("q", q).dtype == _array("k", k).dtype == _array("v", v).dtype:
             dtype = mx.result_type(q, k, v)
             q, k, v = (x.astype(dtype) for x in (q, k, v))
         if _is_number_in_array(scale):
             q, scale = _with_scale(q, scale)
         return attend(q, k, v, scale=scale, sinks=sinks, backend=backend, **options)
+
+
+def _quantized(q: mx.array, k: Any, v: Any) -> tuple[Any, Any]:
+    """A triple does not name its bits. Those of the keys follow from the head dim of `q`."""
+    if isinstance(k, Quantized) or isinstance(v, Quantized):
+        return k, v
+    for name, x in (("k", k), ("v", v)):
+        if not (isinstance(x, tuple | list) and len(x) == 3 and all(getattr(part, "ndim", 0) for part in x)):
+            raise TypeError(f"{name} must be the data, scales and biases of mx.quantize's affine mode, like the other")
+    bits = 32 * k[0].shape[-1] / max(q.shape[-1] if q.ndim else 0, 1)
+    if bits not in (4, 8):
+        raise UnsupportedError(f"k must have 4 or 8 bits for each element of the head dim of q, got {bits:g}")
+    if k[0].shape[-1] * v[1].shape[-1] != v[0].shape[-1] * k[1].shape[-1]:
+        raise UnsupportedError("k and v must have the same bits and group size")
+    return Quantized(f"int{bits:g}", *k), Quantized(f"int{bits:g}", *v)
 
 
 def rope(

@@ -25,9 +25,7 @@ def _install(changes: Changes) -> None:
 def _serve(queries: Any, keys: Any, values: Any, cache: Any, scale: float, mask: Any, sinks: Any = None) -> Any:
     if not hasattr(cache, "bits"):
         return patches.serve(queries, keys, values, scale=scale, mask=mask, sinks=sinks)
-    if sinks is not None:
-        return patches.QUANTIZED
-    return patches.serve_quantized(queries, keys, values, scale, mask, cache.group_size, cache.bits)
+    return patches.serve_triples(queries, keys, values, scale, mask, sinks, cache.bits)
 
 
 _PATCH = Patch(_install)

@@ -13,7 +13,7 @@ from ..switching.kernels import kernel_of
 from ..switching.report import count_served
 from . import fast, transforms
 
-QUANTIZED = "a quantized cache, which we would have to dequantize first"
+_NOT_ON_A_GPU = "not on an Apple GPU, where the original is faster"
 
 
 def install(changes: Changes) -> None:
@@ -42,7 +42,7 @@ def serve(
         return "not [B, H, T, D] arrays"
     if not speed.is_forced():
         if not _is_on_apples_gpu(stream):
-            return "not on an Apple GPU, where the original is faster"
+            return _NOT_ON_A_GPU
         batch, heads, q_len, head_dim = q.shape
         call = speed.Call(batch, heads, k.shape[1], q_len, k.shape[2], head_dim, v.shape[3], transforms.is_training())
         if reason := speed.slower_on_a_mac(call, "mlx", speed.measured_faster(call, "mlx", MLX.dtype(q))):
@@ -53,10 +53,18 @@ def serve(
 def serve_quantized(
     queries: Any, q_keys: Any, q_values: Any, scale: float, mask: Any, group_size: int = 64, bits: int = 8
 ) -> Any:
-    if not speed.is_forced():
-        return QUANTIZED
-    k, v = (mx.dequantize(*x, group_size=group_size, bits=bits) for x in (q_keys, q_values))
-    return serve(queries, k, v, scale=scale, mask=mask)
+    return serve_triples(queries, q_keys, q_values, scale, mask, None, bits)
+
+
+def serve_triples(q: Any, k: Any, v: Any, scale: float, mask: Any, sinks: Any, bits: int) -> Any:
+    """The original stores every score, so on a Mac we take these calls without a measurement."""
+    if bits not in (4, 8):
+        return "a cache that is quantized to neither 4 nor 8 bits"
+    if transforms.is_training():
+        return "a quantized cache under a derivative or mx.compile(shapeless=True)"
+    if not speed.is_forced() and not _is_on_apples_gpu(None):
+        return _NOT_ON_A_GPU
+    return fast.sdpa_through(_attend, q, k, v, scale, -1, mask, sinks, None)
 
 
 def _is_on_apples_gpu(stream: Any) -> bool:

@@ -183,7 +183,7 @@ CACHED_ATTENTION = Op(
     ATTENTION.results,
     analyse,
     _layouts_with_cache,
-    autocast=Autocast((0,), to_float32=False),
+    autocast=Autocast((0,), to_float32=False, follows=1),
     flops=_flops,
     no_derivative="attention over paged or quantized keys and values has no derivative: train on plain arrays",
 )

@@ -52,6 +52,7 @@ class Derivative(NamedTuple):
 class Autocast(NamedTuple):
     slots: tuple[int, ...]
     to_float32: bool  # or else to the 16-bit type that the user chose
+    follows: int | None = None  # an operand that is too large to cast. If it holds plain floats, its dtype is taken
 
 
 class Fold(NamedTuple):

@@ -19,6 +19,11 @@ class Quantized(NamedTuple):
     scales: Any  # one for each group of the last axis; for "fp8" they broadcast against `data`, with a last axis of 1
     biases: Any = None  # like `scales`; None for "fp8"
 
+    @property
+    def shape(self) -> Shape:
+        """Of the values."""
+        return (*self.data.shape[:-1], elements_in(self.format, self.data.shape[-1]))
+
 
 def elements_in(format: str, stored: int) -> int:
     """Of a last axis of `data`."""

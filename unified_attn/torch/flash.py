@@ -10,7 +10,6 @@ from ..errors import UnsupportedError
 from . import kvcache
 from .arguments import integers, number
 from .counted import counted
-from .spans import Spans, attend_to_spans
 
 
 def flash_attn_func(
@@ -63,10 +62,8 @@ def flash_attn_varlen_func(
         result = counted(varlen_attention, q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     else:
         batch = kvcache.batch_of(q, cu_seqlens_q)
-        k, v = kvcache.Cache.of(k, v, batch, "block_table", block_table).rows()
-        queries = Spans.packed(integers("cu_seqlens_q", cu_seqlens_q, q, batch + 1))
-        keys = Spans.in_rows(k, stops=integers("cu_seqlens_k", cu_seqlens_k, q, batch + 1).diff())
-        result = attend_to_spans(q, k.flatten(0, 1), v.flatten(0, 1), queries, keys, options)
+        cache = kvcache.Cache.of(k, v, batch, "block_table", block_table)
+        result = cache.attend(q, cu_seqlens_q, integers("cu_seqlens_k", cu_seqlens_k, q, batch + 1).diff(), options)
     return _with_probs(*result) if return_attn_probs else result
 
 
@@ -93,8 +90,7 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes `k` and `v` into the caches at `cache_seqlens`, and attends to the caches. There is no gradient.
 
-    With `block_table` or `cache_batch_idx`, each call gathers a copy of the sequences' caches. `num_splits` is a hint
-    that our kernels do not need.
+    `num_splits` is a hint that our kernels do not need.
     """
     options = flash_options(0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False, return_softmax_lse)
     cache = kvcache.Cache.of(k_cache, v_cache, kvcache.batch_of(q), "block_table", block_table, cache_batch_idx)

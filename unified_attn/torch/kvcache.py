@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..api import attention, rope
+from ..api import attention, rope, varlen_attention
 from ..torch_private import is_transformed
 from .arguments import integers, tensor
 from .counted import counted
-from .spans import Spans, attend_to_spans, places
+from .spans import places
 from .tables import rope_options
 
 
@@ -39,12 +39,28 @@ class Cache(NamedTuple):
     def capacity(self) -> int:
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
-    def rows(self) -> tuple[Tensor, Tensor]:
-        """Keys and values as `[B, capacity, Hkv, D]`. With a table they are copies: no kernel reads through one."""
+    def pages(self) -> Tensor:
+        return torch.arange(len(self.k), device=self.k.device).unsqueeze(1) if self.table is None else self.table
+
+    def gathered(self) -> "Cache":
+        """A copy of the sequences' pages, if there are others."""
         if self.table is None:
-            return self.k, self.v
+            return self
         pages = self.table.clamp(0, len(self.k) - 1)
-        return self.k[pages].flatten(1, 2), self.v[pages].flatten(1, 2)
+        return Cache(self.k[pages].flatten(1, 2), self.v[pages].flatten(1, 2), None)
+
+    def from_tokens(self, starts: Tensor) -> "Cache":
+        """Without what lies before each sequence's start. A table has no part of a page, so each token becomes one."""
+        page_size, tokens = max(self.k.shape[1], 1), torch.arange(self.capacity, device=starts.device)
+        tokens = (tokens + starts.unsqueeze(1)).clamp(max=self.capacity - 1)
+        pages = self.pages().gather(1, tokens // page_size).clamp(0, len(self.k) - 1)
+        return Cache(*[x.flatten(0, 1).unsqueeze(1) for x in (self.k, self.v)], pages * page_size + tokens % page_size)
+
+    def attend(self, q: Tensor, cu_seqlens_q: Tensor | None, lengths: Tensor | None, options: dict[str, Any]) -> Any:
+        options = {**options, "kv_lengths": None if lengths is None else lengths.clamp(0, self.capacity)}
+        if cu_seqlens_q is None:
+            return counted(attention, q, self.k, self.v, layout="bthd", block_table=self.table, **options)
+        return counted(varlen_attention, q, self.k, self.v, cu_seqlens_q, None, block_table=self.pages(), **options)
 
     def write(self, k: Tensor, v: Tensor, sequences: Tensor, positions: Tensor) -> None:
         """Stores `[N, Hkv, D]` tokens, and drops those whose position or page the cache does not have."""
@@ -151,9 +167,15 @@ def step(
         )
         lengths = lengths + added
 
-    keys, values = cache.rows()
-    q, keys = with_value_queries(q, keys, values, qv)
-    return _attend(q, keys, values, cu_seqlens_q, leftpad, lengths, options)
+    if qv is not None:
+        cache = cache.gathered()
+        q, keys = with_value_queries(q, cache.k, cache.v, qv)
+        cache = Cache(keys, cache.v, None)
+    if leftpad is not None:
+        leftpad = leftpad.clamp(0, cache.capacity)
+        lengths = (cache.capacity if lengths is None else lengths.clamp(0, cache.capacity)) - leftpad
+        cache = cache.from_tokens(leftpad)
+    return cache.attend(q, cu_seqlens_q, lengths, options)
 
 
 def _check_new(q: Tensor, cache: Cache, k: Any, v: Any, batch: int | None) -> None:
@@ -184,19 +206,3 @@ def _lengths(given: Any, q: Tensor, cache: Cache, batch: int, added: Any) -> Ten
             f"cache_seqlens must leave room for the new tokens in a cache of {cache.capacity}, got {given}"
         )
     return lengths
-
-
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Any, starts: Any, stops: Any, options: dict[str, Any]
-) -> Any:
-    if cu_seqlens_q is None and starts is None:
-        lengths = None if stops is None else stops.clamp(0, k.shape[1])
-        return counted(attention, q, k, v, layout="bthd", kv_lengths=lengths, **options)
-    queries = Spans.in_rows(q) if cu_seqlens_q is None else Spans.packed(cu_seqlens_q)
-    keys = Spans.in_rows(k, starts, stops)
-    result = attend_to_spans(q.flatten(0, -3), k.flatten(0, 1), v.flatten(0, 1), queries, keys, options)
-    if cu_seqlens_q is not None:
-        return result
-    if not options["return_lse"]:
-        return result.unflatten(0, q.shape[:2])
-    return result[0].unflatten(0, q.shape[:2]), result[1].unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()

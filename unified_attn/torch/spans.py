@@ -20,14 +20,6 @@ class Spans(NamedTuple):
         starts, stops = cu_seqlens[:-1], cu_seqlens[1:]
         return cls(starts, stops if used is None else torch.minimum(starts + used.clamp(min=0), stops))
 
-    @classmethod
-    def in_rows(cls, x: Tensor, starts: Tensor | None = None, stops: Tensor | None = None) -> "Spans":
-        """Those of `x.flatten(0, 1)`, from their bounds within each row of `[B, T, ...]`."""
-        tokens = x.shape[1]
-        rows = torch.arange(x.shape[0], device=x.device) * tokens
-        ends = rows + (tokens if stops is None else stops.clamp(0, tokens))
-        return cls(rows if starts is None else torch.minimum(rows + starts.clamp(min=0), ends), ends)
-
 
 def attend_to_spans(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans, options: dict[str, Any]) -> Any:
     """Each gap becomes a sequence of its own, without keys or without queries. So it may hold anything."""
@@ -35,9 +27,6 @@ def attend_to_spans(q: Tensor, k: Tensor, v: Tensor, queries: Spans, keys: Spans
     previous = torch.cat([zero, keys.stops])[:-1]
     sums = [(queries.starts, queries.starts, queries.stops), (previous, keys.starts, keys.stops)]
     cu_seqlens = [torch.cat([zero, torch.stack(bounds, 1).flatten()]).int() for bounds in sums]
-    slopes = options.get("alibi_slopes")
-    if isinstance(slopes, Tensor) and slopes.ndim == 2:
-        options = {**options, "alibi_slopes": slopes.repeat_interleave(3, 0)}
     return counted(varlen_attention, q, k, v, *cu_seqlens, **options)
 
 

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..api import attention, varlen_attention
 from ..errors import UnsupportedError
+from . import batching
 from .masks import CompiledMask, LazyMask
 from .patterns import Pattern, has_room_for_blocks
 
-_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table", "read_index")
+_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices")
 
 
 def attention_forward(
@@ -27,6 +28,10 @@ def attention_forward(
     for name in _REFUSED:
         if kwargs.get(name) is not None and kwargs[name] is not False:
             raise UnsupportedError(f"{name} is not supported by unified_attn: use attn_implementation='eager'")
+    sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
+    shared: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": kwargs.get("softcap"), "sinks": sinks}
+    if kwargs.get("read_index") is not None or kwargs.get("block_table") is not None:
+        return batching.attend(module, query, key, value, kwargs, **shared), None
     if query.shape[0] == 1 != key.shape[0]:  # learned queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -40,8 +45,6 @@ def attention_forward(
     if (bias := kwargs.get("position_bias")) is not None:
         options["bias"] = bias + options["bias"] if "bias" in options else bias
 
-    sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
-    shared: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": kwargs.get("softcap"), "sinks": sinks}
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         if "mask" not in options and "bias" not in options and "kv_lengths" not in options:
             options.pop("q_offset", None)  # each sequence's last query meets its last key

@@ -1,0 +1,66 @@
+"""Continuous batching (`generate_batch`): packed queries over transformers' paged cache."""
+
+import functools
+import importlib
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..api import attention, varlen_attention
+from ..errors import UnsupportedError
+from ..torch.kvcache import Cache
+
+_PACKAGE = "transformers.generation.continuous_batching"
+
+
+@functools.cache
+def admit(name: str) -> None:
+    """transformers has no hook here: it lists the implementations that it batches with, and switches from others."""
+    manager = importlib.import_module(f"{_PACKAGE}.continuous_api").ContinuousBatchingManager
+    if switch := getattr(manager, "switch_to_cb_friendly_attn", None):
+
+        @functools.wraps(switch)
+        def unless_ours(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+            if model.config._attn_implementation != name:
+                switch(self, model, *args, **kwargs)
+
+        manager.switch_to_cb_friendly_attn = unless_ours
+
+    # Only a cache that takes the layer's keywords puts its pages among them.
+    if (
+        "kwargs"
+        in inspect.signature(importlib.import_module(f"{_PACKAGE}.cache").PagedAttentionCache.update).parameters
+    ):
+        settings: Any = importlib.import_module(f"{_PACKAGE}.initialization")
+        if ensure := getattr(settings, "ensure_block_table_is_available", None):
+
+            @functools.wraps(ensure)
+            def unless_served(config: Any, *args: Any, **kwargs: Any) -> None:
+                if config._attn_implementation != name:
+                    ensure(config, *args, **kwargs)
+
+            settings.ensure_block_table_is_available = unless_served
+
+
+def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any], **options: Any) -> Tensor:
+    """From `[1, H, T, D]` tensors to `[1, T, H, Dv]`. Any mask only repeats what the lengths say."""
+    if kwargs.get("position_bias") is not None:
+        raise UnsupportedError("position_bias is not supported by unified_attn in continuous batching")
+    window = kwargs.get("sliding_window") or getattr(module, "sliding_window", None)
+    options |= {"causal": True, "window": (window - 1, 0) if window else None}
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    cu_seqlens_q, cu_seqlens_k, table = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"], kwargs.get("block_table")
+
+    if (cache := kwargs.get("cache")) is not None:  # older releases leave the update to the attention function
+        indices = {name: kwargs[name] for name in ("read_index", "write_index")}
+        k, v = cache.update(key_states=key, value_states=value, layer_idx=module.layer_idx, **indices)
+        if isinstance(cu_seqlens_k, dict):
+            cu_seqlens_k = cu_seqlens_k["sliding_attention" if window else "full_attention"]
+    elif table is not None:  # one query for each sequence, whose key is not in the pages yet
+        pages, lengths = Cache(kwargs["k_cache"], kwargs["v_cache"], table), cu_seqlens_k.diff()
+        pages.write(k.to(pages.k.dtype), v.to(pages.v.dtype), torch.arange(len(q), device=q.device), lengths - 1)
+        out = attention(q[:, None], pages.k, pages.v, layout="bthd", block_table=table, kv_lengths=lengths, **options)
+        return out.transpose(0, 1)
+    return varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)[None]
