@@ -53,7 +53,7 @@ UA_INLINE void attention_dbias(const thread Arguments& args, Thread t, threadgro
     if (!walk.contains(tile)) continue;
 
     const QueryTile rows = {head, term.first_query + lane.row, term.head / args.group, walk};
-    const KvSource kv = KvSource::of(args, head.sequence, rows.kv_head, walk.end());
+    const KvSource kv = KvSource::of(args, head.sequence, rows.kv_head, walk.visible);
     const ScoreFunction score_function = ScoreFunction::of(args, head);
     const QueriesByKeys place = {rows.query, tile.first + lane.column};
     Visibility visible = Mask::of(args, head).visibility(args, tile, place);

@@ -13,7 +13,7 @@ namespace ua {
 UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup Shared& shared) {
   const Lane lane = Lane::of(t);
   const KeyTile rows = KeyTile::of(args, Piece::entry(args, t), t);
-  const KvSource kv = KvSource::of(args, rows.sequence, rows.kv_head, rows.sequence.kv_len);
+  const KvSource kv = KvSource::of(args, rows.sequence, rows.kv_head, {0, rows.sequence.kv_len});
   const Operand<kHeadDim> k = kv.key(rows.key, lane);
   const Operand<kValueDim> v = kv.value(rows.key, lane);
 

@@ -14,7 +14,7 @@ UA_INLINE void attention_dq(const thread Arguments& args, Thread t, threadgroup 
   const Lane lane = Lane::of(t);
   const QueryTile rows = QueryTile::of(args, Piece::entry(args, t), t);
   const TileWalk walk = rows.walk;
-  const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.end());
+  const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.visible);
   const ScoreFunction score_function = ScoreFunction::of(args, rows.head);
   const Mask mask = Mask::of(args, rows.head);
   const Dropout dropout = Dropout::of(args, rows.head);

@@ -18,7 +18,7 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
   const QueryTile rows = QueryTile::of(args, entry - first_batch, t);
   TileWalk walk = rows.walk;
   if (kSplitKv) walk = split_kv(args, walk, split);
-  const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.end());
+  const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.visible);
   const ScoreFunction score_function = ScoreFunction::of(args, rows.head);
   const Mask mask = Mask::of(args, rows.head);
   const Dropout dropout = Dropout::of(args, rows.head);

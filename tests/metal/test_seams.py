@@ -27,8 +27,9 @@ def test_softcap_is_named_in_at_most_three_files():
 @pytest.mark.parametrize(
     ("pattern", "owner"),
     [
-        (r"args\.[kv]\b", "kv_source.h"),
         (r"kSoftcap|kAlibi|kBias\b|args\.(bias|scale|softcap|alibi_slopes)\b", "score_function.h"),
+        (r"KV_STORAGE|keys_of\(args", "kv_source.h"),
+        (r"kAlignedTiles", "tile_walk.h"),
         (r"args\.mask\b", "mask.h"),
         (r"args\.(mask_blocks|mask_bits)\b|kMaskBits", "block_mask.h"),
         (r"kScoreMod|score_mod\(", "score_function.h"),
@@ -38,6 +39,18 @@ def test_softcap_is_named_in_at_most_three_files():
 )
 def test_each_option_has_one_owner(pattern, owner):
     assert files_with(pattern) == {f"attention/common/{owner}"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "owners"),
+    [
+        (r"args\.[kv]\b", ["dense.h", "unquantized.h", "affine.h", "fp8.h"]),
+        (r"args\.[kv]_(scales|biases)\b|kKvBits|e4m3", ["affine.h", "fp8.h"]),
+        (r"kPaged|args\.(block_table|page_size)\b", ["pages.h"]),
+    ],
+)
+def test_only_the_storage_of_the_kv_source_knows_how_keys_are_kept(pattern, owners):
+    assert files_with(pattern) == {f"attention/kv/{owner}" for owner in owners}
 
 
 @pytest.mark.parametrize("seam", ["TileWalk", "KvSource", "ScoreFunction", "Mask"])

@@ -1,32 +1,28 @@
-// The KV source: where key j of a sequence is, and how it becomes an operand. No other file touches k or v.
+// The KV source: where key j of a sequence is, and how it becomes an operand. Only the files of kv/ touch k or v.
 //
-// Kernels rely on this much. `Keys` and `Values` have `count` tokens, and `token(n)` finds one. A token gives its
-// elements as quads of the queries' type, through the three functions of `Token`. A thread that copies a tile stays
-// within one token, so it finds a token once for each tile.
+// The host picks one of them as KV_STORAGE, which defines `Keys`, `Values`, `keys_of` and `values_of`. Kernels rely on
+// this much. `Keys` and `Values` have `count` tokens, and `token(n)` finds one. A token gives its elements as quads of
+// the queries' type. A thread that copies a tile stays within one token, so it finds a token once for each tile.
 #pragma once
 
 #include "attention/common/tile_walk.h"
+#include KV_STORAGE
 
 namespace ua {
 
-// Over dense arrays of any strides.
 struct KvSource {
-  using Keys = Tokens<kHeadDim>;
-  using Values = Tokens<kValueDim>;
-
   Keys all_keys;
   Values all_values;
 
-  // Keys from `end` on read as zeros.
-  static UA_INLINE KvSource of(const thread Arguments& args, Sequence sequence, int kv_head, int end) {
-    return {Keys::of(args.k, sequence.batch(), kv_head, sequence.k_start, end),
-            Values::of(args.v, sequence.batch(), kv_head, sequence.k_start, end)};
+  // Of the keys in `wanted`. A tile that reaches beyond them gets zeros there.
+  static UA_INLINE KvSource of(const thread Arguments& args, Sequence sequence, int kv_head, Range wanted) {
+    return {keys_of(args, sequence, kv_head, wanted), values_of(args, sequence, kv_head, wanted)};
   }
 
   UA_INLINE Keys keys(ColumnTile tile) const thread { return all_keys.from(tile.first); }
   UA_INLINE Values values(ColumnTile tile) const thread { return all_values.from(tile.first); }
 
-  UA_INLINE Token<kHeadDim> whole_key(int j) const thread { return all_keys.token(j); }
+  UA_INLINE Keys::Item whole_key(int j) const thread { return all_keys.token(j); }
 
   UA_INLINE Operand<kHeadDim> key(int j, Lane lane) const thread {
     return Operand<kHeadDim>::load(all_keys.token(j), lane);

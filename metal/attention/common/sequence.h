@@ -27,14 +27,16 @@ struct Sequence {
     const bool real = index < args.batch;
     if (kPacked) {
       s.q_start = int(args.cu_seqlens_q[index]);
-      s.k_start = int(args.cu_seqlens_k[index]);
       s.q_rows = (real ? int(args.cu_seqlens_q[index + 1]) : args.q_len) - s.q_start;
-      s.kv_rows = (real ? int(args.cu_seqlens_k[index + 1]) : args.kv_len) - s.k_start;
       s.q_len = real ? s.q_rows : 0;
-      s.kv_len = real ? s.kv_rows : 0;
     }
+    if (kPackedKeys) {
+      s.k_start = int(args.cu_seqlens_k[index]);
+      s.kv_rows = (real ? int(args.cu_seqlens_k[index + 1]) : args.kv_len) - s.k_start;
+    }
+    if (kPacked) s.kv_len = real ? s.kv_rows : 0;
     if (kQLengths) s.q_len = clamp(int(args.q_lengths[index]), 0, args.q_len);
-    if (kKvLengths) s.kv_len = clamp(int(args.kv_lengths[index]), 0, args.kv_len);
+    if (kKvLengths && (real || !kPacked)) s.kv_len = clamp(int(args.kv_lengths[index]), 0, args.kv_len);
     s.offset = args.has_q_offset ? args.q_offset : s.kv_len - s.q_len;
     if (kQOffsets && real) s.offset = clamp(int(args.q_offsets[index]), -kFarthest, kFarthest);
     s.first = int(min(max(long(s.offset) - args.window_left, long(-s.q_len)), long(s.kv_len)));

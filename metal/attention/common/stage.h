@@ -68,7 +68,7 @@ struct Stage {
   }
 };
 
-using KvStage = Stage<KvSource::Keys, KvSource::Values>;
+using KvStage = Stage<Keys, Values>;
 using QueryStage = Stage<Tokens<kHeadDim>, Tokens<kValueDim>>;
 
 }  // namespace ua

@@ -38,7 +38,11 @@ struct TileWalk {
             BlockScan::over_queries(args, head, low, high, t)};
   }
 
-  UA_INLINE ColumnTile first() const thread { return tile_from(visible.begin); }
+  // Where aligned tiles start does not depend on the rows, so a row adds up its keys in one order in any company.
+  UA_INLINE ColumnTile first() const thread {
+    return tile_from(kAlignedTiles ? visible.begin - visible.begin % kTileColumns : visible.begin);
+  }
+
   UA_INLINE ColumnTile next(ColumnTile tile) const thread { return tile_from(tile.first + kTileColumns); }
 
   UA_INLINE bool contains(ColumnTile tile) const thread {

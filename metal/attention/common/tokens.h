@@ -28,9 +28,18 @@ struct Token {
   UA_INLINE Quad contiguous_quad(int dim) const thread { return load_quad(data + dim); }
 };
 
+// A quantized token also gives several quads at once, which share the reads of its words and scales.
+constant constexpr int kRunElements = 16;
+
+struct Run {
+  Quad at[kRunElements / 4];
+};
+
 // Consecutive tokens of one head.
 template <int Dim>
 struct Tokens {
+  using Item = Token<Dim>;
+
   const device T* data;
   long pitch, stride;
   int count;
@@ -40,7 +49,7 @@ struct Tokens {
   }
 
   UA_INLINE Tokens from(int first) const thread { return {data + first * pitch, pitch, stride, count - first}; }
-  UA_INLINE Token<Dim> token(int index) const thread { return {data + index * pitch, stride, index < count}; }
+  UA_INLINE Item token(int index) const thread { return {data + index * pitch, stride, index < count}; }
 };
 
 }  // namespace ua

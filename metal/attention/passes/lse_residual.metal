@@ -20,7 +20,7 @@ constant constexpr float kRoundingsOfSum = 16.0f;  // the forward pass may have 
 UA_INLINE RowEnd recompute_row(const thread Arguments& args, QueryTile rows, bool is_wanted, Lane lane,
                                thread KvStage& stage) {
   const TileWalk walk = rows.walk;
-  const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.end());
+  const KvSource kv = KvSource::of(args, rows.head.sequence, rows.kv_head, walk.visible);
   const ScoreFunction score_function = ScoreFunction::of(args, rows.head);
   const Mask mask = Mask::of(args, rows.head);
   const Operand<kHeadDim> q = rows.load<kHeadDim>(args.q, lane);

@@ -1,20 +1,21 @@
 // Clamps cu_seqlens, so that it starts at 0, never decreases and stays inside the array. Valid values are unchanged.
 // With any others each token still belongs to exactly one sequence, so every output is written, and by one threadgroup.
 //
-// One SIMD group takes cu_seqlens_q and another cu_seqlens_k, as a running maximum, 32 at a time. There is no
-// threadgroup memory and no barrier.
+// One SIMD group takes cu_seqlens_q and a second cu_seqlens_k, which pages lack, as a running maximum, 32 at a time.
+// There is no threadgroup memory and no barrier.
 
 #include "core/kernel.h"
 
 namespace ua {
 
-UA_INLINE void clamp_sums(View<const int> sums, View<int> clamped, int count, int tokens, int lane) {
+template <class Index>
+UA_INLINE void clamp_sums(View<const Index> sums, View<Index> clamped, int count, int tokens, int lane) {
   int highest = 0;
   for (int first = 0; first < count; first += kLanes) {
     const int i = first + lane;
-    int sum = i > 0 && i < count ? clamp(*sums.at(i), highest, tokens) : highest;
+    int sum = i > 0 && i < count ? clamp(int(*sums.at(i)), highest, tokens) : highest;
     for (int distance = 1; distance < kLanes; distance *= 2) sum = max(sum, simd_shuffle_up(sum, ushort(distance)));
-    if (i < count) *clamped.at(i) = sum;
+    if (i < count) *clamped.at(i) = Index(sum);
     highest = simd_shuffle(sum, ushort(kLanes - 1));
   }
 }

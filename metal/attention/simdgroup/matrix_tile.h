@@ -5,12 +5,13 @@
 // for both products.
 #pragma once
 
-#include "attention/common/fragment.h"
+#include "attention/common/tokens.h"
 
 namespace ua {
 
 // Across a tile's tokens. Not kScores / 2: this file is parsed on the plain path too, and Metal has no empty arrays.
 constant constexpr int kMatrices = kTileColumns / 8;
+constant constexpr int kTokenThreads = kThreads / kTileColumns;  // that copy one token
 
 // a * b + c for 8 x 8 matrices, of which each lane gives and gets two elements.
 template <class A, class B>
@@ -58,17 +59,8 @@ struct MatrixTile {
 
   // All threads copy, each within one token so that it keeps one address. The caller puts a barrier on either side.
   UA_INLINE void load(Source tokens) thread {
-    constexpr int kWidth = 4 * row_quads(Dim), kRowThreads = kThreads / kTileColumns, kStep = 4 * kRowThreads;
-    const int row = t.index / kRowThreads, first = t.index % kRowThreads * 4;
-    const auto token = tokens.token(row);
-    if (token.is_contiguous()) {
-      UA_UNROLL for (int step = 0; step < kWidth; step += kStep) {
-        if (step + kStep <= Dim || first + step < Dim) *quad(row, first + step) = token.contiguous_quad(first + step);
-        else if (first + step < kWidth) *quad(row, first + step) = Quad(T(0.0f));
-      }
-    } else {
-      for (int dim = first; dim < kWidth; dim += kStep) *quad(row, dim) = token.quad(dim);
-    }
+    const int row = t.index / kTokenThreads;
+    copy(tokens.token(row), row, t.index % kTokenThreads);
   }
 
   // With kDimSlices > 1 all threads must call it, once for each `load`.
@@ -117,6 +109,27 @@ struct MatrixTile {
   }
 
  private:
+  UA_INLINE void copy(Token<Dim> token, int row, int member) const thread {
+    constexpr int kWidth = 4 * row_quads(Dim), kStep = 4 * kTokenThreads;
+    const int first = 4 * member;
+    if (token.is_contiguous()) {
+      UA_UNROLL for (int step = 0; step < kWidth; step += kStep) {
+        if (step + kStep <= Dim || first + step < Dim) *quad(row, first + step) = token.contiguous_quad(first + step);
+        else if (first + step < kWidth) *quad(row, first + step) = Quad(T(0.0f));
+      }
+    } else {
+      for (int dim = first; dim < kWidth; dim += kStep) *quad(row, dim) = token.quad(dim);
+    }
+  }
+
+  template <class Quantized>
+  UA_INLINE void copy(Quantized token, int row, int member) const thread {
+    for (int dim = member * kRunElements; dim < 4 * row_quads(Dim); dim += kTokenThreads * kRunElements) {
+      const Run values = token.run(dim);
+      UA_UNROLL for (int i = 0; i < kRunElements; i += 4) *quad(row, dim + i) = values.at[i / 4];
+    }
+  }
+
   UA_INLINE threadgroup Quad* quad(int row, int dim) const thread {
     return memory->quads + row * pitch_quads(Dim) + (dim >> 2);
   }

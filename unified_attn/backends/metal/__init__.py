@@ -4,9 +4,17 @@ import functools
 
 from ...arrays import Library
 from ...errors import UnsupportedError
-from ...problems import AttentionProblem, MergeProblem, MseProblem, Problem, RopeProblem, SoftmaxProblem
+from ...problems import (
+    AttentionProblem,
+    MergeProblem,
+    MseProblem,
+    Problem,
+    QuantizeProblem,
+    RopeProblem,
+    SoftmaxProblem,
+)
 from ..base import Launch
-from . import device, first_use, mse, rope, softmax, tuning
+from . import device, first_use, mse, quantize, rope, softmax, tuning
 from .attention import backward, decode, forward, merge
 from .executor import Launcher, runner
 from .gpu import Gpu, TunedTile, piece_flops_of
@@ -44,8 +52,6 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
                 f"{name} is float64, which Apple GPUs lack: use float32, float16 or bfloat16, or backend='cpu'"
             )
     match problem:
-        case AttentionProblem() if problem.paged or problem.kv_format or problem.invariant:
-            raise UnsupportedError("block_table, quantized keys and invariant=True need backend='cpu'")
         case AttentionProblem():
             return backward.plan(problem, gpu) if problem.backward else forward.plan(problem, gpu)
         case MergeProblem():
@@ -56,8 +62,8 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
             return rope.plan(problem)
         case MseProblem():
             return mse.plan(problem)
-        case _:
-            raise UnsupportedError("quantize needs backend='cpu'")
+        case QuantizeProblem():
+            return quantize.plan(problem)
 
 
 def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | None = None) -> Launch:

@@ -32,7 +32,14 @@ def has_matrices(launcher: Launcher) -> bool:
 
 def _holds(function: str, launcher: Launcher) -> bool:
     step = Kernel("first_use.metal", function).step(
-        constants={"T": "float16", "kMatrix": True, "kTileRows": 32, "kTileColumns": 8, "kDimSlices": 1},
+        constants={
+            "T": "float16",
+            "kUnitStrides": False,
+            "kMatrix": True,
+            "kTileRows": 32,
+            "kTileColumns": 8,
+            "kDimSlices": 1,
+        },
         views={},
         outputs={"holds": Array("holds", (_THREADS,), "int32")},
         scalars={"one": 1},

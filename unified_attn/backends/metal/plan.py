@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...errors import UnsupportedError
 from ...problems import SCALAR, Problem, Shape
-from .shader import Member, Shader
+from .shader import Includes, Member, Shader
 
 LANES = 32  # threads in a SIMD group
 MAX_BUFFERS = 31
@@ -97,7 +97,7 @@ class LaunchPlan(NamedTuple):
         return sum(math.prod(output.shape) * _ITEM_BYTES[output.dtype] for output in scratch)
 
 
-_ITEM_BYTES = {"float32": 4, "int32": 4, "uint32": 4, "float16": 2, "bfloat16": 2}
+_ITEM_BYTES = {"float32": 4, "int32": 4, "uint32": 4, "float16": 2, "bfloat16": 2, "uint8": 1}
 
 
 def operands_of(problem: Problem) -> Any:
@@ -133,6 +133,7 @@ class Kernel(NamedTuple):
         threads: int,
         piece_scalars: tuple[str, ...] = (),
         appendix: str = "",
+        includes: Includes = (),
     ) -> Step:
         """A launch of `groups` threadgroups of `threads` threads, or one for each piece.
 
@@ -146,7 +147,7 @@ class Kernel(NamedTuple):
         - `piece_scalars` name the ints that each piece brings.
 
         An array that is None is a null pointer to floats. No array may be empty.
-        `appendix` is code to follow the file's.
+        `appendix` is code to follow the file's, and `includes` choose the headers that it names by a macro.
         """
         buffers = buffers or {}
         members = (
@@ -156,7 +157,7 @@ class Kernel(NamedTuple):
         )
         scalar_types = tuple((name, _dtype_of(value)) for name, value in scalars.items())
         scalar_types += tuple((name, "int32") for name in piece_scalars)
-        shader = _shader(*self, tuple(constants.items()), members, scalar_types, appendix)
+        shader = _shader(*self, tuple(constants.items()), members, scalar_types, appendix, includes)
         if shader.buffer_count > MAX_BUFFERS:
             raise UnsupportedError(
                 f"this call takes {shader.buffer_count} buffers and Metal has {MAX_BUFFERS}: "

@@ -12,10 +12,14 @@ METAL_TYPES = {
     "float32": "float",
     "float16": "half",
     "bfloat16": "bfloat",
+    "float8_e4m3fn": "uint8_t",
     "bool": "bool",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 VIEW_AXES = 4
+
+#: The file that each `#include NAME` stands for.
+Includes = tuple[tuple[str, str], ...]
 
 #: The thread attributes that make up a `Thread`, with their types.
 ATTRIBUTES = {
@@ -59,6 +63,7 @@ class Shader:
     members: tuple[Member, ...]
     scalars: tuple[tuple[str, str], ...]  # name and dtype
     appendix: str
+    includes: Includes
 
     @functools.cached_property
     def inputs(self) -> list[Member]:
@@ -88,7 +93,8 @@ class Shader:
         block = "\n".join(["namespace ua {", *constants, "struct Arguments {", *members, *scalars, "};", "}"])
         included: set[str] = set()
         appendix = f'#line 1 "generated"\nnamespace ua {{\n{self.appendix}\n}}\n' if self.appendix else ""
-        return f"{_expand('core/kernel.h', included)}\n{block}\n{_expand(self.file, included)}\n{appendix}"
+        prelude = _expand("core/kernel.h", included)
+        return f"{prelude}\n{block}\n{_expand(self.file, included, self.includes)}\n{appendix}"
 
     @functools.cached_property
     def body(self) -> str:
@@ -123,15 +129,16 @@ def _read(file: str) -> list[str]:
     return [line.partition("//")[0].rstrip() for line in lines]
 
 
-def _expand(file: str, included: set[str]) -> str:
+def _expand(file: str, included: set[str], includes: Includes = ()) -> str:
     """The file with our own headers in place of their `#include` lines: a shader compiled at run time can open none."""
     if file in included:
         return ""
     included.add(file)
     lines = [f'#line 1 "{file}"']
     for number, line in enumerate(_read(file), start=1):
-        if include := re.match(r'#include "(.+)"', line):
-            lines += [_expand(include[1], included), f'#line {number + 1} "{file}"']
+        if include := re.match(r'#include (?:"(.+)"|(\w+))', line):
+            header = include[1] or dict(includes)[include[2]]
+            lines += [_expand(header, included, includes), f'#line {number + 1} "{file}"']
         else:
             lines.append("" if line == "#pragma once" else line)
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from ....problems import CAPTURED, SCALAR, AttentionOperands, AttentionProblem, 
 from ..plan import Array, Kernel, Piece, Scalar, ScalarOperand, Step, Table, scalar_operand
 from . import score_mod
 from .decode import is_decoding
+from .kv_storage import has_aligned_tiles, kv_storage
 from .pieces import PIECE_SCALARS
 from .tiling import Tiling
 
@@ -19,8 +20,9 @@ def _large_score(problem: AttentionProblem) -> float:
 
     A float32 sum takes a weight past the tolerance from about 8. Other libraries' products of many rows round no better
     than ours, and there the arithmetic is what takes the time, so they are left until the error is ten times that.
+    An invariant row may be a decoded one.
     """
-    return 8.0 if is_decoding(problem) else 64.0
+    return 8.0 if is_decoding(problem) or problem.invariant else 64.0
 
 
 def _entries_read(problem: AttentionProblem, repeats: tuple[Repeat, ...]) -> Table | None:
@@ -73,6 +75,7 @@ class TiledArguments:
             threads=tiling.threads,
             piece_scalars=PIECE_SCALARS,
             appendix=score_mod.definition(self._graph, self._problem.backward, gradients_of),
+            includes=self._includes,
         )
 
     def load_gradients(self, slots: tuple[int, ...]) -> int:
@@ -87,6 +90,8 @@ class TiledArguments:
             "kValueDim": problem.value_dim,
             "kUnitStrides": _has_unit_strides(problem),
             "kPacked": problem.packed,
+            "kPackedKeys": operands.cu_seqlens_k is not None,
+            "kAlignedTiles": has_aligned_tiles(problem),
             "kQLengths": operands.q_lengths is not None,
             "kKvLengths": operands.kv_lengths is not None,
             "kQOffsets": operands.q_offset is not None,
@@ -96,7 +101,7 @@ class TiledArguments:
         self._buffers |= {name: getattr(operands, name) for name in same_name} | {"q_offsets": operands.q_offset}
         self._scalars |= {name: getattr(problem, name) for name in ("batch", "heads", "group", "q_len")}
         self._scalars |= {
-            "kv_len": ScalarOperand("k", "int32", axis=2),
+            "kv_len": problem.kv_len if problem.paged else ScalarOperand("k", "int32", axis=2),
             "window_left": left,
             "window_right": right,
             "has_q_offset": problem.operands.q_offset == SCALAR,
@@ -104,7 +109,12 @@ class TiledArguments:
         }
 
     def _kv_source(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
-        self._views |= {"k": operands.k, "v": operands.v}
+        storage = kv_storage(problem, operands)
+        self._includes = storage.includes
+        self._constants |= storage.constants
+        self._views |= storage.views
+        self._buffers |= storage.buffers
+        self._scalars |= storage.scalars
 
     def _mask(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
         self._constants |= {"kMask": operands.mask is not None, "kMaskRepeats": bool(problem.mask_repeats)}

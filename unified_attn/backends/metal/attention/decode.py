@@ -6,10 +6,17 @@ from ....problems import AttentionProblem, Spec
 MAX_DECODING_QUERIES = 8  # one token, or the few of speculative decoding
 MAX_KV_SPLITS = 64  # with 8 KV heads, six threadgroups for each core of the largest GPU, and little to merge
 
+_SCALES = "k_scales", "k_biases", "v_scales", "v_biases"
 
-def is_decoding(problem: AttentionProblem) -> bool:
+
+def has_few_queries(problem: AttentionProblem) -> bool:
     """It may not depend on the batch or the number of keys: a sequence's bits would change with them."""
     return problem.q_len <= MAX_DECODING_QUERIES and not problem.packed
+
+
+def is_decoding(problem: AttentionProblem) -> bool:
+    """An invariant row adds up its keys as it would among many queries, so they are not split."""
+    return has_few_queries(problem) and not problem.invariant
 
 
 def for_any_nearby_length(problem: AttentionProblem) -> AttentionProblem:
@@ -18,14 +25,19 @@ def for_any_nearby_length(problem: AttentionProblem) -> AttentionProblem:
     The forward kernel takes the number of keys from `k` when it is launched, and an empty KV split changes no bit.
     """
     specs = problem.operands
-    if problem.backward or not is_decoding(problem) or specs.mask or specs.bias or specs.mask_blocks:
+    if problem.backward or problem.paged or not has_few_queries(problem):
+        return problem
+    if specs.mask or specs.bias or specs.mask_blocks:
         return problem
     kv_len = ceil_div(problem.kv_len, min_split_keys(1)) * min_split_keys(1)
-    k, v = (
-        Spec((*x.shape[:2], kv_len, x.shape[3]), x.dtype, x.strides and (0, 0, 0, x.strides[3]))
-        for x in (specs.k, specs.v)
-    )
-    return problem.with_lengths(specs._replace(k=k, v=v), problem.q_len, kv_len)
+    growing = {"k": specs.k, "v": specs.v}
+    if problem.kv_format:
+        growing |= {name: x for name in _SCALES if (x := getattr(specs, name)) and x.shape[2] > 1}
+    longer = {
+        name: Spec((*x.shape[:2], kv_len, x.shape[3]), x.dtype, x.strides and (0, 0, 0, x.strides[3]))
+        for name, x in growing.items()
+    }
+    return problem.with_lengths(specs._replace(**longer), problem.q_len, kv_len)
 
 
 def min_split_keys(tile_rows: int) -> int:

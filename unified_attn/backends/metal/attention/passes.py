@@ -35,14 +35,15 @@ def clamp_cu_seqlens(problem: AttentionProblem, operands: AttentionOperands) -> 
     """The step that packed sequences need first, and the operands for the steps after it."""
     if not problem.packed:
         return [], operands
-    clamped_q, clamped_k = (Array(name, (problem.batch + 1,), "int32") for name in ("clamped_q", "clamped_k"))
+    clamped_q = Array("clamped_q", (problem.batch + 1,), "int32")
+    clamped_k = clamped_q._replace(name="clamped_k") if operands.cu_seqlens_k else None
     step = _PACKING.step(
         constants={},
         views={"cu_seqlens_q": operands.cu_seqlens_q, "cu_seqlens_k": operands.cu_seqlens_k},
         outputs={"clamped_q": clamped_q, "clamped_k": clamped_k},
         scalars={"batch": problem.batch, "q_len": problem.q_len, "kv_len": problem.kv_len},
         groups=(1, 1, 1),
-        threads=2 * LANES,
+        threads=2 * LANES if clamped_k else LANES,
     )
     return [step], operands._replace(cu_seqlens_q=clamped_q, cu_seqlens_k=clamped_k)
 

@@ -20,6 +20,8 @@ PIECE_SCALARS = "first_entry", "first_head", "end_head", "first_token", "end_tok
 _SOFTMAX_FLOPS = 128  # of a score, beside its products
 _NODE_FLOPS = 16  # of an operation of `score_mod`
 _ATOMIC_FLOPS = 8192  # of a term of an exact sum that many threads add to
+_DEQUANTIZE_FLOPS = 32  # of an element of k or v, which all rows of a tile on the matrix path share
+_LOOKUP_FLOPS = 4096  # of a key's page and addresses, likewise
 _FLOAT32_FACTOR = 4  # large scores are summed again
 _PLAIN_FACTOR = 16
 _SHORT_LAUNCHES = 128  # so many of the launches that leave a command buffer open make one piece's work
@@ -33,7 +35,9 @@ def score_flops(problem: AttentionProblem, tiling: Tiling, products: int, atomic
     else:
         dim, factor = max(dim, 4 * LANES), _PLAIN_FACTOR
     nodes = len(problem.score_mod.graph.nodes) * tiling.dim_slices if problem.score_mod else 0
-    return factor * (2 * products * dim + _SOFTMAX_FLOPS) + nodes * _NODE_FLOPS + atomics * _ATOMIC_FLOPS
+    key_flops = (2 * dim * _DEQUANTIZE_FLOPS if problem.kv_format else 0) + (_LOOKUP_FLOPS if problem.paged else 0)
+    others = nodes * _NODE_FLOPS + atomics * _ATOMIC_FLOPS + key_flops // (tiling.rows if tiling.matrix else 1)
+    return factor * (2 * products * dim + _SOFTMAX_FLOPS) + others
 
 
 def of_queries(problem: AttentionProblem, gpu: Gpu, tiling: Tiling, flops: int, splits: int = 1) -> list[Piece]:

@@ -8,7 +8,7 @@ from ....problems import AttentionProblem
 from ....tile_sizes import TileSizes, check_fit
 from ..gpu import Gpu, TunedTile
 from ..plan import LANES
-from .decode import is_decoding
+from .decode import has_few_queries
 
 MAX_THREADS = 256  # what a kernel may count on however many registers it takes
 MAX_SHARED_BYTES = 32 * 1024
@@ -117,9 +117,10 @@ def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu | None = None) ->
     footprint = Footprint.of(kernel, problem.dtype, problem.head_dim, problem.value_dim)
     if kernel == "forward" and problem.tiles:
         return _as_asked(footprint, problem.tiles)
-    if kernel == "forward" and is_decoding(problem):
-        rows = problem.group * problem.q_len
-        return choose(footprint, next((size for size in _ROWS if rows <= size), _ROWS[-1]))
+    if kernel == "forward" and problem.invariant:
+        return _invariant(footprint, problem)
+    if kernel == "forward" and has_few_queries(problem):
+        return _for_few_queries(footprint, problem)
     for tuned in gpu.tiles if gpu and problem.value_dim == problem.head_dim else ():
         if (tuned.kernel, tuned.dtype, tuned.head_dim) == (kernel, problem.dtype, problem.head_dim):
             return _as_asked(footprint, TileSizes(tuned.rows, tuned.columns))
@@ -143,6 +144,20 @@ def delta_tiling(problem: AttentionProblem, gpu: Gpu) -> Tiling:
     if not tiling_of("dq", problem, gpu).matrix:
         return _PLAIN._replace(rows=1)
     return Tiling(True, _MATRIX_ROWS, _MATRIX_ROWS, dim_slices=1 if problem.value_dim <= 64 else 4)
+
+
+def _for_few_queries(footprint: Footprint, problem: AttentionProblem) -> Tiling:
+    rows = problem.group * problem.q_len
+    return choose(footprint, next((size for size in _ROWS if rows <= size), _ROWS[-1]))
+
+
+def _invariant(footprint: Footprint, problem: AttentionProblem) -> Tiling:
+    """A row's bits depend on a tile's columns, and on neither its rows nor its slices."""
+    default = choose(footprint)
+    if not has_few_queries(problem):
+        return default
+    tiling = _for_few_queries(footprint, problem)._replace(columns=default.columns)
+    return tiling if footprint.shared_bytes(tiling) <= MAX_SHARED_BYTES else default
 
 
 def _as_asked(footprint: Footprint, tiles: TileSizes) -> Tiling:
