@@ -81,16 +81,24 @@ UA_INLINE void quantize_affine(const thread Args& args, Thread t) {
   *args.biases.at(x.row, x.group) = T(bias);
 }
 
+UA_INLINE void store_bytes(device uint8_t* p, int count, uchar4 bytes) {
+  if (count >= 4) *(device packed_uchar4*)p = bytes;
+  else for (int i = 0; i < count; ++i) p[i] = bytes[i];
+}
+
 // The largest magnitude of a row becomes the largest e4m3. The zeros past a row's end do not change it.
 template <class Args>
 UA_INLINE void quantize_fp8(const thread Args& args, Thread t) {
   constexpr float kSmallestScale = 7.888609052210118e-31f;  // 2^-100
   const GroupShare x = GroupShare::load(args, t);
   const float scale = max(precise::divide(max(abs(x.low), abs(x.high)), kLargestE4m3), kSmallestScale);
-  UA_UNROLL for (int e = 0; e < kLaneElements; ++e) {
-    const uint sign = (as_type<uint>(x.at(e)) >> 24) & 0x80;
-    const uint byte = sign | to_e4m3(min(precise::divide(abs(x.at(e)), scale), kLargestE4m3));
-    if (e < x.count) *args.data.at(x.row, x.column + e) = uint8_t(byte);
+  UA_UNROLL for (int first = 0; first < kLaneElements; first += 4) {
+    uchar4 bytes;
+    UA_UNROLL for (int e = 0; e < 4; ++e) {
+      const float value = x.at(first + e), magnitude = min(precise::divide(abs(value), scale), kLargestE4m3);
+      bytes[e] = uchar(to_e4m3(magnitude) | ((as_type<uint>(value) >> 24) & 0x80));
+    }
+    store_bytes(args.data.at(x.row, x.column + first), x.count - first, bytes);
   }
   if (x.leads) *args.scales.at(x.row) = x.is_finite ? scale : NAN;
 }

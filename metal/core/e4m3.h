@@ -1,5 +1,5 @@
-// The 8-bit float e4m3, for which Apple GPUs have no instructions: a sign, 4 bits of exponent with a bias of 7, and 3 of
-// mantissa. It has no infinity, and a magnitude of all ones is NaN. No step makes a denormal, which a GPU may flush.
+// The 8-bit float e4m3, for which Apple GPUs have no instructions: a sign, 4 bits of exponent with a bias of 7, and 3
+// of mantissa. It has no infinity, and a magnitude of all ones is NaN. No step makes a denormal, which a GPU may flush.
 #pragma once
 
 #include "core/kernel.h"

@@ -1,5 +1,5 @@
 // Keys and values that are found a token at a time: in pages or not, and in the format that the host picks as
-// KV_FORMAT. That file defines `KeyArrays` and `ValueArrays`, whose `token` reads a slot, and the functions that make them.
+// KV_FORMAT. That file defines `KeyArrays` and `ValueArrays`, whose `token` reads a slot, and makes them.
 #pragma once
 
 #include "attention/kv/pages.h"

@@ -1,4 +1,4 @@
-"""How a problem's keys and values are stored: the files of `metal/attention/kv/` that read them, and their arguments."""
+"""How keys and values are stored: the files of `metal/attention/kv/` that read them, and their arguments."""
 
 from typing import NamedTuple
 
