@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,6 +85,19 @@ def encoder_blocks(layer: Any) -> tuple[Callable[..., Tensor], Callable[..., Ten
     return layer._sa_block, layer._ff_block
 
 
+def is_dynamo_loaded() -> bool:
+    """Loading it takes a second."""
+    return "torch._dynamo" in sys.modules
+
+
+def with_passing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """For a function that undoes what it changes. Within a checkpoint, Dynamo would refuse the change."""
+    from torch._dynamo import utils
+
+    allowing = getattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return function(*args) if allowing is None else allowing(function, *args)
+
+
 def spelled(reals: Any) -> str:
     """Floats as one argument of an op, as `torch.jit.trace` takes no list of them. Dynamo fixes each at its value."""
     if torch.compiler.is_compiling():
@@ -158,7 +172,7 @@ def may_change_its_operands(op: Any) -> bool:
 # Subclasses
 
 no_torch_function = _C._disabled_torch_function_impl
-without_subclass_functions, without_torch_functions = _C.DisableTorchFunctionSubclass, _C.DisableTorchFunction
+without_torch_functions = _C.DisableTorchFunction
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
 

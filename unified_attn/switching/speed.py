@@ -41,7 +41,7 @@ def slower_on_cuda(call: Call, arch: int) -> str | None:
     """Lengths are compared last, because under `torch.compile` each comparison becomes a guard."""
     widest = max(call.head_dim, call.value_dim)
     if arch < 80 or call.is_float64 or widest > 256:
-        return "our kernels use no tensor cores on Turing, in float64 or above head dim 256"
+        return "not measured to be faster on Turing, in float64 or above head dim 256"
     if 100 <= arch < 120:
         return "we have no kernels for the tensor cores of data-centre Blackwell"
     if call.head_dim % 8 or call.value_dim % 8:
