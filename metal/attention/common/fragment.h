@@ -103,12 +103,13 @@ struct Accumulator {
     UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) at[c] = fma(float4(row.at[c]), float4(factor), at[c]);
   }
 
-  // A factor of 0 gives zeros, even where a weight of 0 has met a NaN.
+  // A factor of 0 gives zeros, even where a weight of 0 has met a NaN. Adding 0 clears the sign of a zero, which
+  // hidden values can choose.
   template <class Element>
   UA_INLINE void store(device Element* row, float factor, Lane lane) const thread {
     UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
       const int dim = lane.dim + c * kQuadStep;
-      store4(row + dim, 1, Dim - dim, factor == 0.0f ? float4(0.0f) : at[c] * factor);
+      store4(row + dim, 1, Dim - dim, factor == 0.0f ? float4(0.0f) : fma(at[c], float4(factor), float4(0.0f)));
     }
   }
 };

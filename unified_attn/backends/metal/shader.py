@@ -12,7 +12,6 @@ METAL_TYPES = {
     "float32": "float",
     "float16": "half",
     "bfloat16": "bfloat",
-    "float8_e4m3fn": "uint8_t",
     "bool": "bool",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
