@@ -85,7 +85,7 @@ def test_there_and_back(format, error):
 
 
 def test_plans():
-    k, v, table = paged(ua.quantize(K, "fp8"), ua.quantize(V, "fp8"), 4)
+    k, v, table = paged(quantized(K, "fp8"), quantized(V, "fp8"), 4)
     plan = ua.plan(ua.attention, Q, k, v, block_table=table)
     assert_same_bits(plan(Q, k, v), ua.attention(Q, k, v, block_table=table))
     with pytest.raises(TypeError, match="k must have the planned dtype, fp8, got int8"):

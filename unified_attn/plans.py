@@ -10,7 +10,6 @@ from . import api, bindings
 from .arrays import NUMPY, library_of
 from .backends import NAMES
 from .dispatch import Prepared
-from .dtypes import numpy_dtype
 from .ops.operands import host_array
 from .ops.quantized import Quantized
 from .problems import Shape
@@ -36,7 +35,7 @@ class _Outline(NamedTuple):
         if isinstance(x, Quantized):
             return cls.of(name, x.data)._replace(dtype=x.format, shape=x.shape)
         library = library_of(x)
-        if library is NUMPY and getattr(x, "dtype", None) != numpy_dtype("float8_e4m3fn"):
+        if library is NUMPY:
             x = np.asarray(host_array(name, x), None if hasattr(x, "dtype") else np.float64)
         library.plain(name, x)
         spec = library.spec(x)

@@ -39,8 +39,8 @@ def scaled_dot_product_attention(
 def sdpa_through(
     attend: Callable[..., mx.array],
     q: mx.array,
-    k: mx.array | Triple,
-    v: mx.array | Triple,
+    k: Any,
+    v: Any,
     scale: float,
     window_size: int,
     mask: str | mx.array | None,

@@ -34,7 +34,7 @@ def with_functions(
 ) -> tuple[tuple[Any, ...], FlexOptions]:
     """`operands` are those of the plain op, in either direction."""
     q, mask = operands[0], operands[_MASK]
-    values = [*operands, *[None] * (_MASK_BLOCKS - len(operands))]
+    values: list[Any] = [*operands, *[None] * (_MASK_BLOCKS - len(operands))]
     kv_format, scales = "", (None,) * 4
     if isinstance(values[1], Quantized) or isinstance(values[2], Quantized):
         k, v = values[1], values[2]

@@ -212,7 +212,7 @@ def host_array(name: str, value: Any) -> NDArray[Any]:
         raise ValueError(f"{name} must be rectangular, got lists of unequal lengths") from None
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must be a list of numbers or one array, got a list of arrays: stack them") from error
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+    if array.dtype.kind not in "biuf" and array.dtype.name not in ("bfloat16", "float8_e4m3fn"):
         raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype.name}")
     return array
 

@@ -69,8 +69,8 @@ def dequantize(quantized: Quantized, dtype: Any = None) -> Any:
     own = own if own in FLOATS else "float32"
     result = own if dtype is None else float_name(dtype)
     wide = accumulator(own if result != "float64" else result)
-    scales, biases = [x if x is None else brought(library, x, wide) for x in (scales, biases)]
-    shapes = [x if x is None else tuple(x.shape) for x in (scales, biases)]
+    parts: list[Any] = [x if x is None else brought(library, x, wide) for x in (scales, biases)]
+    (scales, biases), shapes = parts, [x if x is None else tuple(x.shape) for x in parts]
     shape = shape_of("quantized", format, tuple(data.shape), library.dtype(data), shapes[0], shapes[1])
 
     with library.on_device_for(wide):

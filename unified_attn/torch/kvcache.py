@@ -54,7 +54,8 @@ class Cache(NamedTuple):
         page_size, tokens = max(self.k.shape[1], 1), torch.arange(self.capacity, device=starts.device)
         tokens = (tokens + starts.unsqueeze(1)).clamp(max=self.capacity - 1)
         pages = self.pages().gather(1, tokens // page_size).clamp(0, len(self.k) - 1)
-        return Cache(*[x.flatten(0, 1).unsqueeze(1) for x in (self.k, self.v)], pages * page_size + tokens % page_size)
+        k, v = (x.flatten(0, 1).unsqueeze(1) for x in (self.k, self.v))
+        return Cache(k, v, pages * page_size + tokens % page_size)
 
     def attend(self, q: Tensor, cu_seqlens_q: Tensor | None, lengths: Tensor | None, options: dict[str, Any]) -> Any:
         options = {**options, "kv_lengths": None if lengths is None else lengths.clamp(0, self.capacity)}
