@@ -69,9 +69,12 @@ def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
-def is_dynamo_loaded() -> bool:
-    """Loading it takes a second."""
-    return "torch._dynamo" in sys.modules
+_call_unseen = unseen_by_dynamo(lambda function, *args: function(*args))
+
+
+def call_unseen_by_dynamo(function: Callable[..., Any], *args: Any) -> Any:
+    """It does not load Dynamo, which takes a second."""
+    return _call_unseen(function, *args) if "torch._dynamo" in sys.modules else function(*args)
 
 
 def with_passing_side_effects(function: Callable[..., Any], *args: Any) -> Any:

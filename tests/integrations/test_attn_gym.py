@@ -111,5 +111,5 @@ def test_what_needs_a_reduction_is_refused():
         ua.torch.flex_attention(x, x, x, gym("mods.latent_attention.generate_mla_rope_score_mod")(x, x, HEADS))
     with pytest.raises(TypeError, match="unsqueeze cannot be traced"):  # on the way to `any`
         ua.block_mask(gym("masks.vsa.generate_vsa_mask_mod")(chosen, 64), LENGTH, LENGTH)
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="Function cannot be traced"):
         ua.torch.flex_attention(x, x, x, gym("mods.softcapping.generate_tanh_softcap")(2, approx=True))

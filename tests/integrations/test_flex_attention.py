@@ -109,11 +109,22 @@ def test_mistakes_are_named():
         ours(q, k, v, lambda score, b, h, i, j: torch.dot(score, score))
 
 
+def test_a_derivative_of_the_users_own_is_refused():
+    class StraightThrough(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    with pytest.raises(TypeError, match="its own backward"):
+        ours(*randn(*SHAPES), lambda score, b, h, i, j: StraightThrough.apply(score))
+    with pytest.raises(TypeError, match=r"prims\.tanh cannot be traced"):
+        ours(*randn(*SHAPES), lambda score, b, h, i, j: torch.ops.prims.tanh(score))
+
+
 def masks(device):
-    document = torch.arange(LENGTH, device=device)[None] // 50
+    document = torch.arange(LENGTH, device=device).expand(2, -1) // 50
 
     def keep(b, h, i, j):
-        return (document[0, i] == document[0, j]) & (i >= j)
+        return (document[b, i] == document[b, j]) & (i >= j)
 
     built, theirs = ua.block_mask(keep, LENGTH, LENGTH), flex.create_block_mask(keep, 1, 1, LENGTH, LENGTH, device)
     return {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import unseen_by_dynamo, with_passing_side_effects, without_torch_functions
+from ..torch_private import with_passing_side_effects, without_torch_functions
 from .symbols import TORCH_OPERATORS, Interpreter, Symbol, called_by_torch, interpreted, torch_name
 from .tape import Traced
 
@@ -95,9 +95,6 @@ class _Mode(torch.overrides.TorchFunctionMode):
         result = stand_ins.run(called_by_torch, _IN_PLACE[name], args, options)
         stand_ins.symbols[args[0]] = None
         return result
-
-
-interpreted_unseen = unseen_by_dynamo(interpreted)
 
 
 def interpreted_on_tensors(inner: Interpreter, function: Callable[..., Any], inputs: Sequence[Any], device: Any) -> Any:

@@ -31,6 +31,7 @@ TORCH_OPERATORS = (
 )
 
 _thread = threading.local()
+_thread.interpreter = None  # or Dynamo would compile again once it is there
 
 
 def interpreted(interpreter: Interpreter, function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
@@ -145,6 +146,10 @@ class Captured(Symbol):
     def shape(self) -> tuple[int, ...]:
         return tuple(self.array.shape)[len(self.indices) :]
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a 0-d array has no length")
@@ -163,6 +168,8 @@ class Captured(Symbol):
 
 
 def torch_name(function: Any) -> str:
+    if hasattr(function, "overloads"):  # of `torch.ops`, where another library's `tanh` may be anything
+        return str(function).removeprefix("aten.")
     name: str = function.__name__
     if name == "where" and function.__qualname__.startswith("Tensor"):
         return "Tensor.where"

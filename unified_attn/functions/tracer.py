@@ -27,8 +27,11 @@ class _Tracer(Tape):
     def __init__(self, like: Any) -> None:
         super().__init__()
         self._like = like
+        self._follows_derivatives: Callable[[], bool] | None = None
 
     def call(self, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if self._follows_derivatives is not None and not self._follows_derivatives():
+            raise TypeError("a torch.autograd.Function cannot be traced: its own backward would be ignored")
         function = FUNCTIONS.get(name)
         if function is not None:
             args = [self.operand(x) for x in args]
@@ -62,17 +65,19 @@ class _Tracer(Tape):
         inputs = self.inputs()[first_input:]
         try:
             # Dynamo cannot resume within a `try`: it traces all of this, or runs this frame and tries each one below.
-            if not _may_be_compiling():
+            torch = sys.modules.get("torch")
+            if torch is None:
                 result = interpreted(self, function, inputs)
+            elif torch.compiler.is_dynamo_compiling():
+                from .dynamo import interpreted_on_tensors
+
+                result = interpreted_on_tensors(self, function, inputs, self.attribute(inputs[0], "device"))
             else:
-                import torch
+                from ..torch_private import call_unseen_by_dynamo, is_forward_mode_enabled
 
-                from . import dynamo
-
-                if torch.compiler.is_dynamo_compiling():
-                    result = dynamo.interpreted_on_tensors(self, function, inputs, self.attribute(inputs[0], "device"))
-                else:
-                    result = dynamo.interpreted_unseen(self, function, inputs)
+                if inputs[0].kind == "float" and is_forward_mode_enabled():  # it is off within a Function's forward
+                    self._follows_derivatives = is_forward_mode_enabled
+                result = call_unseen_by_dynamo(interpreted, self, function, inputs)
         except ValueError as error:
             if str(error).startswith(_MLX_REFUSALS):
                 raise TypeError(f"{name} uses an MLX array, which cannot be traced: use ua.capture(array)") from error
@@ -85,14 +90,6 @@ class _Tracer(Tape):
         node = self.cast(result, kind).node
         structure = ";".join([*self.lines, f"{node}"])
         return Trace(structure, tuple(self.integers), tuple(self.reals), tuple(self.arrays))
-
-
-def _may_be_compiling() -> bool:
-    if sys.modules.get("torch") is None:
-        return False
-    from ..torch_private import is_dynamo_loaded
-
-    return is_dynamo_loaded()
 
 
 def trace_mask(keep: Callable[..., Any], like: Any = None) -> Trace:

@@ -44,7 +44,7 @@ def with_functions(
 
 def _sizes(x: Any) -> Shape:
     """`torch.jit.trace` gives them as tensors."""
-    return tuple([int(size) if hasattr(size, "is_mps") else size for size in x.shape])
+    return tuple([size if isinstance(size, int) or not hasattr(size, "is_mps") else int(size) for size in x.shape])
 
 
 def _scores(q: Any, k: Any, options: AttentionOptions) -> Shape:

@@ -76,7 +76,9 @@ def _kept_apart(pattern: Pattern, of_queries: Tensor, of_keys: Tensor) -> Any:
     """The pattern's mask, less the keys of other sequences. It is dense if that one is."""
     mask, keep = pattern.options.get("mask"), pattern.keep
     is_dense = isinstance(mask, Tensor) and (mask.ndim != 4 or mask.shape[1:3] != (1, 1))
-    if keep is None and (is_dense or not has_room_for_blocks(*of_queries.shape, of_keys.shape[1])):
+    if keep is None and (
+        is_dense or not has_room_for_blocks(of_queries.shape[0], of_queries.shape[1], of_keys.shape[1])
+    ):
         together = of_queries[:, None, :, None] == of_keys[:, None, None, :]
         return together if mask is None else together & mask
 

@@ -54,7 +54,7 @@ class Schema:
 
     def unpack(self, arguments: Sequence[Any]) -> tuple[list[Any], Any, str | None]:
         """The operands, the options and the backend."""
-        options = [tuple(x) if isinstance(x, list) else x for x in arguments[self._count + 2 : -1]]
+        options: list[Any] = [tuple(x) if isinstance(x, list) else x for x in arguments[self._count + 2 : -1]]
         for index in self._tiles:
             options[index] = options[index] and TileSizes(*options[index])
         for index in self._reals:

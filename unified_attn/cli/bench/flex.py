@@ -145,7 +145,7 @@ class _Inputs:
         if self.table is not None:
             options["bias"] = on_host(self.table[-1])[i - j + case.tokens]
         out, lse = ua.oracle.attention(q[rows], k, v, return_lse=True, **options)
-        found = ua.oracle.attention_backward(
+        found: Any = ua.oracle.attention_backward(
             dout[rows], q[rows], k, v, out, lse, bias_grad=bool(self.learned), **options
         )
         distances = (i - j + case.tokens).ravel()
