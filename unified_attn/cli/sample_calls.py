@@ -52,6 +52,22 @@ def _attention(dtype: str, sizes: Shape, options: bool = False) -> list[Sample]:
     ]
 
 
+def _flex(dtype: str, sizes: Shape) -> list[Sample]:
+    """Forward and backward, with a sparse mask and a score function that reads a table."""
+    batch, heads, queries, keys, dim = sizes
+    q, k = _array(dtype, batch, heads, queries, dim), _array(dtype, batch, heads, keys, dim)
+    lse, table = _array(accumulator(dtype), batch, heads, queries), ua.capture(_array("float32", heads, 256))
+    case = f"{queries} x {keys} x {dim}, block mask, score function"
+    given = {
+        "mask": ua.block_mask(lambda b, h, i, j: (j < 9) | (abs(i - j) < 200), queries, keys),
+        "score_mod": lambda score, b, h, i, j: np.tanh(score) + table[h, (i - j) // 2],
+    }
+    return [
+        _sample(dtype, case, ua.attention, q, k, k, **given),
+        _sample(dtype, case, ua.attention_backward, q, q, k, k, q, lse, **given),
+    ]
+
+
 def _attention_samples() -> Iterator[Sample]:
     for dtype, sizes in (
         ("bfloat16", (4, 16, 2048, 2048, 128)),
@@ -67,6 +83,8 @@ def _attention_samples() -> Iterator[Sample]:
         yield _attention("float32", (4, 16, 2048, 2048, 30), options)[0]  # rows that must be copied first
     yield _attention("float16", (1, 8, 1024, 1024, 64))[0]  # too few queries to fill a GPU
     yield _attention("float16", (1, 2, 256, 16384, 64))[0]  # and far too few
+    yield from _flex("bfloat16", (4, 16, 2048, 2048, 128))
+    yield from _flex("float32", (4, 16, 2048, 2048, 64))
 
     x, lse, ends = _array("bfloat16", 8192, 8, 64), _array("float32", 8, 8192), [0, 1000, 8192]
     case, given = "packed, causal", {"causal": True, "deterministic": False}
