@@ -85,9 +85,12 @@ def encoder_blocks(layer: Any) -> tuple[Callable[..., Tensor], Callable[..., Ten
     return layer._sa_block, layer._ff_block
 
 
-def is_dynamo_loaded() -> bool:
-    """Loading it takes a second."""
-    return "torch._dynamo" in sys.modules
+_call_unseen = unseen_by_dynamo(lambda function, *args: function(*args))
+
+
+def call_unseen_by_dynamo(function: Callable[..., Any], *args: Any) -> Any:
+    """It does not load Dynamo, which takes a second."""
+    return _call_unseen(function, *args) if "torch._dynamo" in sys.modules else function(*args)
 
 
 def with_passing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
