@@ -66,7 +66,7 @@ def _common_format(k: Any, v: Any) -> str:
 
 def _sizes(x: Any) -> Shape:
     """`torch.jit.trace` gives them as tensors."""
-    return tuple([int(size) if hasattr(size, "is_mps") else size for size in x.shape])
+    return tuple([size if isinstance(size, int) or not hasattr(size, "is_mps") else int(size) for size in x.shape])
 
 
 def _scores(q: Any, k: Any, block_table: Any, options: AttentionOptions) -> Shape:
