@@ -373,3 +373,10 @@ def test_generate_batch(name, device):
     assert ours.config._attn_implementation == "unified_attn"
     has_tables = hasattr(transformers.generation.continuous_batching.initialization, "ensure_block_table_is_available")
     assert from_pages.called == (has_tables and name == "llama")
+
+
+def test_a_window_is_refused_where_old_releases_batch():
+    layer = mock.Mock(sliding_window=4, config=mock.Mock(_attn_implementation="paged|unified_attn"))
+    (x,) = randn((1, 2, 3, 8))
+    with pytest.raises(ua.UnsupportedError, match="sliding window"):
+        transformers.AttentionInterface()["paged|unified_attn"](layer, x, x, x, None, read_index=[])

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,36 +13,39 @@ from ..api import attention, varlen_attention
 from ..errors import UnsupportedError
 from ..torch.kvcache import Cache
 
-_PACKAGE = "transformers.generation.continuous_batching"
-
 
 @functools.cache
 def admit(name: str) -> None:
     """transformers has no hook here: it lists the implementations that it batches with, and switches from others."""
-    manager = importlib.import_module(f"{_PACKAGE}.continuous_api").ContinuousBatchingManager
-    if switch := getattr(manager, "switch_to_cb_friendly_attn", None):
+    manager = _found("continuous_api", "ContinuousBatchingManager")
+    _skip_for(name, manager, "switch_to_cb_friendly_attn", lambda self, model, *_, **__: model.config)
 
-        @functools.wraps(switch)
-        def unless_ours(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-            if model.config._attn_implementation != name:
-                switch(self, model, *args, **kwargs)
+    # Only a cache that takes the layer's keywords as one argument puts its pages among them.
+    update = getattr(_found("cache", "PagedAttentionCache"), "update", None)
+    keywords = update and inspect.signature(update).parameters.get("kwargs")
+    if keywords and keywords.kind != keywords.VAR_KEYWORD:
+        _skip_for(name, _found("initialization"), "ensure_block_table_is_available", lambda config, *_, **__: config)
 
-        manager.switch_to_cb_friendly_attn = unless_ours
 
-    # Only a cache that takes the layer's keywords puts its pages among them.
-    if (
-        "kwargs"
-        in inspect.signature(importlib.import_module(f"{_PACKAGE}.cache").PagedAttentionCache.update).parameters
-    ):
-        settings: Any = importlib.import_module(f"{_PACKAGE}.initialization")
-        if ensure := getattr(settings, "ensure_block_table_is_available", None):
+def _found(module: str, name: str | None = None) -> Any:
+    """None in a release that lacks it."""
+    try:
+        found = importlib.import_module(f"transformers.generation.continuous_batching.{module}")
+    except ImportError:
+        return None
+    return found if name is None else getattr(found, name, None)
 
-            @functools.wraps(ensure)
-            def unless_served(config: Any, *args: Any, **kwargs: Any) -> None:
-                if config._attn_implementation != name:
-                    ensure(config, *args, **kwargs)
 
-            settings.ensure_block_table_is_available = unless_served
+def _skip_for(implementation: str, owner: Any, name: str, config_of: Callable[..., Any]) -> None:
+    """The function does nothing for a model with this implementation, and what it did for any other."""
+    if original := getattr(owner, name, None):
+
+        @functools.wraps(original)
+        def unless_ours(*args: Any, **kwargs: Any) -> None:
+            if config_of(*args, **kwargs)._attn_implementation != implementation:
+                original(*args, **kwargs)
+
+        setattr(owner, name, unless_ours)
 
 
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any], **options: Any) -> Tensor:
@@ -49,6 +53,10 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[
     if kwargs.get("position_bias") is not None:
         raise UnsupportedError("position_bias is not supported by unified_attn in continuous batching")
     window = kwargs.get("sliding_window") or getattr(module, "sliding_window", None)
+    if window and module.config._attn_implementation.startswith("paged|"):
+        raise UnsupportedError(
+            "this release of transformers stores a sliding window wrongly in continuous batching: use 5.17 or later"
+        )
     options |= {"causal": True, "window": (window - 1, 0) if window else None}
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     cu_seqlens_q, cu_seqlens_k, table = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"], kwargs.get("block_table")
