@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -91,6 +92,11 @@ _call_unseen = unseen_by_dynamo(lambda function, *args: function(*args))
 def call_unseen_by_dynamo(function: Callable[..., Any], *args: Any) -> Any:
     """It does not load Dynamo, which takes a second."""
     return _call_unseen(function, *args) if "torch._dynamo" in sys.modules else function(*args)
+
+
+def autograd_functions_being_traced() -> int:
+    """Within how many `autograd.Function`s Dynamo now is. It may inline their `forward`, and leave no other sign."""
+    return sum(frame.f_code.co_name == "call_apply" for frame, _ in traceback.walk_stack(None))
 
 
 def with_passing_side_effects(function: Callable[..., Any], *args: Any) -> Any:

@@ -48,9 +48,7 @@ FUNCTIONS = {
     "smooth": smooth,
     # The slope is NaN or infinite at hidden keys, and the first rows have no other.
     "hides": lambda score, b, h, i, j: score * np.sqrt(j - 3.0).clip(0.5, 1.5) + np.log((j < i - 9).astype(float)),
-    "two-loads-and-a-scalar": Reading(
-        lambda score, b, h, i, j, gain, x: gain * score * x[b, j] + x[h, -1 - i], np.array(0.7, FLOAT32), BY_KEY
-    ),
+    "two-loads": Reading(lambda score, b, h, i, j, x: score * x[b, j] + x[h, -1 - i], BY_KEY),
     "buckets": Reading(
         lambda score, b, h, i, j, buckets, table, flags: np.where(flags[j], score + table[buckets[i, j]], score),
         BUCKETS,
@@ -67,6 +65,15 @@ def test_functions(target, name):
     check_attention(target, *LONG.arrays(FLOAT16), score_mod=FUNCTIONS[name], **options)
 
 
+def test_the_gradient_of_a_scalar(target):
+    """It is one sum, whose terms cancel. They are the gradient of an array with a gain for each score."""
+    arrays, gain = LONG.arrays(FLOAT16), np.array(0.7, FLOAT32)
+    (found,) = run_attention(target, *arrays, score_mod=Reading(lambda s, b, h, i, j, x: x * s, gain)).dcaptured
+    each = Reading(lambda s, b, h, i, j, x: x[b, h, i, j] * s, np.full(LONG.scores, gain))
+    (terms,) = run_attention(None, *arrays, score_mod=each).dcaptured
+    assert_close(found, terms.sum(), GRADIENT[FLOAT16], "dgain", np.linalg.norm(terms))
+
+
 @pytest.mark.every_path
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_table_by_relative_position(target, dtype):
@@ -79,6 +86,7 @@ def test_the_sizes_of_other_kernels(target, shape):
 
 
 @pytest.mark.every_path
+@pytest.mark.cuda_stand_in
 def test_with_every_other_option(target):
     options = option_values(OPTIONS, SMALL, FLOAT16)
     options["bias"][:, :, 40:44] = -np.inf  # which tanh would bring back

@@ -116,8 +116,22 @@ def test_a_derivative_of_the_users_own_is_refused():
 
     with pytest.raises(TypeError, match="its own backward"):
         ours(*randn(*SHAPES), lambda score, b, h, i, j: StraightThrough.apply(score))
+    compiled = torch.compile(lambda *x: ours(*x, lambda s, b, h, i, j: StraightThrough.apply(s)), backend="eager")
+    with pytest.raises(TypeError, match="its own backward"):
+        compiled(*randn(*SHAPES))
     with pytest.raises(TypeError, match=r"prims\.tanh cannot be traced"):
         ours(*randn(*SHAPES), lambda score, b, h, i, j: torch.ops.prims.tanh(score))
+
+
+def test_a_captured_number_is_compared_with_a_symbolic_size():
+    nine = ua.capture(torch.tensor(9))
+
+    def attend(x):
+        return ours(x, x, x, lambda score, b, h, i, j: score * (nine == x.shape[2]) + (x.shape[2] != nine) * (i > j))
+
+    compiled = torch.compile(attend, backend="eager", dynamic=True, fullgraph=True)
+    for x in randn((1, 2, 9, 8), (1, 2, 11, 8)):
+        assert torch.equal(compiled(x), attend(x))
 
 
 def masks(device):

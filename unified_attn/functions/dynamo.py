@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import with_passing_side_effects, without_torch_functions
+from ..torch_private import autograd_functions_being_traced, with_passing_side_effects, without_torch_functions
 from .symbols import TORCH_OPERATORS, Interpreter, Symbol, called_by_torch, interpreted, torch_name
-from .tape import Traced
+from .tape import OWN_BACKWARD, Traced
 
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
 _IN_PLACE = {spelling: name for name in TORCH_OPERATORS for spelling in (f"i{name}", f"{name}_")}
 _SHAPE = (2, 1, 1, 1, 1, 1, 1, 1)  # of a stand-in. No function can use such a tensor, so one made unseen is refused
 _name = torch.compiler.assume_constant_result(lambda function: torch_name(function))
+_autograd_functions = torch.compiler.assume_constant_result(lambda: autograd_functions_being_traced())
 
 
 @torch.compiler.assume_constant_result
@@ -34,6 +35,7 @@ class _StandIns:
         self._inner, self._device = inner, device
         self.symbols: dict[Tensor, Symbol | None] = {}  # None once it has been changed in place
         self._numbered: list[Tensor] = []
+        self._autograd_functions = _autograd_functions()
 
     def wrapped(self, x: Symbol) -> Tensor:
         n, dtype = len(self._numbered) + 1, _DTYPES[x.kind if isinstance(x, Traced) else "float"]
@@ -58,6 +60,8 @@ class _StandIns:
         return symbol
 
     def run(self, function: Callable[..., Any], first: Any, args: Sequence[Any], options: dict[str, Any]) -> Tensor:
+        if _autograd_functions() > self._autograd_functions:
+            raise TypeError(OWN_BACKWARD)
         with without_torch_functions():  # the mode is still on when a `Captured` calls
             options = {key: self.unwrapped(x) for key, x in options.items()}
             return self.wrapped(interpreted(self._inner, function, (first, self.unwrapped(tuple(args)), options)))

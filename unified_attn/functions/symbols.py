@@ -190,10 +190,11 @@ def is_array(x: Any) -> bool:
     return not isinstance(x, Symbol) and (isinstance(x, np.ndarray) or library_of(x) is not NUMPY)
 
 
-def capture(array: Any) -> Captured:
+def capture(array: Any) -> Any:
     """`array` as something that a mask or score function can index, or compute with if it is 0-d. It is not copied."""
     if isinstance(array, Captured):
         return array
     if not is_array(array) or isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"array must be a NumPy, CuPy, PyTorch or MLX array, got {type(array).__name__}")
-    return Captured(array, ())
+    # `torch.compile` takes any object of ours for unequal to a symbolic size, without asking it. A tensor is compared.
+    return array if array.ndim == 0 and library_of(array).name == "torch" else Captured(array, ())

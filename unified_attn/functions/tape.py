@@ -17,6 +17,7 @@ MAX_OPERATIONS = 1000
 
 _RANKS = {"bool": 0, "int": 1, "float": 2}
 _FREE = ("number", "literal", "cast")  # they do not count as operations
+OWN_BACKWARD = "a torch.autograd.Function cannot be traced: its own backward would be ignored"
 
 
 class Traced(Symbol):

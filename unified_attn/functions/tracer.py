@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import library_of
 from ..expressions import MAX_AXES, MAX_CAPTURED, MAX_NUMBERS
 from .symbols import Captured, Symbol, interpreted
-from .tape import Tape, kind_of
+from .tape import OWN_BACKWARD, Tape, kind_of
 from .vocabulary import FUNCTIONS, WITH_OPTIONS
 
 _DTYPES = {"bool": "bool", "int": "int32", "float": "float32"}
@@ -31,7 +31,7 @@ class _Tracer(Tape):
 
     def call(self, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
         if self._follows_derivatives is not None and not self._follows_derivatives():
-            raise TypeError("a torch.autograd.Function cannot be traced: its own backward would be ignored")
+            raise TypeError(OWN_BACKWARD)
         function = FUNCTIONS.get(name)
         if function is not None:
             args = [self.operand(x) for x in args]
