@@ -73,7 +73,7 @@ def test_check_fails_on_a_broken_op(monkeypatch, capsys, change):
     assert main(["check", "--backend", "cpu", "--dtype", "float32"]) == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert "softmax " in failed[0]
-    assert failed[1:] == ["1 of 11 checks FAILED"]
+    assert failed[1:] == ["1 of 14 checks FAILED"]
 
 
 def test_info_says_how_to_get_what_is_missing(capsys):

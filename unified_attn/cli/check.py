@@ -36,19 +36,36 @@ def _calls(dtype: str) -> dict[str, Callable[[], Call]]:
     def normal(*shape: int, dtype: str = dtype) -> Any:
         return generator.standard_normal(shape).astype(numpy_dtype(dtype))
 
-    def attention(backward: bool, *cu_seqlens: list[int]) -> Call:
+    def attention(backward: bool, *cu_seqlens: list[int], **options: Any) -> Call:
         shapes = [(300, 4, 64), (333, 2, 64)] if cu_seqlens else [(1, 4, 300, 64), (1, 2, 333, 64)]
         dout, q, k, v = (normal(*shape) for shape in shapes for _ in range(2))
+        options["causal"] = True
         if not backward:
-            return (q, k, v, *cu_seqlens), {"causal": True}
+            return (q, k, v, *cu_seqlens), options
         forward: Any = ua.oracle.varlen_attention if cu_seqlens else ua.oracle.attention
-        out, lse = forward(q, k, v, *cu_seqlens, causal=True, return_lse=True)
-        return (dout, q, k, v, out.astype(q.dtype), lse.astype(accumulator(dtype)), *cu_seqlens), {"causal": True}
+        out, lse = forward(q, k, v, *cu_seqlens, **options, return_lse=True)
+        return (dout, q, k, v, out.astype(q.dtype), lse.astype(accumulator(dtype)), *cu_seqlens), options
+
+    def with_functions(backward: bool) -> Call:
+        by_distance = ua.capture(normal(4, 99))
+        return attention(
+            backward,
+            mask=lambda b, h, i, j: (j < 9) | (abs(i - j) < 70),
+            score_mod=lambda score, b, h, i, j: np.tanh(score) + by_distance[h, i - j],
+        )
+
+    def from_a_cache() -> Call:
+        k, v = (ua.oracle.quantize(normal(30, 2, 16, 64), "int8") for _ in "kv")
+        table = generator.permutation(30).reshape(2, 15)
+        return (normal(2, 4, 1, 64), k, v), {"block_table": table, "kv_lengths": [230, 17]}
 
     packing = [0, 17, 300], [0, 40, 333]
     return {
         "attention": lambda: attention(False),
         "attention_backward": lambda: attention(True),
+        "attention (mask, score_mod)": lambda: with_functions(False),
+        "attention_backward (mask, score_mod)": lambda: with_functions(True),
+        "attention (int8 pages)": from_a_cache,
         "varlen_attention": lambda: attention(False, *packing),
         "varlen_attention_backward": lambda: attention(True, *packing),
         "merge_attention": lambda: ((normal(3, 4, 33, 64), normal(3, 4, 33, dtype=accumulator(dtype))), {}),
@@ -65,16 +82,18 @@ def _calls(dtype: str) -> dict[str, Callable[[], Call]]:
 
 
 def _arrays(result: Any) -> list[Any]:
-    return [x for x in result if x is not None] if isinstance(result, tuple) else [result]
+    parts = (*result, *(getattr(result, "dcaptured", None) or ())) if isinstance(result, tuple) else (result,)
+    return [x for x in parts if x is not None]
 
 
 def _outcome(check: Check) -> list[str]:
     """The error, the tolerance, the kernel and the verdict."""
     args, options = _calls(check.dtype)[check.op]()
-    allowed = tolerance(check.dtype, check.op.endswith("backward"))
+    op = check.op.split()[0]
+    allowed = tolerance(check.dtype, op.endswith("backward"))
     try:
-        plan = ua.plan(getattr(ua, check.op), *args, **options, backend=check.backend)
-        error = relative_error(_arrays(plan(*args)), _arrays(getattr(ua.oracle, check.op)(*args, **options)))
+        plan = ua.plan(getattr(ua, op), *args, **options, backend=check.backend)
+        error = relative_error(_arrays(plan(*args)), _arrays(getattr(ua.oracle, op)(*args, **options)))
     except ua.BackendUnavailableError:
         raise
     except Exception as failure:  # one broken kernel must not hide the state of the others

@@ -68,6 +68,20 @@ def _flex(dtype: str, sizes: Shape) -> list[Sample]:
     ]
 
 
+def _cache_samples() -> Iterator[Sample]:
+    pages, table = _array("float16", 512, 2, 16, 128), _array("int32", 2, 256)
+    scales = _array("float16", 512, 2, 16, 2)
+    for case, queries, k in (
+        ("pages", 1, pages),
+        ("int4 pages", 1, ua.Quantized("int4", _array("int32", 512, 2, 16, 16), scales, scales)),
+        ("fp8 pages", 2048, ua.Quantized("fp8", _array("uint8", 512, 2, 16, 128), scales[..., :1])),
+    ):
+        q = _array("float16", 2, 8, queries, 128)
+        yield _sample("float16", f"{queries} x 4096 x 128, {case}", ua.attention, q, k, k, block_table=table)
+    for name in ("int4", "fp8"):
+        yield _sample("float16", name, ua.quantize, pages, name)
+
+
 def _attention_samples() -> Iterator[Sample]:
     for dtype, sizes in (
         ("bfloat16", (4, 16, 2048, 2048, 128)),
@@ -75,6 +89,7 @@ def _attention_samples() -> Iterator[Sample]:
         ("float32", (4, 16, 2048, 2048, 64)),
         ("float64", (4, 16, 2048, 2048, 32)),
         ("bfloat16", (1, 8, 4, 4096, 64)),
+        ("bfloat16", (1, 2, 1024, 1024, 512)),
         ("float32", (256, 4, 32, 32, 16)),
     ):
         for options in (False, True):
@@ -82,7 +97,8 @@ def _attention_samples() -> Iterator[Sample]:
     for options in (False, True):
         yield _attention("float32", (4, 16, 2048, 2048, 30), options)[0]  # rows that must be copied first
     yield _attention("float16", (1, 8, 1024, 1024, 64))[0]  # too few queries to fill a GPU
-    yield _attention("float16", (1, 2, 256, 16384, 64))[0]  # and far too few
+    yield from _attention("float16", (1, 2, 256, 16384, 64))  # and far too few
+    yield from _cache_samples()
     yield from _flex("bfloat16", (4, 16, 2048, 2048, 128))
     yield from _flex("float32", (4, 16, 2048, 2048, 64))
 
