@@ -5,6 +5,7 @@ import pytest
 
 import unified_attn as ua
 from tests.conformance import targets
+from tests.conformance.caches import packed, paged, quantized, running_sums, tokens_first
 from tests.conformance.checks import assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, option_values
 
@@ -100,3 +101,33 @@ def test_packed_sequences(queries, keys, dim, kernel):
     q_shape, kv_shape = (sum(queries) + 3, 6, dim), (sum(keys) + 3, 2, dim)
     arrays = normal(FLOAT16, q_shape, kv_shape, kv_shape, q_shape)
     check(HOPPER, [*arrays, *sums], (kernel, ""), causal=True, sinks=np.linspace(-1, 1, 6, dtype=FLOAT32))
+
+
+@pytest.mark.parametrize(
+    ("shape", "format", "kernel"),
+    [
+        (Shape(2, 8, 2, 1, 1300, 128), None, "decode"),
+        (Shape(2, 8, 2, 1, 1300, 128), "int4", "decode"),
+        (Shape(2, 4, 2, 100, 300), "fp8", "decode unsplit"),
+        (Shape(2, 2, 1, 300, 400), None, "gathered"),
+        (Shape(2, 2, 1, 300, 400), "int8", "gathered"),
+        (Shape(2, 16, 1, 1, 600, 576, 512), "int8", "wide"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_packed", [False, True], ids=["padded", "packed"])
+def test_caches(shape, format, kernel, is_packed):
+    q, k, v, _ = shape.arrays(BFLOAT16)
+    lengths, q_lengths = int32([shape.keys - 5, shape.keys // 2]), [shape.queries, max(shape.queries - 9, 1)]
+    k, v, table = paged(quantized(k, format, 64), quantized(v, format, 64), 16, lengths)
+    arrays, sums = (q, k, v), ()
+    if is_packed:
+        arrays, sums = (packed(q, q_lengths), tokens_first(k), tokens_first(v)), (running_sums(q_lengths), None)
+    options = {"block_table": table, "kv_lengths": lengths, "causal": True}
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        check_attention(target, *arrays, None, *sums, **options)
+        op, found = ua.varlen_attention if is_packed else ua.attention, []
+        target.call(
+            lambda *args, **kwargs: found.append(ua.plan(op, *args, **kwargs).kernel), *arrays, *sums, **options
+        )
+        assert kernel in found[0]

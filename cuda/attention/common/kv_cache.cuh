@@ -24,8 +24,8 @@ struct StoredArray {
   INLINE void read(TokenPlace at, int head, int first, Element (&to)[COUNT]) const {
     const StoredUnit* row = data.row(at.page, head, at.row);
     if constexpr (QUANTIZED_BITS == 0) {
-      if constexpr (IN_VECTORS) Vector<Element>::load(row + first).store(to);
-      else to[0] = row[first * data.strides[3]];
+      if constexpr (IN_VECTORS) Vector<Element>::load(reinterpret_cast<const Element*>(row) + first).store(to);
+      else to[0] = reinterpret_cast<const Element*>(row)[first * data.strides[3]];
     } else {
       const int group = first >> group_shift;
       const WideOf<Element> scale = widen(scales.row(at.page, head, at.row)[group * scales.strides[3]]);
