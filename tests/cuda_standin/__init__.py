@@ -66,6 +66,9 @@ def installed():
         tensor.untyped_storage().fill_(0xFF)
         return tensor
 
+    def dense_copy(x, shared=library.from_numpy):
+        return shared(x).clone(memory_format=torch.contiguous_format)
+
     with mock_driver.installed() as machine, pytest.MonkeyPatch.context() as patch:
         machine.calls = gpu
         patch.setattr(backend.driver, "_cubin", ptx_of)
@@ -75,6 +78,7 @@ def installed():
         patch.setattr(library, "address", gpu.address)
         patch.setattr(library, "stream", lambda: 0, raising=False)
         patch.setattr(library, "_empty_strided", filled_with_nan)
+        patch.setattr(library, "from_numpy", dense_copy)
         clear_plans()
         try:
             yield gpu

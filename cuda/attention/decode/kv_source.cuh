@@ -14,22 +14,25 @@ struct StoredRows {
   INLINE StoredRows only(int rows) const { return {cache, array, sequence, head, first, rows, column}; }
   INLINE StoredRows from_column(int more) const { return {cache, array, sequence, head, first, count, column + more}; }
 
-  // As `SharedMatrix::fetch`. A thread looks up the places of all its rows before it waits for any.
+  INLINE TokenPlace place_of(int row) const {
+    return cache.place(sequence.index, {sequence.batch(), sequence.k_start}, first + min(row, count - 1));
+  }
+
+  // As `SharedMatrix::fetch`.
   template <int THREADS, int ROWS, int COLUMNS>
   INLINE void copy_to(SharedMatrix<Element, ROWS, COLUMNS>& to, int columns, int thread) const {
     using Tile = typename SharedMatrix<Element, ROWS, COLUMNS>::Tile;
     constexpr int ROWS_AT_ONCE = THREADS / Tile::PERMUTED, WIDTH = Vector<Element>::SIZE;
-    const int own = thread / Tile::PERMUTED;
-    TokenPlace places[ceil_div(ROWS, ROWS_AT_ONCE)];
-    UNROLL for (int row = 0; row < ROWS; row += ROWS_AT_ONCE)
-      places[row / ROWS_AT_ONCE] =
-          cache.place(sequence.index, {sequence.batch(), sequence.k_start}, first + min(own + row, count - 1));
-    auto place_of = [&](int row) { return places[(row - own) / ROWS_AT_ONCE]; };
-
     if constexpr (QUANTIZED_BITS == 0) {
-      auto row_at = [&](int row) { return array.data.row(place_of(row).page, head, place_of(row).row) + column; };
+      const int own = thread / Tile::PERMUTED;
+      TokenPlace places[ceil_div(ROWS, ROWS_AT_ONCE)];  // all are looked up before the thread waits for any
+      UNROLL for (int row = 0; row < ROWS; row += ROWS_AT_ONCE) places[row / ROWS_AT_ONCE] = place_of(own + row);
+      auto row_at = [&](int row) {
+        const TokenPlace at = places[(row - own) / ROWS_AT_ONCE];
+        return array.data.row(at.page, head, at.row) + column;
+      };
       to.template fetch<THREADS>(row_at, count, columns, thread);
-    } else {
+    } else {  // this loop may be too long to unroll, which would put an array of places in local memory
       Tile::template share_out<THREADS>(thread, [&](int row, int n) {
         const bool exists = WIDTH * n < columns;
         Vector<Element> vector;
