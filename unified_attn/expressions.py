@@ -55,6 +55,7 @@ class Graph(NamedTuple):
     result: int
     dscore: int | None = None  # the result's derivative by the score. None for a mask
     dloads: tuple[LoadDerivative, ...] = ()  # an array may have several, or none
+    d2score: int | None = None  # the second derivative by the score. None if it is 0, or the kernel needs none
 
     def needed_by(self, roots: Iterable[int]) -> list[int]:
         """The nodes that `roots` are computed from, themselves included, in order."""

@@ -6,6 +6,7 @@ returns a tuple of canonical arrays. No array of a problem is empty, and everyth
 values that live on a device: kernels clamp those.
 """
 
+from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -228,6 +229,61 @@ class AttentionProblem:
         return int(self.dropout * 2**32)
 
 
+# Those of attention, without `out`, `lse` or a cache, and then the tangents, of which at least one is given. A tangent
+# has the canonical shape and dtype of its array. `tslopes` and `tsinks` are dense, and the others have any strides.
+TANGENTS = ("tq", "tk", "tv", "tbias", "tslopes", "tsinks")
+TangentOperands: Any = namedtuple("TangentOperands", AttentionOperands._fields + TANGENTS)  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class TangentProblem:
+    """How attention's results, or those of its backward pass, move along the tangents. `dout` and `dlse` hold still.
+
+    It finds each row's softmax for itself, so no rounding of `out` or `lse` reaches it. A missing tangent is zero. For
+    one score, with `cap` the softcap, `f` the score function and `kept` 0 or `1 / (1 - dropout)`:
+
+        s = scale q·k                           ts = scale (tq·k + q·tk)
+        u = cap(s) + bias - slope distance      tu = cap'(s) ts + tbias - tslope distance
+        z = f(u)                                tz = f'(u) tu
+        p = exp(z - lse)                        tp = p (tz - tlse),  where tlse = Σ p tz + p_sink tsink
+
+    Forward returns `(tout, tlse)`, like `out` and `lse`, with `tout = Σ kept (tp v + p tv)`. Backward goes on:
+
+        dp = kept dout·v                        tdp = kept dout·tv
+        delta = dout·out - dlse                 tdelta = dout·tout
+        dz = p (dp - delta)                     tdz = tp (dp - delta) + p (tdp - tdelta)
+        du = dz f'(u)                           tdu = tdz f'(u) + dz f''(u) tu
+        ds = du cap'(s)                         tds = tdu cap'(s) + du cap''(s) ts
+
+    and returns `(tout, tlse, tdq, tdk, tdv, tdbias, tdslopes, tdsinks)`:
+
+        tdq = scale Σ (tds k + ds tk)           tdk = scale Σ (tds q + ds tq)           tdv = Σ kept tp dout
+        tdbias = Σ tdu, as `dbias`, or None unless `attention.wants_dbias`
+        tdslopes = -Σ tdu distance, over a row's keys, or None without `alibi_slopes`
+        tdsinks = -p_sink ((tsink - tlse) delta + tdelta), or None without `sinks`
+
+    The last two are wide and dense, with an entry for each row like `lse`; the facade adds them up. Hidden keys add
+    nothing, whatever they and their tangents hold past the lengths. Rows past `q_lengths` have `tlse = tsink` (0
+    without it), and zeros otherwise. Packed tokens of no sequence have only zeros. A repeat gives the same bits.
+    `f''` is node `d2score` of the graph.
+    """
+
+    operands: Any  # TangentOperands
+    backward: bool
+    dtype: str
+    attention: AttentionProblem  # in the same direction, with the leading operands; `tiles` and `invariant` are unset
+
+
+@dataclass(frozen=True)
+class SlopesProblem:
+    """Returns `(dslopes,)`: each row's `-Σ du distance`. All else is as in a backward `TangentProblem`."""
+
+    operands: Any  # TangentOperands, with `alibi_slopes` and no tangent
+    backward: bool  # always True
+    dtype: str
+    attention: AttentionProblem
+
+
 class MergeOperands(NamedTuple):
     outs: Any  # [N, B, H, T, D]
     lses: Any  # wide, dense [N, B, H, T]
@@ -337,4 +393,13 @@ class QuantizeProblem:
     group_size: int  # one of `GROUP_SIZES` that divides D. For "fp8" it is D, which is at most `MAX_HEAD_DIM`
 
 
-Problem = AttentionProblem | MergeProblem | SoftmaxProblem | RopeProblem | MseProblem | QuantizeProblem
+Problem = (
+    AttentionProblem
+    | TangentProblem
+    | SlopesProblem
+    | MergeProblem
+    | SoftmaxProblem
+    | RopeProblem
+    | MseProblem
+    | QuantizeProblem
+)

@@ -4,6 +4,7 @@ They go forward from each source, so a branch of `where` that is not taken leave
 follow their first argument, and `abs` has slope 0 at 0.
 """
 
+import functools
 import math
 
 from ..expressions import Graph, LoadDerivative, Node
@@ -105,25 +106,35 @@ class _Builder:
         return add("neg", add("sin", x))
 
 
+def _derivative(builder: _Builder, result: int, source: int) -> int | None:
+    tangents: dict[int, int | None] = {source: builder.literal(1.0)}
+    for index in Graph(tuple(builder.nodes), result).needed_by([result]):
+        node = builder.nodes[index]
+        given = [tangents.get(arg) for arg in node.args]
+        if node.type == "float" and any(x is not None for x in given):
+            tangents[index] = builder.tangent(index, given)
+    return tangents.get(result)
+
+
 def differentiated(graph: Graph) -> Graph:
     """With `dscore` and `dloads`, and without the nodes that none of its results needs."""
     builder, used = _Builder(graph.nodes), graph.needed_by([graph.result])
-
-    def derivative_by(source: int) -> int | None:
-        tangents: dict[int, int | None] = {source: builder.literal(1.0)}
-        for index in used:
-            node = graph.nodes[index]
-            given = [tangents.get(arg) for arg in node.args]
-            if node.type == "float" and any(x is not None for x in given):
-                tangents[index] = builder.tangent(index, given)
-        return tangents.get(graph.result)
-
+    derivative_by = functools.partial(_derivative, builder, graph.result)
     dscore = derivative_by(graph.nodes.index(Node("score", "float")))
     loads = [index for index in used if graph.nodes[index][:2] == ("load", "float")]
     found = [(int(graph.nodes[index].value), index, derivative_by(index)) for index in loads]
     dloads = tuple(LoadDerivative(slot, load, by) for slot, load, by in found if by is not None)
     dscore = builder.literal(0.0) if dscore is None else dscore
     return _pruned(Graph(tuple(builder.nodes), graph.result, dscore, dloads), dscore)
+
+
+def with_second_derivative(graph: Graph) -> Graph:
+    """Of a `differentiated` graph."""
+    builder, score = _Builder(graph.nodes), Node("score", "float")
+    if graph.dscore is None or score not in graph.nodes:
+        return graph
+    d2score = _derivative(builder, graph.dscore, graph.nodes.index(score))
+    return graph if d2score is None else graph._replace(nodes=tuple(builder.nodes), d2score=d2score)
 
 
 def with_unit_slope(graph: Graph) -> Graph:
