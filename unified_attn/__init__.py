@@ -7,6 +7,7 @@ from . import oracle
 from .api import (
     attention,
     attention_backward,
+    attention_jvp,
     attention_weights,
     merge_attention,
     mse_loss,
@@ -41,6 +42,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "attention_backward",
+    "attention_jvp",
     "attention_weights",
     "available_backends",
     "block_mask",

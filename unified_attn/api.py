@@ -3,11 +3,12 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from .bindings import apply
 from .ops import attention as _attention
+from .ops import jvp as _jvp
 from .ops import merge as _merge
 from .ops import mse as _mse
 from .ops import quantize as _quantize
@@ -59,6 +60,11 @@ softmax_backward = _public(_softmax.describe_softmax_backward)
 def attention_weights(q: Any, k: Any, **options: Any) -> Any:
     """The `[..., H, Tq, Tk]` weights by which `attention(q, k, v, **options)` multiplies `v`. They have no gradient."""
     return _weights.find_weights(apply, q, k, options)
+
+
+def attention_jvp(primals: Sequence[Any], tangents: Sequence[Any], **options: Any) -> tuple[Any, Any]:
+    """`attention(*primals, **options)`, and its tangent along those of `q`, `k` and `v`, which may each be None."""
+    return _jvp.find_jvp(apply, primals, tangents, options)
 
 
 _also_in(_weights.__name__, attention_weights)

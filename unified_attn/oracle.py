@@ -18,10 +18,12 @@ from numpy.typing import NDArray
 
 from .oracle_caches import dequantize, gathered, quantize, values_of
 from .oracle_functions import ModifiedScores, visible_under
+from .oracle_tangents import Tangents
 
 __all__ = [
     "attention",
     "attention_backward",
+    "attention_jvp",
     "attention_weights",
     "dequantize",
     "merge_attention",
@@ -280,17 +282,18 @@ class _Attention:
         # 0 * NaN is NaN, so queries and keys that take no part are replaced by zeros.
         self.visible, self.in_length, self.kv_heads = visible, i < q_len, k.shape[-3]
         self.q, self.k = self.of_queries(q), self.of_keys(k)
-        self.scale = head_dim**-0.5 if scale is None else scale
+        self.scale, self.distances = head_dim**-0.5 if scale is None else scale, np.abs(p - j)
 
         with np.errstate(all="ignore"):
             scores = self.scale * (self.q @ self.k.swapaxes(-1, -2))
             self.softcap_slope = 1 - np.tanh(scores / softcap) ** 2 if softcap else 1.0
+            self.softcap_curvature = -2 / softcap * np.tanh(scores / softcap) * self.softcap_slope if softcap else 0.0
             if softcap:
                 scores = softcap * np.tanh(scores / softcap)
             if bias is not None:
                 scores = scores + _float64(bias)
             if alibi_slopes is not None:
-                scores = scores - _per_sequence(_float64(alibi_slopes), batch_shape, (heads, 1, 1)) * np.abs(p - j)
+                scores = scores - _per_sequence(_float64(alibi_slopes), batch_shape, (heads, 1, 1)) * self.distances
 
         self.modified = None if score_mod is None else ModifiedScores(score_mod, scores, first_sequence)
         if self.modified:
@@ -383,6 +386,26 @@ def attention(
     call = _Attention(q, k, **options)
     out = _in_layout(call.output(v), layout, ndim, packed)
     return (out, call.lse[0] if ndim == 2 and not packed else call.lse) if return_lse else out
+
+
+def attention_jvp(
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    layout: str = "bhtd",
+    num_heads: int | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """`attention`, and how it moves along the tangents of q, k and v."""
+    ndim, packed = np.ndim(primals[0]), num_heads is not None
+    tq, tk, tv = (np.zeros(np.shape(x)) if t is None else t for x, t in zip(primals, tangents, strict=True))
+    q, k, v = _split_heads(primals[0], primals[1], primals[2], layout, num_heads)
+    call = _Attention(q, k, **options)
+    moved = Tangents(call, v, *_split_heads(tq, tk, tv, layout, num_heads))
+    out, tout = (_in_layout(x, layout, ndim, packed) for x in (call.output(v), moved.tout))
+    lse, tlse = (x[0] if ndim == 2 and not packed else x for x in (call.lse, moved.tlse[..., 0]))
+    return ((out, lse), (tout, tlse)) if return_lse else (out, tout)
 
 
 def attention_weights(q: Any, k: Any, *, layout: str = "bhtd", num_heads: int | None = None, **options: Any) -> _Array:

@@ -224,6 +224,15 @@ class ModifiedScores:
     def dscores(self, dlogits: _Array) -> _Array:
         return self._chained(dlogits, _Run(self._function, [self._scores + 1j * _STEP, *self._indices]))
 
+    def slopes(self) -> tuple[_Array, _Array]:
+        """The first and second derivative by the score. The second is a difference, good to about 1e-10."""
+
+        def slope(shift: float) -> _Array:
+            return np.imag(_Run(self._function, [self._scores + shift + 1j * _STEP, *self._indices]).result) / _STEP
+
+        with np.errstate(all="ignore"):
+            return slope(0), (slope(2**-20) - slope(-(2**-20))) * 2**19
+
     def dcaptured(self, dlogits: _Array) -> tuple[_Array | None, ...]:
         """For each array, in the order of their first use."""
         gradients: dict[int, _Array | None] = {}

@@ -32,8 +32,8 @@ def apply(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) 
             if derivative and slot in derivative.seldom and _is_float(arrays[index]):
                 arrays[index] = _on_demand(arrays[index], slot, call.postponed)
                 call.seldom.append(slot)
-        results = iter(function(arrays))
-    return tuple([next(results) if is_array else None for is_array in call.present])
+        results = function(arrays)
+    return call.with_gaps(results)
 
 
 class _Call:
@@ -54,6 +54,11 @@ class _Call:
             operands[slot] = arrays[index]
         return tuple(operands)
 
+    def with_gaps(self, arrays: Sequence[Any]) -> Results:
+        """From one for each result that is an array."""
+        remaining = iter(arrays)
+        return tuple([next(remaining) if is_array else None for is_array in self.present])
+
     def run(self, arrays: list[Any]) -> list[Any]:
         results = execute(self.op, MLX, self.operands(arrays), self.options, self.backend)
         self.present = [x is not None for x in results]
@@ -67,13 +72,16 @@ class _Call:
 
         def gradients(needed: list[int]) -> Any:
             with device_for(*dtypes):
-                return derivative.backward(apply, saved, cotangents, needed)
+                return derivative.backward(apply, saved, self.with_gaps(cotangents), needed)
 
         self.postponed.update({slot: functools.partial(gradients, [slot]) for slot in self.seldom})
         needed = [slot for slot in derivative.slots if slot in slots and slot not in derivative.seldom]
         found = gradients(needed)
         with device_for(*dtypes):
-            return [found[slot] if slot in needed else mx.zeros_like(x) for slot, x in zip(slots, arrays, strict=True)]
+            return [
+                mx.zeros_like(x) if slot not in needed or found.get(slot) is None else found[slot]
+                for slot, x in zip(slots, arrays, strict=True)
+            ]
 
     def jvp(self, arrays: list[Any], tangents: list[Any]) -> list[Any]:
         op, derivative = self.op, self.op.derivative
@@ -87,7 +95,8 @@ class _Call:
         def tangents_of_results() -> list[Any]:
             with device_for(*self.dtypes):
                 results = apply(op, given, self.options, self.backend) if derivative.keeps_results else ()
-                return list(forward(apply, Saved(given, self.options, self.backend, results), moving))
+                found = forward(apply, Saved(given, self.options, self.backend, results), moving)
+                return [x for x, is_array in zip(found, self.present, strict=True) if is_array]
 
         return _keeping_the_graph(tangents_of_results)
 

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from ..arrays import library_of
+from ..arrays import NUMPY, library_of
 from ..dispatch import Results
+from ..dtypes import FLOATS, accumulator
 from ..expressions import MAX_CAPTURED
 from ..tile_sizes import TileSizes
 from .attention_form import AttentionOptions, FlexOptions
@@ -73,6 +74,8 @@ def describe_attention(
         seed = library_of(q).draw_seed()
     if type(window) is list:  # a plan's key must be hashable
         window = tuple(window)
+    if scale is not None and type(scale) is not float:
+        q, scale = _with_scale(q, scale)
     operands = (q, k, v, mask, bias, alibi_slopes, sinks, q_lengths, kv_lengths, q_offset, None, None, seed)
     options = AttentionOptions(
         layout, num_heads, scale, causal, window, softcap, dropout, return_lse, deterministic, tiles, False
@@ -91,6 +94,8 @@ def describe_varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seql
     """`attention` within each of the sequences that are packed end to end in `[total, H, D]` arrays."""
     if options.get("seed") is None and options.get("dropout"):
         options["seed"] = library_of(q).draw_seed()
+    if (scale := options.get("scale")) is not None and type(scale) is not float:
+        q, options["scale"] = _with_scale(q, scale)
     operands, settings, backend = _call("varlen_attention", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
     deliver = tuple if settings.return_lse else first
     if not _is_flex(k, v, options):
@@ -128,6 +133,18 @@ _NOT_FOR_PACKED = ("layout", "num_heads", "mask", "bias", "q_lengths", "kv_lengt
 
 def has_cache(k: Any, v: Any, given: dict[str, Any]) -> bool:
     return given.get("block_table") is not None or type(k) is Quantized or type(v) is Quantized
+
+
+def _with_scale(q: Any, scale: Any) -> tuple[Any, Any]:
+    """A scale in a library's array goes into the queries: so it has every derivative, and nothing waits for it."""
+    source, library = library_of(scale), library_of(q)
+    if source is NUMPY or source.name != library.name or library.dtype(q) not in FLOATS:
+        return q, scale
+    if scale.ndim:
+        raise ValueError(f"scale must be a number or an array with no axes, got shape {tuple(scale.shape)}")
+    dtype = library.dtype(q)
+    with library.on_device_for(wide := accumulator(dtype)):
+        return library.astype(library.astype(q, wide) * library.astype(scale, wide), dtype), 1.0
 
 
 def _is_flex(k: Any, v: Any, given: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """Validation of an attention call, and its way to the canonical form and back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,14 +77,34 @@ def token_axis(options: Options) -> int:
     return -3 if options.layout == "bthd" and options.num_heads is None else -2
 
 
-def analyse(library: Library, given: Sequence[Any], options: Options, backward: bool = False) -> Form:
-    operands = Operands(library, AttentionOperands(*given))
+class Reading(NamedTuple):
+    """What `read_call` found. The steps that make the operands canonical are left with them."""
+
+    q: Heads
+    k: Heads
+    v: Heads
+    lead: Shape  # the axes that count sequences
+    fields: dict[str, Any]  # of the `AttentionProblem`
+    sinks: Spec | None  # as they came
+    finish_dbias: Step | None
+    finish_dcaptured: Callable[[Sequence[Any]], Results] | None
+
+    @property
+    def out(self) -> Heads:
+        return self.q._replace(dim=self.v.dim)
+
+    @property
+    def has_no_scores(self) -> bool:
+        return 0 in self.q.canonical[:3] or 0 in self.k.canonical[:3] or 0 in self.lead
+
+
+def read_call(operands: Operands, options: Options, backward: bool) -> Reading:
+    """All but `out` and `lse`."""
     q_spec = operands.array("q")
     dtype, wide = q_spec.dtype, accumulator(q_spec.dtype)
     kv_format = options.kv_format if isinstance(options, FlexOptions) else ""
     q, k, v = _read_heads(operands, q_spec, options, kv_format)
     out = q._replace(dim=v.dim)
-    rows, token_major = out.canonical[:3], q.token_major(q_spec)
 
     lead = _read_packing(operands, q, k) if operands.has("cu_seqlens_q") else q.lead
     if kv_format:
@@ -102,11 +122,7 @@ def analyse(library: Library, given: Sequence[Any], options: Options, backward: 
     )
     dropout = _read_dropout(operands, options.dropout)
     if backward:
-        for name in ("dout", "out"):
-            operands.array_like(name, out.shape, dtype, "the output")
-            operands.then(name, out.view(library))
-        for name in ("lse", "dlse") if operands.has("dlse") else ("lse",):
-            operands.floats(name, [out.rows], rows, wide)
+        _read_like_results(operands, out, dtype, "dout", "dlse")
     if not isinstance(options.tiles, TileSizes | None):
         raise TypeError(f"tiles must be a TileConfig, got {options.tiles!r}")
 
@@ -128,19 +144,36 @@ def analyse(library: Library, given: Sequence[Any], options: Options, backward: 
         "wants_lse": wants_lse and not backward,
         "wants_dbias": wants_dbias,
         "deterministic": scalars.flag("deterministic", options.deterministic),
-        "token_major": token_major,
+        "token_major": q.token_major(q_spec),
         "tiles": options.tiles,
         "mask_repeats": mask_repeats,
         "bias_repeats": bias_repeats,
     }
 
-    is_flex, finish_dcaptured = isinstance(options, FlexOptions), None
+    finish_dcaptured = None
     if isinstance(options, FlexOptions):
         fields["kv_format"], fields["invariant"] = kv_format or None, scalars.flag("invariant", options.invariant)
         if options.mask_sizes:
             fields["mask_block"] = read_block_mask(operands, options.mask_sizes, (math.prod(lead), *scores))
         if options.structure:
             fields["score_mod"], fields["wants_dcaptured"], finish_dcaptured = read_score_mod(operands, options, dtype)
+    return Reading(q, k, v, lead, fields, sinks, finish_dbias, finish_dcaptured)
+
+
+def _read_like_results(operands: Operands, out: Heads, dtype: str, like_out: str, like_lse: str) -> None:
+    operands.array_like(like_out, out.shape, dtype, "the output")
+    operands.then(like_out, out.view(operands.library))
+    if like_lse == "lse" or operands.has(like_lse):
+        operands.floats(like_lse, [out.rows], out.canonical[:3], accumulator(dtype))
+
+
+def analyse(library: Library, given: Sequence[Any], options: Options, backward: bool = False) -> Form:
+    operands = Operands(library, AttentionOperands(*given))
+    q, k, v, _, fields, sinks, finish_dbias, finish_dcaptured = reading = read_call(operands, options, backward)
+    out, dtype, is_flex = reading.out, fields["dtype"], isinstance(options, FlexOptions)
+    rows, wide, wants_lse = out.canonical[:3], accumulator(dtype), fields["wants_lse"]
+    if backward:
+        _read_like_results(operands, out, dtype, "out", "lse")
 
     unviews: list[Step | None]
     if backward:
@@ -165,8 +198,8 @@ def analyse(library: Library, given: Sequence[Any], options: Options, backward: 
         lse = library.full(rows, 0 if sinks else -math.inf, wide)
         return library.full(out.canonical, 0, dtype), lse + canonical.sinks.reshape(q.heads, 1) if sinks else lse
 
-    trivial = without_keys if 0 in rows or 0 in k.canonical[:3] or 0 in lead else None
-    only_views = not (backward and (wants_dbias or sinks or is_flex))
+    trivial = without_keys if reading.has_no_scores else None
+    only_views = not (backward and (fields["wants_dbias"] or sinks or is_flex))
     return operands.form(lambda specs: AttentionProblem(specs, **fields), finish, trivial, only_views=only_views)
 
 

@@ -1,112 +1,66 @@
-"""The definitions of attention and its backward pass."""
+"""The definitions of attention, its backward pass and their tangents, with the rules that tie them together.
+
+The backward pass is the gradient of `dout·out + dlse·lse`, whose Hessian is symmetric. So cotangents of the gradients
+act as tangents of the arrays, and one op, the backward pass's tangent, gives second derivatives in either order. These
+rules take `out` and `lse` to follow from the other operands, and give them no derivative of their own.
+"""
 
 import functools
-import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NoReturn
 
-from ..arrays import Library, library_of
-from ..dispatch import Layout, Resizing
-from ..dtypes import FLOATS, accumulator
-from ..problems import CAPTURED, AttentionOperands
+from ..arrays import library_of
+from ..dispatch import Resizing, Results
+from ..errors import UnsupportedError
+from ..problems import CAPTURED, TANGENTS, AttentionOperands, TangentOperands
 from . import attention_lengths
-from .arithmetic import zeros_like
-from .attention_form import AttentionOptions, FlexOptions, Options, analyse, token_axis
-from .batching import ndim
-from .definition import Apply, Autocast, Derivative, Fold, Op, Saved, replaced
-from .heads import Heads, layout_of
-from .operands import gradient_dtype
-from .quantized import elements_in
-from .score_gradients import gradient_of_slopes
+from . import attention_outlines as outlines
+from .arithmetic import brought, zeros_like
+from .attention_form import AttentionOptions, FlexOptions, Options, analyse
+from .definition import Apply, Autocast, Derivative, Op, Saved, replaced
+from .tangent_form import analyse_slopes, analyse_tangent
 
-FORWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("dout")]
-BACKWARD_OPERANDS = AttentionOperands._fields[: AttentionOperands._fields.index("mask_blocks")]
-_BIAS, _SINKS, _SLOPES = map(FORWARD_OPERANDS.index, ("bias", "sinks", "alibi_slopes"))
-_FROM_KERNELS: tuple[int, ...] = (
-    0,
-    1,
-    2,
-    _BIAS,
-    _SINKS,
-)  # the slots whose gradients the backward pass returns, in its order
-_CAPTURED = tuple(map(AttentionOperands._fields.index, CAPTURED))
-_DOUT = len(FORWARD_OPERANDS)
+_FIELDS = AttentionOperands._fields
+FORWARD_OPERANDS, BACKWARD_OPERANDS = _FIELDS[: _FIELDS.index("dout")], _FIELDS[: _FIELDS.index("mask_blocks")]
+_BIAS, _SLOPES, _SINKS = map(_FIELDS.index, ("bias", "alibi_slopes", "sinks"))
+_DOUT, _OUT, _LSE, _DLSE = map(_FIELDS.index, ("dout", "out", "lse", "dlse"))
+_CAPTURED = tuple(map(_FIELDS.index, CAPTURED))
+_FROM_KERNELS: tuple[int, ...] = (0, 1, 2, _BIAS, _SINKS)  # in the order of the backward pass's results
+_MOVING = (0, 1, 2, _BIAS, _SLOPES, _SINKS)  # those that have a tangent, in the order of `TANGENTS`
+_TANGENTS = tuple(map(TangentOperands._fields.index, TANGENTS))
 
 
-def _layouts(library: Library, operands: Sequence[Any], options: AttentionOptions) -> list[Layout | None]:
-    q, k, v = operands[:3]
-    if options.num_heads is None:
-        shape, dtype, token_major = layout_of(library, q, options.layout)
-        width, rows = v.shape[-1], Heads.of("q", shape, options.layout).rows
-    else:
-        shape, dtype, token_major = tuple(q.shape), library.dtype(q), False
-        width, rows = v.shape[-1] * shape[-1] // k.shape[-1], (*shape[:-2], int(options.num_heads), shape[-2])
-    return [
-        ((*shape[:-1], width), dtype, token_major),
-        (rows, accumulator(dtype), False) if options.return_lse else None,
-    ]
+def tangent_call(
+    operands: Sequence[Any], options: Options, tangents: Mapping[int, Any], dout: Any = None, dlse: Any = None
+) -> tuple[tuple[Any, ...], FlexOptions]:
+    """The operands and options of a tangent op, from those of any op here."""
+    if any(slot in tangents for slot in _CAPTURED):
+        _refuse_captured()
+    functions = tuple(operands[len(BACKWARD_OPERANDS) : len(_FIELDS)]) or (None,) * (len(_FIELDS) - _DLSE - 1)
+    moved = [tangents.get(slot) for slot in _MOVING]
+    flex = options if isinstance(options, FlexOptions) else FlexOptions(*options, (), "", (), (), (), False, "", False)
+    flex = replaced(flex, bias_grad=False, captured_grad=())
+    return (*operands[:_DOUT], dout, None, None, dlse, *functions, *moved), flex
 
 
-def _layouts_with_cache(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
-    out, lse = _layouts(library, operands, options)
-    if out and options.kv_format and options.num_heads is None:  # else the width is a ratio, in which words cancel
-        out = ((*out[0][:-1], elements_in(options.kv_format, out[0][-1])), *out[1:])
-    return [out, lse]
-
-
-def _layouts_of_backward(library: Library, operands: Sequence[Any], options: Options) -> list[Layout | None]:
-    dtype = library.dtype(operands[0])
-    token_major = options.num_heads is None and layout_of(library, operands[0], options.layout)[2]
-
-    def gradient(x: Any) -> Layout | None:
-        if x is None:
-            return None
-        return tuple(x.shape), gradient_dtype(library, library_of(x).dtype(x), accumulator(dtype)), False
-
-    dbias = gradient(operands[_BIAS]) if options.bias_grad else None
-    layouts = [*[(tuple(x.shape), dtype, token_major) for x in operands[:3]], dbias, gradient(operands[_SINKS])]
-    if isinstance(options, FlexOptions):
-        for index, x in enumerate(operands[_CAPTURED[0] :]):
-            is_wanted = index in options.captured_grad and library_of(x).dtype(x) in FLOATS
-            layouts.append(gradient(x) if is_wanted else None)
-    return layouts
-
-
-def _fold(operands: Sequence[Any], options: AttentionOptions) -> Fold | None:
-    """Dropout depends on the batch index, and the gradients of bias and sinks are sums over it."""
-    given = AttentionOperands(*operands)
-    per_batch = [given.q_lengths, given.kv_lengths, given.cu_seqlens_q, given.seed]
-    summed = [given.bias, given.sinks] if given.dout is not None else []
-    if any(x is not None for x in per_batch + summed) or ndim(given.q_offset) or ndim(given.alibi_slopes) > 1:
-        return None
-    has_heads = given.q.ndim > 2  # or else the new axis would be taken for them
-    return Fold(("q", "k", "v", "dout", "out", "lse", "dlse"), options) if has_heads else None
-
-
-def _flops(operands: Sequence[Any], options: AttentionOptions) -> int:
-    """Hidden keys count, as they do in PyTorch's figure for its own attention. Packed sequences count as equal."""
-    given = AttentionOperands(*operands)
-    queries = math.prod(given.q.shape)  # times the head dim
-    outputs = queries * given.v.shape[-1] // given.k.shape[-1]
-    sequences = 1 if given.cu_seqlens_q is None else max(len(given.cu_seqlens_q) - 1, 1)
-    # The backward pass computes the scores again, and then two gradients of each product.
-    terms = queries + outputs if given.dout is None else 3 * queries + 2 * outputs
-    if given.block_table is not None:
-        return 2 * terms * given.k.shape[token_axis(options)] * given.block_table.shape[-1]
-    return 2 * terms * given.k.shape[token_axis(options)] // sequences
+def _refuse_captured() -> NoReturn:
+    raise UnsupportedError(
+        "an array that score_mod reads has a gradient, but no tangent and no second derivative: "
+        "detach it, or pass what it adds as bias"
+    )
 
 
 def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
     operands, options, backend, (out, lse) = saved
     dout, dlse = cotangents
-    given = zeros_like(out) if dout is None else dout, out, lse, dlse
-    operands = (*operands[:_DOUT], *given, *operands[len(BACKWARD_OPERANDS) :])
+    dout = zeros_like(out) if dout is None else dout
+    operands = (*operands[:_DOUT], dout, out, lse, dlse, *operands[len(BACKWARD_OPERANDS) :])
     backward, slots = ATTENTION_BACKWARD, _FROM_KERNELS
     if type(options) is FlexOptions:
         backward, slots = FLEX_ATTENTION_BACKWARD, _FROM_KERNELS + _CAPTURED
     found = {}
     if _SLOPES in needed:
-        found[_SLOPES] = gradient_of_slopes(apply, backward, AttentionOperands(*operands), options, backend)
+        (found[_SLOPES],) = apply(SLOPES_GRADIENT, *tangent_call(operands, options, {}, dout, dlse), backend)
         if len(needed) == 1:
             return found
     if _BIAS in needed:
@@ -117,8 +71,115 @@ def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Col
     return found
 
 
-def _with_lse(options: AttentionOptions) -> AttentionOptions:
+def _tangent(apply: Apply, saved: Saved, tangents: Mapping[int, Any]) -> Results:
+    return apply(ATTENTION_TANGENT, *tangent_call(saved.operands, saved.options, tangents), saved.backend)
+
+
+def _moved_gradients(
+    apply: Apply, saved: Saved, tangents: Mapping[int, Any], dout: Any, dlse: Any, wants_dbias: bool
+) -> dict[int, Any]:
+    """By slot, the tangent of each gradient. `dout` and `dlse` have those of `out` and `lse`."""
+    operands, options = tangent_call(saved.operands, saved.options, tangents, dout, dlse)
+    results = apply(BACKWARD_TANGENT, operands, replaced(options, bias_grad=wants_dbias), saved.backend)
+    return dict(zip((_DOUT, _DLSE, *_MOVING), results, strict=True))
+
+
+def _gradient_of_gradients(
+    slots: Sequence[int], apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]
+) -> dict[int, Any]:
+    """Of an op that returns the gradients of `slots`."""
+    given = AttentionOperands(*saved.operands[: len(BACKWARD_OPERANDS)])
+    tangents = {slot: x for slot, x in zip(slots, cotangents, strict=False) if x is not None}
+    if any(slot in needed for slot in _CAPTURED):
+        _refuse_captured()
+    if any(slot in needed for slot in _MOVING):
+        found = _moved_gradients(apply, saved, tangents, given.dout, given.dlse, _BIAS in needed)
+    else:
+        found = dict(zip((_DOUT, _DLSE), _tangent(apply, saved, tangents), strict=True))
+    if _DLSE in needed:
+        found[_DLSE] = _as_dlse(found[_DLSE], given)
+    return found
+
+
+def _as_dlse(tlse: Any, given: Any) -> Any:
+    """Past `q_lengths`, `lse` moves with the sinks, but the backward pass does not read `dlse`."""
+    library = library_of(tlse)
+    if given.q_lengths is not None and given.sinks is not None:
+        lengths = brought(library, given.q_lengths, "int32").reshape((*tlse.shape[:-2], *(1, 1)[: tlse.ndim]))
+        tlse = tlse * (library.arange(tlse.shape[-1]) < lengths)
+    return library.astype(tlse, library_of(given.dlse).dtype(given.dlse))
+
+
+def _tangent_of_gradients(
+    op: Op, slots: Sequence[int], apply: Apply, saved: Saved, tangents: Mapping[int, Any]
+) -> Results:
+    """Of an `op` that returns the gradients of `slots`. It is linear in `dout` and `dlse`."""
+    operands, options, terms = list(saved.operands), saved.options, []
+    if any(slot not in (_DOUT, _OUT, _LSE, _DLSE) for slot in tangents):
+        if getattr(options, "captured_grad", ()):
+            _refuse_captured()
+        found = _moved_gradients(apply, saved, tangents, operands[_DOUT], operands[_DLSE], options.bias_grad)
+        terms.append([found.get(slot) for slot in slots[: len(op.results)]])
+    if _DOUT in tangents or _DLSE in tangents or not terms:
+        operands[_DOUT] = tangents[_DOUT] if _DOUT in tangents else zeros_like(operands[_DOUT])
+        operands[_DLSE] = tangents.get(_DLSE)
+        terms.append(list(apply(op, tuple(operands), options, saved.backend)))
+    return tuple([None if first is None else sum(others, first) for first, *others in zip(*terms, strict=True)])
+
+
+def _tangent_of_backward(apply: Apply, saved: Saved, tangents: Mapping[int, Any]) -> Results:
+    op = FLEX_ATTENTION_BACKWARD if isinstance(saved.options, FlexOptions) else ATTENTION_BACKWARD
+    return _tangent_of_gradients(op, _FROM_KERNELS + _CAPTURED, apply, saved, tangents)
+
+
+def _tangent_of_slopes(apply: Apply, saved: Saved, tangents: Mapping[int, Any]) -> Results:
+    return _tangent_of_gradients(SLOPES_GRADIENT, (_SLOPES,), apply, saved, tangents)
+
+
+def _gradient_of_tangent(
+    apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]
+) -> dict[int, Any]:
+    """The op is linear in the tangents, so their gradients are those of attention itself."""
+    operands, options, backend, (tout, _) = saved
+    dout, dlse = zeros_like(tout) if cotangents[0] is None else cotangents[0], cotangents[1]
+    moved = {slot: own for slot, own in zip(_MOVING, _TANGENTS, strict=True) if operands[own] is not None}
+    found = {}
+    if any(slot in needed for slot in _CAPTURED):
+        _refuse_captured()
+    if any(slot in needed for slot in _MOVING):
+        tangents = {slot: operands[own] for slot, own in moved.items()}
+        found = _moved_gradients(apply, saved, tangents, dout, dlse, _BIAS in needed)
+    if linear := [slot for slot, own in moved.items() if own in needed]:
+        op, options = FLEX_ATTENTION, _with_lse(options)
+        if not (options.mask_sizes or options.structure):
+            op, options = ATTENTION, AttentionOptions(*options[: len(AttentionOptions._fields)])
+        arrays = tuple(operands[: len(op.operands)])
+        call = Saved(arrays, options, backend, apply(op, arrays, options, backend))
+        gradients = _gradient(apply, call, (dout, dlse), linear)
+        found.update({moved[slot]: gradients[slot] for slot in linear})
+    return found
+
+
+def _tangent_of_tangent(apply: Apply, saved: Saved, tangents: Mapping[int, Any]) -> Results:
+    if not set(tangents) <= set(_TANGENTS):
+        raise UnsupportedError(
+            "attention has no tangent of a tangent: take one of the two derivatives in reverse mode, as hessian does"
+        )
+    return _tangent(apply, saved, {slot: tangents.get(own) for slot, own in zip(_MOVING, _TANGENTS, strict=True)})
+
+
+def _with_lse(options: Any) -> Any:
     return replaced(options, return_lse=True)
+
+
+def _of_forward(captured: tuple[int, ...]) -> Derivative:
+    slots, seldom = (*_MOVING, *captured), (_SLOPES, *captured)
+    return Derivative(slots, _gradient, _tangent, seldom=seldom, keeps_results=True, options=_with_lse)
+
+
+def _of_backward(captured: tuple[int, ...]) -> Derivative:
+    gradient = functools.partial(_gradient_of_gradients, _FROM_KERNELS + captured)
+    return Derivative((*_MOVING, _DOUT, _OUT, _LSE, _DLSE, *captured), gradient, _tangent_of_backward, seldom=captured)
 
 
 ATTENTION = Op(
@@ -127,11 +188,11 @@ ATTENTION = Op(
     AttentionOptions,
     ("out", "lse"),
     analyse,
-    _layouts,
-    Derivative((*_FROM_KERNELS, _SLOPES), _gradient, seldom=(_SLOPES,), keeps_results=True, options=_with_lse),
-    _fold,
+    outlines.layouts,
+    _of_forward(()),
+    outlines.fold,
     Autocast((0, 1, 2), to_float32=False),
-    _flops,
+    outlines.flops,
     Resizing(attention_lengths.FORWARD_SLOTS, attention_lengths.resizer),
 )
 ATTENTION_BACKWARD = Op(
@@ -140,9 +201,10 @@ ATTENTION_BACKWARD = Op(
     AttentionOptions,
     ("dq", "dk", "dv", "dbias", "dsinks"),
     functools.partial(analyse, backward=True),
-    _layouts_of_backward,
-    fold=_fold,
-    flops=_flops,
+    outlines.layouts_of_backward,
+    _of_backward(()),
+    fold=outlines.fold,
+    flops=outlines.flops,
     resizing=Resizing(attention_lengths.SLOTS, attention_lengths.resizer),
 )
 
@@ -154,16 +216,10 @@ FLEX_ATTENTION = Op(
     FlexOptions,
     ATTENTION.results,
     analyse,
-    _layouts,
-    Derivative(
-        (*_FROM_KERNELS, _SLOPES, *_CAPTURED),
-        _gradient,
-        seldom=(_SLOPES, *_CAPTURED),
-        keeps_results=True,
-        options=_with_lse,
-    ),
+    outlines.layouts,
+    _of_forward(_CAPTURED),
     autocast=ATTENTION.autocast,
-    flops=_flops,
+    flops=outlines.flops,
 )
 FLEX_ATTENTION_BACKWARD = Op(
     "flex_attention_backward",
@@ -171,8 +227,9 @@ FLEX_ATTENTION_BACKWARD = Op(
     FlexOptions,
     (*ATTENTION_BACKWARD.results, *(f"d{name}" for name in CAPTURED)),
     ATTENTION_BACKWARD.analyse,
-    _layouts_of_backward,
-    flops=_flops,
+    outlines.layouts_of_backward,
+    _of_backward(_CAPTURED),
+    flops=outlines.flops,
 )
 
 # With paged or quantized keys and values, and anything else. Autocast leaves the cache alone: a cast would copy it.
@@ -182,8 +239,52 @@ CACHED_ATTENTION = Op(
     FlexOptions,
     ATTENTION.results,
     analyse,
-    _layouts_with_cache,
+    outlines.layouts_with_cache,
     autocast=Autocast((0,), to_float32=False, follows=1),
-    flops=_flops,
+    flops=outlines.flops,
     no_derivative="attention over paged or quantized keys and values has no derivative: train on plain arrays",
+)
+
+# These three serve plain and flex calls alike, and take neither `out` nor `lse`.
+ATTENTION_TANGENT = Op(
+    "attention_tangent",
+    TangentOperands._fields,
+    FlexOptions,
+    ("tout", "tlse"),
+    analyse_tangent,
+    outlines.layouts_of_tangent,
+    Derivative(
+        (*_MOVING, *_CAPTURED, *_TANGENTS),
+        _gradient_of_tangent,
+        _tangent_of_tangent,
+        seldom=(*_CAPTURED, _TANGENTS[_MOVING.index(_SLOPES)]),
+        keeps_results=True,
+    ),
+    outlines.fold_of_tangent,
+    flops=outlines.flops_of_tangent,
+)
+BACKWARD_TANGENT = Op(
+    "attention_backward_tangent",
+    TangentOperands._fields,
+    FlexOptions,
+    ("tout", "tlse", "tdq", "tdk", "tdv", "tdbias", "tdslopes", "tdsinks"),
+    functools.partial(analyse_tangent, backward=True),
+    outlines.layouts_of_backward_tangent,
+    fold=outlines.fold_of_tangent,
+    flops=outlines.flops_of_tangent,
+    no_derivative="attention has no third derivative. PyTorch's functional.hvp takes one: use functional.vhp",
+)
+SLOPES_GRADIENT = Op(
+    "attention_slopes_gradient",
+    TangentOperands._fields,
+    FlexOptions,
+    ("dslopes",),
+    analyse_slopes,
+    outlines.layouts_of_slopes,
+    Derivative(
+        (*_MOVING, _DOUT, _DLSE, *_CAPTURED),
+        functools.partial(_gradient_of_gradients, (_SLOPES,)),
+        _tangent_of_slopes,
+        seldom=_CAPTURED,
+    ),
 )

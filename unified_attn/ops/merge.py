@@ -9,7 +9,7 @@ from ..arrays import NUMPY, Library, library_of
 from ..dispatch import Form, Layout, Results
 from ..dtypes import accumulator
 from ..problems import MergeOperands, MergeProblem
-from . import scalars
+from . import merge_tangents, scalars
 from .definition import Apply, Call, Derivative, Op, Saved
 from .heads import LAYOUTS, Heads
 from .operands import Operands, chain, reshaper
@@ -100,8 +100,14 @@ MERGE = Op(
     ("out", "lse"),
     _analyse,
     _layouts,
-    Derivative((0, 1), _gradient),
+    Derivative((0, 1), _gradient, merge_tangents.tangent),
 )
 MERGE_BACKWARD = Op(
-    "merge_attention_backward", MergeOperands._fields, MergeOptions, ("douts", "dlses"), _analyse, _layouts
+    "merge_attention_backward",
+    MergeOperands._fields,
+    MergeOptions,
+    ("douts", "dlses"),
+    _analyse,
+    _layouts,
+    Derivative((0, 1, 2, 3), merge_tangents.gradient_of_backward, merge_tangents.tangent_of_backward),
 )

@@ -29,9 +29,10 @@ def read_bias(
         raise TypeError("bias must hold numbers, got dtype bool: pass what hides keys as mask")
     if spec.dtype not in FLOATS and not is_integer(spec.dtype):
         raise TypeError(f"bias must hold integers or floats, got dtype {spec.dtype}")
-    repeats = _read(
-        operands, "bias", spec, on_host, lead, scores, dtype if spec.dtype == dtype else wide, not wants_gradient
-    )
+    kept, has_tangent = dtype if spec.dtype == dtype else wide, getattr(operands.given, "tbias", None) is not None
+    repeats = _read(operands, "bias", spec, on_host, lead, scores, kept, not (wants_gradient or has_tangent))
+    if has_tangent:
+        _read(operands, "tbias", *operands.numbers("tbias", [spec.shape]), lead, scores, kept, shrink=False)
     if not wants_gradient:
         return repeats, None
     result_dtype = gradient_dtype(library, spec.dtype, wide)

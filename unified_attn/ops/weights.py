@@ -7,9 +7,9 @@ from ..errors import UnsupportedArgumentError
 from ..problems import AttentionOperands
 from .arithmetic import brought
 from .attention import KEYWORDS, describe_attention, has_cache
+from .attention_form import Options, token_axis
 from .attention_op import ATTENTION_BACKWARD, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
-from .definition import Apply, replaced
-from .score_gradients import gradient_of_scores
+from .definition import Apply, Op, replaced
 
 
 def find_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> Any:
@@ -32,4 +32,17 @@ def find_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> Any:
     backward = ATTENTION_BACKWARD
     if op is FLEX_ATTENTION:
         backward, options = FLEX_ATTENTION_BACKWARD, replaced(options, unit_slope=True)
-    return library.astype(gradient_of_scores(apply, backward, stand_ins, options, backend), dtype)
+    return library.astype(_gradient_of_scores(apply, backward, stand_ins, options, backend), dtype)
+
+
+def _gradient_of_scores(
+    apply: Apply, backward: Op, given: AttentionOperands, options: Options, backend: str | None
+) -> Any:
+    """`[..., H, Tq, Tk]`: the gradient of a bias that has an element for each score."""
+    library, rows = library_of(given.lse), tuple(given.lse.shape)
+    wide = library.dtype(given.lse)
+    bias = library.full((), 0, wide) if given.bias is None else brought(library, given.bias, wide)
+    bias = library.reshape(bias, tuple(bias.shape)[-len(rows) - 1 :])
+    bias = library.broadcast_to(bias, (*rows, given.k.shape[token_axis(options)]))
+    operands = tuple(replaced(given, bias=bias))[: len(backward.operands)]
+    return apply(backward, operands, replaced(options, bias_grad=True), backend)[3]

@@ -13,8 +13,10 @@ import pytest
 import unified_attn as ua
 
 VALUE, MAPPED, TRACED, REVERSE, FORWARD, SECOND = "value", "mapped", "traced", "reverse", "forward", "second"
-NOTHING, CONSTANT = frozenset(), frozenset({VALUE, MAPPED, TRACED})
-FIRST_REVERSE, EVERYTHING = CONSTANT | {REVERSE}, CONSTANT | {REVERSE, FORWARD, SECOND}
+TWICE_FORWARD, THIRD = "twice forward", "third"  # a second derivative that is taken through one of these
+CONSTANT = frozenset({VALUE, MAPPED, TRACED})
+FIRST_REVERSE, FIRST = CONSTANT | {REVERSE}, CONSTANT | {REVERSE, FORWARD}
+ATTENTION, EVERYTHING = FIRST | {SECOND}, FIRST | {SECOND, TWICE_FORWARD, THIRD}
 
 QKV = {"q": (2, 2, 3, 8), "k": (2, 1, 4, 8), "v": (2, 1, 4, 8)}
 TOKENS_FIRST = {"q": (2, 3, 2, 8), "k": (2, 4, 1, 8), "v": (2, 4, 1, 8)}
@@ -23,6 +25,7 @@ SUMS = [0, 2, 5], [0, 4, 7]
 OF_SCORES = {"bias": (2, 3, 4), "sinks": (2,), "alibi_slopes": (2,)}
 OF_FUNCTIONS = {"table": (2, 5)}
 X = (2, 2, 3, 8)
+LINEAR = dict.fromkeys(("dout", "dlse"), ATTENTION)  # a backward pass is linear in these
 TABLES = {"cos": (3, 3), "sin": (3, 3)}
 
 
@@ -87,30 +90,31 @@ CASES = {
     "attention": Case(
         calling("attention", causal=True, kv_lengths=[4, 3], softcap=4.0, return_lse=True),
         QKV | OF_SCORES,
-        FIRST_REVERSE,
+        ATTENTION,
     ),
-    "attention-plain": Case(calling("attention"), QKV, FIRST_REVERSE),
+    "attention-plain": Case(calling("attention"), QKV, ATTENTION),
     "attention-dropout": Case(
         calling("attention", layout="bthd", q_offset=[0, 2], dropout=0.25, seed=3),
         TOKENS_FIRST | {"alibi_slopes": (2, 2)},
-        FIRST_REVERSE,
+        ATTENTION,
     ),
-    "attention-scale": Case(calling("attention"), QKV | {"scale": ()}, NOTHING),
+    "attention-scale": Case(calling("attention"), QKV | {"scale": ()}, ATTENTION),
     "varlen": Case(
-        packed("varlen_attention", window=(1, 1)), PACKED | {"sinks": (2,), "alibi_slopes": (2, 2)}, FIRST_REVERSE
+        packed("varlen_attention", window=(1, 1)), PACKED | {"sinks": (2,), "alibi_slopes": (2, 2)}, ATTENTION
     ),
     "attention-functions": Case(
         with_functions(functools.partial(calling, "attention"), mask=lambda b, h, i, j: j <= i + b + 1),
         QKV | OF_FUNCTIONS | OF_SCORES,
-        FIRST_REVERSE,
+        ATTENTION,
+        {"table": FIRST_REVERSE},
     ),
     "varlen-functions": Case(
         with_functions(functools.partial(packed, "varlen_attention")),
         PACKED | OF_FUNCTIONS | {"alibi_slopes": (2,)},
-        FIRST_REVERSE,
-        {"alibi_slopes": CONSTANT},
+        ATTENTION,
+        {"table": FIRST_REVERSE},
     ),
-    "merge": Case(calling("merge_attention"), {"outs": (2, *X), "lses": (2, *X[:3])}, FIRST_REVERSE),
+    "merge": Case(calling("merge_attention"), {"outs": (2, *X), "lses": (2, *X[:3])}, EVERYTHING),
     "weights": Case(calling("attention_weights"), {"q": QKV["q"], "k": QKV["k"]} | OF_SCORES, CONSTANT),
     "softmax": Case(calling("softmax", axis=1), {"x": (2, 5, 3)}, EVERYTHING),
     "rope": Case(calling("rope", offset=[1, 2]), {"x": X, "freqs": (4,)}, EVERYTHING),
@@ -118,10 +122,10 @@ CASES = {
     "mse": Case(calling("mse_loss"), {"pred": (3, 4), "target": (3, 4)}, EVERYTHING),
     "mse-none": Case(calling("mse_loss", reduction="none"), {"pred": (3, 4), "target": (3, 4)}, EVERYTHING),
     "attention_backward": Case(
-        with_its_forward("attention", calling), {"dout": X, "dlse": X[:3]} | QKV | OF_SCORES, CONSTANT
+        with_its_forward("attention", calling), {"dout": X, "dlse": X[:3]} | QKV | OF_SCORES, FIRST, LINEAR
     ),
     "varlen_backward": Case(
-        with_its_forward("varlen_attention", packed), {"dout": PACKED["q"], "dlse": (2, 6)} | PACKED, CONSTANT
+        with_its_forward("varlen_attention", packed), {"dout": PACKED["q"], "dlse": (2, 6)} | PACKED, FIRST, LINEAR
     ),
     "softmax_backward": Case(calling("softmax_backward"), {"dy": (3, 5), "y": (3, 5)}, EVERYTHING),
     "rope_backward": Case(
@@ -132,12 +136,12 @@ CASES = {
     "mse_backward-none": Case(
         calling("mse_loss_backward", reduction="none"), dict.fromkeys(("dloss", "pred", "target"), (3, 4)), EVERYTHING
     ),
-    "sdpa": Case(sdpa, QKV | {"bias": (3, 4)}, FIRST_REVERSE, {}, "torch", calling("attention")),
+    "sdpa": Case(sdpa, QKV | {"bias": (3, 4)}, ATTENTION, {}, "torch", calling("attention")),
     "sdpa-scale": Case(sdpa, QKV | {"bias": (3, 4), "scale": ()}, frozenset({VALUE}), {}, "torch", scaled()),
     "flash": Case(
         lambda _, **arrays: ua.torch.flash_attn_func(**arrays),
         TOKENS_FIRST | {"alibi_slopes": (2,)},
-        FIRST_REVERSE,
+        ATTENTION,
         library="torch",
         reference=calling("attention", layout="bthd"),
     ),
@@ -151,15 +155,15 @@ CASES = {
     "flash-varlen": Case(
         flash_varlen,
         PACKED | {"alibi_slopes": (2,)},
-        FIRST_REVERSE,
+        ATTENTION,
         library="torch",
         reference=packed("varlen_attention", causal=True),
     ),
     "mx.sdpa": Case(
         lambda _, bias, **arrays: ua.mlx.scaled_dot_product_attention(**arrays, mask=bias),
         QKV | {"bias": (3, 4), "sinks": (2,), "scale": ()},
-        FIRST_REVERSE,
-        {"scale": frozenset({VALUE, REVERSE})},
+        ATTENTION,
+        {"scale": ATTENTION - {MAPPED, TRACED}},
         "mlx",
         scaled(),
     ),

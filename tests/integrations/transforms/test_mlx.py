@@ -7,7 +7,7 @@ import pytest
 
 from tests.conformance import targets
 
-from .cases import FORWARD, MAPPED, REVERSE, SECOND, TRACED, VALUE, Probe, operands_for
+from .cases import FORWARD, MAPPED, REVERSE, SECOND, TRACED, TWICE_FORWARD, VALUE, Probe, operands_for
 
 mx = pytest.importorskip("mlx.core")
 
@@ -39,7 +39,7 @@ TRANSFORMS = {
     "grad(grad)": (lambda f, x, t, u: by_grad(lambda x: by_grad(f, x, t), x, u), 2, {SECOND}),
     "jvp(grad)": (lambda f, x, t, u: by_jvp(lambda x: by_grad(f, x, t), x, u), 2, {SECOND}),
     "grad(jvp)": (lambda f, x, t, u: by_grad(lambda x: by_jvp(f, x, t), x, u), 2, {SECOND}),
-    "jvp(jvp)": (lambda f, x, t, u: by_jvp(lambda x: by_jvp(f, x, t), x, u), 2, {SECOND}),
+    "jvp(jvp)": (lambda f, x, t, u: by_jvp(lambda x: by_jvp(f, x, t), x, u), 2, {SECOND, TWICE_FORWARD}),
 }
 OUTER = {"plain": set(), "compile": {TRACED}, "vmap": {MAPPED}, "compile(vmap)": {TRACED, MAPPED}}
 NESTINGS = [("plain", name) for name in TRANSFORMS]

@@ -10,7 +10,7 @@ import pytest
 import unified_attn as ua
 
 from ..tensors import assert_close, on_each_device, randn, torch
-from .cases import CASES, FORWARD, MAPPED, REVERSE, SECOND, TRACED, VALUE, Probe, operands_for
+from .cases import CASES, FORWARD, MAPPED, REVERSE, SECOND, THIRD, TRACED, TWICE_FORWARD, VALUE, Probe, operands_for
 
 func, functional, forward_ad = torch.func, torch.autograd.functional, torch.autograd.forward_ad
 
@@ -134,7 +134,7 @@ SLOPES = {
     "vmap(backward)": (by_mapped_backward, {REVERSE}),
     "functional.vjp": (lambda f, x, t: along(functional.vjp(f, x)[1], t), {REVERSE}),
     "functional.jacobian": (lambda f, x, t: along(functional.jacobian(f, x, vectorize=True), t), {REVERSE}),
-    "functional.jvp": (lambda f, x, t: functional.jvp(f, x, t)[1], {SECOND}),  # by differentiating the backward pass
+    "functional.jvp": (lambda f, x, t: functional.jvp(f, x, t)[1], {FORWARD}),  # by differentiating the backward pass
     "checkpoint": (checkpointed(False), {REVERSE}),
     "reentrant-checkpoint": (checkpointed(True), {REVERSE}),
     "jvp": (by_jvp, {FORWARD}),
@@ -153,9 +153,9 @@ CURVATURES = {
     "hessian": (lambda f, x, t, u: bilinear(func.hessian(f)(x), t, u), {SECOND}),
     "grad(grad)": (lambda f, x, t, u: by_grad(lambda x: by_grad(f, x, t), x, u), {SECOND}),
     "grad(jvp)": (lambda f, x, t, u: by_grad(lambda x: by_jvp(f, x, t), x, u), {SECOND}),
-    "jvp(jvp)": (lambda f, x, t, u: by_jvp(lambda x: by_jvp(f, x, t), x, u), {SECOND}),
+    "jvp(jvp)": (lambda f, x, t, u: by_jvp(lambda x: by_jvp(f, x, t), x, u), {SECOND, TWICE_FORWARD}),
     "functional.hessian": (lambda f, x, t, u: bilinear(functional.hessian(f, x, vectorize=True), t, u), {SECOND}),
-    "functional.hvp": (lambda f, x, t, u: along(functional.hvp(f, x, t)[1], u), {SECOND}),
+    "functional.hvp": (lambda f, x, t, u: along(functional.hvp(f, x, t)[1], u), {SECOND, THIRD}),
     "functional.vhp": (lambda f, x, t, u: along(functional.vhp(f, x, t)[1], u), {SECOND}),
 }
 PLAIN = {

@@ -14,16 +14,20 @@ from ...problems import (
     Problem,
     QuantizeProblem,
     RopeProblem,
+    SlopesProblem,
     SoftmaxProblem,
+    TangentProblem,
 )
 from ..base import Launch
 from . import mse, quantize, rope, softmax
-from .attention import backward, forward, merge
+from .attention import backward, forward, merge, tangents
 from .attention.tiling import workspace_bytes
 
 # Each is (problem, operands) -> results.
 _FORWARD_AND_BACKWARD: dict[type, tuple[Callable[[Any, Any], tuple[Any, ...]], ...]] = {
     AttentionProblem: (forward.attention_forward, backward.attention_backward),
+    TangentProblem: (tangents.tangent_forward, tangents.tangent_backward),
+    SlopesProblem: (tangents.slopes_gradient, tangents.slopes_gradient),
     MergeProblem: (merge.merge_forward, merge.merge_backward),
     SoftmaxProblem: (softmax.softmax_forward, softmax.softmax_backward),
     RopeProblem: (rope.rope, rope.rope),

@@ -67,7 +67,9 @@ class Recipe:
             operands[slot] = tensors[index]
         saved = Saved(operands, self.options, self.backend, tensors[len(self.kept) :])
         found = derivative.backward(apply, saved, cotangents, self.needed)
-        return {**found, **{slot: found[slot].cpu() for slot in self.on_host}} if self.on_host else found
+        if not self.on_host:
+            return found
+        return {slot: x.cpu() if slot in self.on_host and x is not None else x for slot, x in found.items()}
 
 
 def getter(slots: Sequence[int]) -> Callable[[Sequence[Any]], Any]:

@@ -29,6 +29,10 @@ class Dropout:
         dweights *= kept
         return weights * kept
 
+    def factors(self, tile: Tile) -> Array | float:
+        """What each weight is multiplied by."""
+        return self._kept(tile) / self.keep_probability if self._streams else 1.0
+
     def _kept(self, tile: Tile) -> Array:
         of_queries, of_keys = map(_spread, self._streams, (tile.queries, tile.keys))
         return of_queries[..., :, None] * of_keys[..., None, :] >= self._drop_below

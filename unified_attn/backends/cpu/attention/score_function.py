@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ....problems import AttentionOperands, AttentionProblem, entries
 from ..blocks import Array
@@ -19,6 +20,15 @@ class Saved(NamedTuple):
     scores: Array | None  # as the user's function got them
 
 
+class Slopes(NamedTuple):
+    """First and second derivatives at a tile's scores: of the softcap, and of the user's function."""
+
+    cap: Array | float
+    cap_curvature: Array | float
+    function: Array | float
+    function_curvature: Array | float
+
+
 class ScoreFunction:
     """Softcap, then ALiBi, then the bias, then the user's function."""
 
@@ -29,9 +39,16 @@ class ScoreFunction:
         #: Whether a change to a score is the same change to its logit.
         self.only_adds = problem.softcap is None and (score_mod is None or score_mod.graph.keeps_slope)
         self._bias_entries = entries(group.sequences, problem.bias_repeats) if problem.bias_repeats else None
-        self._slopes = slopes = operands.alibi_slopes
-        if slopes is not None:
-            self._slopes = slopes[group.sequences if len(slopes) > 1 else slice(None), group.heads, None, None]
+        self._slopes = None if operands.alibi_slopes is None else self._of_heads(operands.alibi_slopes)
+
+    def _of_heads(self, slopes: Array) -> Array:
+        return slopes[self._group.sequences if len(slopes) > 1 else slice(None), self._group.heads, None, None]
+
+    def _tile_of(self, bias: Array, tile: Tile) -> Array:
+        return bias[self._group.of_scores(bias, self._bias_entries, tile.queries, tile.keys)]
+
+    def distances(self, tile: Tile, dtype: DTypeLike) -> Array:
+        return self._group.by_distance(tile.queries, tile.keys, lambda x: np.abs(x).astype(dtype))
 
     def apply(self, scores: Array, tile: Tile) -> Saved:
         """Scores become logits, in place."""
@@ -40,11 +57,9 @@ class ScoreFunction:
             tanh = np.tanh(scores / self._softcap)
             np.multiply(tanh, self._softcap, out=scores)
         if self._slopes is not None:
-            distances = self._group.by_distance(tile.queries, tile.keys, lambda x: np.abs(x).astype(scores.dtype))
-            scores -= self._slopes * distances
+            scores -= self._slopes * self.distances(tile, scores.dtype)
         if self._bias is not None:
-            index = self._group.of_scores(self._bias, self._bias_entries, tile.queries, tile.keys)
-            bias = self._bias[index].astype(scores.dtype, copy=False)
+            bias = self._tile_of(self._bias, tile).astype(scores.dtype, copy=False)
             scores += bias
         if self._traced:
             given = scores.copy()
@@ -61,11 +76,25 @@ class ScoreFunction:
         if self._traced and scores is not None:
             self._traced.backward(dlogits, scores, tile, dcaptured)
         if dbias is not None:
-            self._add_to_dbias(dbias, dlogits, tile)
+            self.add_to_dbias(dbias, dlogits, tile)
         if tanh is not None:
             dlogits *= 1 - tanh * tanh
 
-    def _add_to_dbias(self, dbias: Array, dlogits: Array, tile: Tile) -> None:
+    def slopes(self, tile: Tile, saved: Saved) -> Slopes:
+        """Those of a hidden key may be NaN."""
+        tanh, scores = saved
+        function = self._traced.slopes(scores, tile) if self._traced and scores is not None else (1.0, 0.0)
+        if tanh is None or self._softcap is None:
+            return Slopes(1.0, 0.0, *function)
+        slope = 1 - tanh * tanh
+        return Slopes(slope, -2 / self._softcap * tanh * slope, *function)
+
+    def added_tangent(self, tile: Tile, tbias: Array | None, tslopes: Array | None) -> Array | float:
+        """Of the bias and ALiBi's term together, in float64."""
+        total = 0.0 if tbias is None else self._tile_of(tbias, tile).astype(np.float64)
+        return total if tslopes is None else total - self._of_heads(tslopes) * self.distances(tile, np.float64)
+
+    def add_to_dbias(self, dbias: Array, dlogits: Array, tile: Tile) -> None:
         shared = tuple(axis for axis, size in enumerate(dbias.shape) if size == 1)
         if self._bias_entries is None:
             total = dlogits.sum(shared, np.float64, keepdims=True)

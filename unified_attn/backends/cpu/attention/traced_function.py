@@ -41,6 +41,13 @@ class TracedFunction:
         if dscore:
             np.multiply(dlogits, values[dscore[0]], out=dlogits, where=counts)
 
+    def slopes(self, scores: Array, tile: Tile) -> tuple[Array | float, Array | float]:
+        """The first and second derivative by the score."""
+        nodes = self._graph.dscore, self._graph.d2score
+        values = self._run([node for node in nodes if node is not None], scores, tile)
+        first, second = (0.0 if node is None else values[node] for node in nodes)
+        return first, second
+
     def _run(self, roots: list[int], scores: Array, tile: Tile) -> dict[int, Array]:
         h, i, j = (np.arange(x.start, x.stop, dtype=np.int32) for x in (self._group.heads, tile.queries, tile.keys))
         b = self._group.sequences.astype(np.int32)

@@ -1,0 +1,109 @@
+"""What follows from the shapes of attention's operands alone: its results' layouts, its `vmap`, and its FLOPs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..arrays import Library, library_of
+from ..dispatch import Layout
+from ..dtypes import FLOATS, accumulator
+from ..expressions import MAX_CAPTURED
+from ..problems import AttentionOperands, TangentOperands
+from .attention_form import AttentionOptions, FlexOptions, Options, token_axis
+from .batching import ndim
+from .definition import Fold, replaced
+from .heads import Heads, layout_of
+from .operands import gradient_dtype
+from .quantized import elements_in
+
+_OWN = len(AttentionOperands._fields)
+
+
+def layouts(library: Library, operands: Sequence[Any], options: AttentionOptions) -> list[Layout | None]:
+    q, k, v = operands[:3]
+    if options.num_heads is None:
+        shape, dtype, token_major = layout_of(library, q, options.layout)
+        width, rows = v.shape[-1], Heads.of("q", shape, options.layout).rows
+    else:
+        shape, dtype, token_major = tuple(q.shape), library.dtype(q), False
+        width, rows = v.shape[-1] * shape[-1] // k.shape[-1], (*shape[:-2], int(options.num_heads), shape[-2])
+    return [
+        ((*shape[:-1], width), dtype, token_major),
+        (rows, accumulator(dtype), False) if options.return_lse else None,
+    ]
+
+
+def layouts_with_cache(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
+    out, lse = layouts(library, operands, options)
+    if out and options.kv_format and options.num_heads is None:  # else the width is a ratio, in which words cancel
+        out = ((*out[0][:-1], elements_in(options.kv_format, out[0][-1])), *out[1:])
+    return [out, lse]
+
+
+def layouts_of_backward(library: Library, operands: Sequence[Any], options: Options) -> list[Layout | None]:
+    given, dtype = AttentionOperands(*operands), library.dtype(operands[0])
+    token_major = options.num_heads is None and layout_of(library, operands[0], options.layout)[2]
+    found: list[Layout | None] = [(tuple(x.shape), dtype, token_major) for x in operands[:3]]
+    arrays = [given.bias if options.bias_grad else None, given.sinks]
+    if isinstance(options, FlexOptions):
+        for index, x in enumerate(operands[-MAX_CAPTURED:]):
+            arrays.append(x if index in options.captured_grad and library_of(x).dtype(x) in FLOATS else None)
+    return found + [_of_gradient(library, x, dtype) for x in arrays]
+
+
+def _of_gradient(library: Library, x: Any, dtype: str) -> Layout | None:
+    if x is None:
+        return None
+    return tuple(x.shape), gradient_dtype(library, library_of(x).dtype(x), accumulator(dtype)), False
+
+
+def layouts_of_tangent(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
+    return layouts(library, operands, replaced(options, return_lse=True))
+
+
+def layouts_of_backward_tangent(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
+    *tdqkv, tdbias, tdsinks = layouts_of_backward(library, operands[:_OWN], options)[:5]
+    tdslopes = layouts_of_slopes(library, operands, options)
+    return [*layouts_of_tangent(library, operands, options), *tdqkv, tdbias, *tdslopes, tdsinks]
+
+
+def layouts_of_slopes(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
+    return [_of_gradient(library, TangentOperands(*operands).alibi_slopes, library.dtype(operands[0]))]
+
+
+def fold(operands: Sequence[Any], options: AttentionOptions) -> Fold | None:
+    """Dropout depends on the batch index, and the gradients of bias and sinks are sums over it."""
+    given = AttentionOperands(*operands)
+    per_batch = [given.q_lengths, given.kv_lengths, given.cu_seqlens_q, given.seed]
+    summed = [given.bias, given.sinks] if given.dout is not None else []
+    if any(x is not None for x in per_batch + summed) or ndim(given.q_offset) or ndim(given.alibi_slopes) > 1:
+        return None
+    has_heads = given.q.ndim > 2  # or else the new axis would be taken for them
+    return Fold(("q", "k", "v", "dout", "out", "lse", "dlse"), options) if has_heads else None
+
+
+def fold_of_tangent(operands: Sequence[Any], options: Any) -> Fold | None:
+    """A mask or score function sees the batch index, and the slopes' gradient is a sum over it."""
+    given = TangentOperands(*operands)
+    if options.mask_sizes or options.structure or (given.dout is not None and given.alibi_slopes is not None):
+        return None
+    found = fold(operands[:_OWN], options)
+    return found and Fold((*found.operands, "tq", "tk", "tv"), options)
+
+
+def flops(operands: Sequence[Any], options: AttentionOptions) -> int:
+    """Hidden keys count, as they do in PyTorch's figure for its own attention. Packed sequences count as equal."""
+    given = AttentionOperands(*operands)
+    queries = math.prod(given.q.shape)  # times the head dim
+    outputs = queries * given.v.shape[-1] // given.k.shape[-1]
+    sequences = 1 if given.cu_seqlens_q is None else max(len(given.cu_seqlens_q) - 1, 1)
+    # The backward pass computes the scores again, and then two gradients of each product.
+    terms = queries + outputs if given.dout is None else 3 * queries + 2 * outputs
+    if given.block_table is not None:
+        return 2 * terms * given.k.shape[token_axis(options)] * given.block_table.shape[-1]
+    return 2 * terms * given.k.shape[token_axis(options)] // sequences
+
+
+def flops_of_tangent(operands: Sequence[Any], options: Any) -> int:
+    """Each product of a pass is done again, and once more for the tangent of each of its factors."""
+    return 3 * flops(operands[:_OWN], options)
