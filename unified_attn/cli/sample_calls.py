@@ -1,6 +1,6 @@
 """Calls that between them reach every family of CUDA kernels, on any architecture. Their arrays take no memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,18 @@ import unified_attn as ua
 
 from ..dtypes import accumulator, numpy_dtype
 from ..plans import prepared
-from ..problems import SCALAR, Problem, Shape, Spec, dense_strides
+from ..problems import (
+    SCALAR,
+    TANGENTS,
+    AttentionProblem,
+    Problem,
+    Shape,
+    SlopesProblem,
+    Spec,
+    TangentOperands,
+    TangentProblem,
+    dense_strides,
+)
 
 
 class Sample(NamedTuple):
@@ -108,6 +119,25 @@ def _attention_samples() -> Iterator[Sample]:
     yield _sample("bfloat16", case, ua.varlen_attention_backward, x, x, x, x, x, lse, ends, ends, **given)
 
 
+def with_tangents(problem: AttentionProblem, tangents: Collection[str] = TANGENTS) -> TangentProblem | SlopesProblem:
+    """Along those of `tangents` whose arrays it has. With none, it is the gradient of the slopes."""
+    own = problem.operands._replace(out=None, lse=None)
+    arrays = zip(TANGENTS, (own.q, own.k, own.v, own.bias, own.alibi_slopes, own.sinks), strict=True)
+    operands = TangentOperands._make([*own, *(spec if name in tangents else None for name, spec in arrays)])
+    kind = TangentProblem if tangents else SlopesProblem
+    return kind(operands, problem.backward, problem.dtype, replace(problem, operands=own))
+
+
+def _tangent_samples() -> Iterator[Sample]:
+    with_options = _attention("float16", (4, 16, 2048, 2048, 32), options=True)
+    plain = _attention("bfloat16", (4, 16, 2048, 2048, 128))
+    for sample in (*plain, *with_options):
+        assert isinstance(sample.problem, AttentionProblem)
+        yield sample._replace(case=f"{sample.case}, tangent", problem=with_tangents(sample.problem))
+        if sample is with_options[1]:
+            yield sample._replace(case=f"{sample.case}, slopes", problem=with_tangents(sample.problem, ()))
+
+
 def _other_samples() -> Iterator[Sample]:
     outs, lses = _array("float16", 3, 2, 4, 64, 64), _array("float32", 3, 2, 4, 64)
     yield _sample("float16", "3 parts", ua.merge_attention, outs, lses)
@@ -124,4 +154,4 @@ def _other_samples() -> Iterator[Sample]:
 
 
 def samples() -> list[Sample]:
-    return [*_attention_samples(), *_other_samples()]
+    return [*_attention_samples(), *_tangent_samples(), *_other_samples()]

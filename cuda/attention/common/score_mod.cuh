@@ -26,4 +26,9 @@ struct ScoreMod {
 #ifdef SCORE_MOD_LOAD
   INLINE Load load(Wide score, int b, int h, int i, int j) const { SCORE_MOD_LOAD }
 #endif
+
+#ifdef SCORE_MOD_CURVATURE
+  // The second derivative of the logit by the score.
+  INLINE Wide curvature(Wide score, int b, int h, int i, int j) const { SCORE_MOD_CURVATURE }
+#endif
 };

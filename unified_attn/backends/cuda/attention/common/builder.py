@@ -10,7 +10,7 @@ from ...compiler import Module
 from ...device import Device
 from ...packets import strides_of
 from ...plan import Result, TensorMap, View
-from ...structs import Argument
+from ...structs import Argument, Struct
 from . import params
 from .arguments import AFTER_PARAMS
 
@@ -25,18 +25,22 @@ class Summary(NamedTuple):
 class AttentionBuilder(PlanBuilder):
     def __init__(self, problem: AttentionProblem, device: Device) -> None:
         dcaptured = [f"dcaptured_{slot}" for slot in problem.wants_dcaptured]
-        self._names = ["dq", "dk", "dv", "dbias", "dsinks", *dcaptured] if problem.backward else ["out", "lse"]
-        super().__init__(problem.operands, len(self._names), device)
-        self.problem = problem
-        # All kernels get the same `Params`, with the fields that are set after they were added.
-        self.params: dict[str, Any] = params.sizes_and_options(problem) | params.operand_fields(problem, self.operand)
-        self._params_struct = params.struct_for(problem)
-        self._params = Argument(self._params_struct, self.params)
-        self._constants = params.constants(problem)
+        names = ["dq", "dk", "dv", "dbias", "dsinks", *dcaptured] if problem.backward else ["out", "lse"]
+        self._begin(problem, problem.operands, names, params.struct_for(problem), device)
         for name, shape in params.result_shapes(problem).items():
             self.params[name] = self.result_view(name, shape, problem.dtype, problem.token_major)
         if problem.wants_lse:
             self.params["lse"] = self.named_result("lse", problem.operands.q.shape[:3], accumulator(problem.dtype))
+
+    def _begin(
+        self, problem: AttentionProblem, operands: Any, results: list[str], struct: Struct, device: Device
+    ) -> None:
+        super().__init__(operands, len(results), device)
+        self.problem, self._names, self._params_struct = problem, results, struct
+        # All kernels get the same `Params`, with the fields that are set after they were added.
+        self.params: dict[str, Any] = params.sizes_and_options(problem) | params.operand_fields(problem, self.operand)
+        self._params = Argument(struct, self.params)
+        self._constants = params.constants(problem)
 
     def named_result(self, name: str, shape: Shape, dtype: str, token_major: bool = False) -> Result:
         return self.result(self._names.index(name), shape, dtype, token_major)

@@ -82,6 +82,14 @@ def load_statements(problem: AttentionProblem, load: LoadDerivative) -> Macro:
     return Macro(" ".join([*code.statements, f"return {{{gradient.offset}, {gradient.derivative}}};"]))
 
 
+def curvature_statements(problem: AttentionProblem) -> Macro:
+    """SCORE_MOD_CURVATURE."""
+    if not problem.score_mod or (node := problem.score_mod.graph.d2score) is None:
+        return Macro("return 0;")
+    code = emit(problem.score_mod.graph._replace(result=node), _dialect(_signature(problem)))
+    return Macro(" ".join([*code.statements, f"return {code.result};"]))
+
+
 def registers_per_score(problem: AttentionProblem, with_derivative: bool) -> float:
     """Beyond the score's own: for loads that are under way, and for a derivative that is not 1."""
     if not problem.score_mod:

@@ -2,8 +2,9 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from .....dtypes import itemsize
 from .....integers import ceil_div
@@ -16,7 +17,7 @@ from ..common.builder import AttentionBuilder
 from ..common.params import result_shapes
 
 _THREADS = 256
-_ROWS = ("q", "k", "v", "dout", "out")
+_ROWS, _QUERY_ROWS = ("q", "k", "v", "dout", "out"), ("q", "dout", "out")
 _VIEW = strided("Element")
 _SIZES = Struct("Sizes", **dict.fromkeys(("batch", "heads", "tokens", "dim", "source_dim"), "i64"))
 
@@ -33,15 +34,20 @@ def _is_in_vectors(spec: Spec) -> bool:
     return spec.aligned and whole and dim % vector == 0 and dim_stride == 1
 
 
+def copies_of(operands: Any, names: Iterable[str]) -> dict[str, Spec]:
+    """For those of these operands that are not aligned rows of whole vectors."""
+    copies = {}
+    for name in names:
+        if (spec := getattr(operands, name)) and not _is_in_vectors(spec):
+            shape = (*spec.shape[:3], padded(spec.shape[3], spec.dtype))
+            copies[name] = Spec(shape, spec.dtype, dense_strides(shape))
+    return copies
+
+
 def in_vectors(problem: AttentionProblem) -> AttentionProblem:
     """The problem that the kernels get: its q, k, v, out and dout have aligned rows of whole vectors."""
-    dtype, copies = problem.dtype, {}
-    for name in _ROWS:
-        if name in ("k", "v") and kv_cache.is_in(problem):  # which `gather.py` copies, if anything does
-            continue
-        if (spec := getattr(problem.operands, name)) and not _is_in_vectors(spec):
-            shape = (*spec.shape[:3], padded(spec.shape[3], dtype))
-            copies[name] = Spec(shape, dtype, dense_strides(shape))
+    names = _QUERY_ROWS if kv_cache.is_in(problem) else _ROWS  # `gather.py` copies a cache, if anything does
+    dtype, copies = problem.dtype, copies_of(problem.operands, names)
     dims = padded(problem.head_dim, dtype), padded(problem.value_dim, dtype)
     if not copies and dims == (problem.head_dim, problem.value_dim):
         return problem
@@ -58,27 +64,38 @@ def _add_copy(builder: AttentionBuilder, source: View, source_dim: int, target: 
     builder.kernel(module_for(builder.problem.dtype), "repack", blocks, _THREADS, arguments)
 
 
-@contextlib.contextmanager
-def copies_around(builder: AttentionBuilder, given: AttentionProblem) -> Iterator[None]:
+def copies_around(builder: AttentionBuilder, given: AttentionProblem) -> contextlib.AbstractContextManager[None]:
     """The kernels that are added inside work on copies, wherever the builder's problem differs from `given`."""
-    in_kernels, dtype, token_major = builder.problem, given.dtype, given.token_major
+    pairs = {name: (getattr(given.operands, name), getattr(builder.problem.operands, name)) for name in _ROWS}
+    shapes = result_shapes(given)
+    return through_copies(
+        builder, pairs, {name: (shapes[name], x) for name, x in result_shapes(builder.problem).items()}
+    )
+
+
+@contextlib.contextmanager
+def through_copies(
+    builder: AttentionBuilder, operands: dict[str, tuple[Spec, Spec]], results: dict[str, tuple[Shape, Shape]]
+) -> Iterator[None]:
+    """Each pair is an array as the caller has it, and as the kernels that are added inside do."""
+    dtype, token_major = builder.problem.dtype, builder.problem.token_major
 
     def move_to_workspace(name: str, shape: Shape, token_major: bool = False) -> View:
         workspace = builder.workspace(shape, dtype)
         builder.params[name] = builder.params[name]._replace(address=workspace)
         return View(workspace, dense_strides(shape, token_major))
 
-    for name in _ROWS:
-        spec, copy = getattr(given.operands, name), getattr(in_kernels.operands, name)
+    for name, (spec, copy) in operands.items():
         if copy is not spec:
-            source = View(builder.operand(name), spec.strides)
+            source = View(builder.operand(name), spec.strides or ())
             _add_copy(builder, source, spec.shape[3], move_to_workspace(name, copy.shape), copy.shape)
-    shapes, results = result_shapes(given), {}
-    for name, shape in result_shapes(in_kernels).items():
-        if shape[3] != shapes[name][3]:
-            results[name] = move_to_workspace(name, shape, token_major), shape[3]
+    sources = {
+        name: move_to_workspace(name, wider, token_major)
+        for name, (shape, wider) in results.items()
+        if wider[3] != shape[3]
+    }
     yield
-    for name, (source, dim) in results.items():
-        shape = shapes[name]
+    for name, source in sources.items():
+        shape, wider = results[name]
         target = View(builder.named_result(name, shape, dtype, token_major), dense_strides(shape, token_major))
-        _add_copy(builder, source, dim, target, shape)
+        _add_copy(builder, source, wider[3], target, shape)

@@ -19,7 +19,8 @@ _BLOCKS_PER_SM = 4  # about as many as run at once
 def add_score_gradients(builder: AttentionBuilder) -> None:
     """Add those that are wanted. This comes after `add_walk_passes`, `add_lse_residuals` and `add_delta`."""
     if builder.problem.wants_dbias:
-        _add_bias_gradient(builder)
+        rows, threads = _tile(builder)
+        add_bias_sums(builder, _module(builder, "passes/bias_gradient.cu"), "bias_gradient", rows, _COLUMNS, threads)
     for slot in builder.problem.wants_dcaptured:
         _add_captured_gradient(builder, slot)
 
@@ -43,18 +44,20 @@ def _module(builder: AttentionBuilder, source: str, **more: int | str) -> Module
     return builder.module(source, **dims, TENSOR_CORES=_has_tensor_cores(builder), ROWS=rows, THREADS=threads, **more)
 
 
-def _add_bias_gradient(builder: AttentionBuilder) -> None:
-    problem, bias, (rows, threads) = builder.problem, builder.problem.operands.bias, _tile(builder)
-    tiles = (problem.batch, problem.heads, ceil_div(problem.q_len, rows), ceil_div(problem.kv_len, _COLUMNS))
-    owned = (*bias.shape[:2], ceil_div(bias.shape[2], rows), ceil_div(bias.shape[3], _COLUMNS))
+def add_bias_sums(
+    builder: AttentionBuilder, module: Module, name: str, rows: int, columns: int, threads: int, shared_bytes: int = 0
+) -> None:
+    """Fill the result `dbias` with a kernel that is built on `bias_sums.cuh`."""
+    problem, bias = builder.problem, builder.problem.operands.bias
+    tiles = (problem.batch, problem.heads, ceil_div(problem.q_len, rows), ceil_div(problem.kv_len, columns))
+    owned = (*bias.shape[:2], ceil_div(bias.shape[2], rows), ceil_div(bias.shape[3], columns))
     summed = tuple(whole // part for whole, part in zip(tiles, owned, strict=True))
     count = min(math.prod(summed), ceil_div(_BLOCKS_PER_SM * builder.device.sms, math.prod(owned)))
     partial = builder.workspace((count, *bias.shape), accumulator(problem.dtype)) if count > 1 else None
     shares = SHARES(owned=owned, summed=summed, count=count, queries=bias.shape[2], keys=bias.shape[3], partial=partial)
 
-    module = _module(builder, "passes/bias_gradient.cu")
     builder.params["dbias"] = builder.result_view("dbias", bias.shape, bias.dtype)
-    builder.with_params(module, "bias_gradient", count * math.prod(owned), threads, [shares])
+    builder.with_params(module, name, count * math.prod(owned), threads, [shares], shared_bytes)
     if count > 1:
         builder.with_params(module, "sum_shares", ceil_div(math.prod(bias.shape), threads), threads, [shares])
 

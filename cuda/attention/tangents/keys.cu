@@ -1,0 +1,25 @@
+// The tangents that are sums over a key's queries: tdk and tdv.
+//
+// A block owns ROWS keys of one KV head, and walks the queries that see them, one head of the group after another.
+#include "attention/tangents/gradients.cuh"
+
+KERNEL __launch_bounds__(THREADS, 1) tangent_keys(const __grid_constant__ Params p, BlockOrder order) {
+  const Block block = key_block<ROWS>(p, order, blockIdx.x);
+  const Sequence& sequence = block.sequence;
+  if (block.first >= sequence.kv_rows) return;
+  const auto walk = TransposedTileWalk<COLUMNS>::of<COLUMNS>(p, sequence, block.head, block.first, ROWS);
+
+  Sums<HEAD_DIM> tdk{};
+  Sums<VALUE_DIM> tdv{};
+  auto queries_of = [&](const auto& tile) { return QueryRows::of({p, sequence, tile.head}, tile.first); };
+  auto add_tile = [&](const auto& tile, const auto& keys, const auto& queries) {
+    const auto function = DualScoreFunction::of({p, sequence, tile.head});
+    const auto gradients = DualGradients::of(ScoreTile::of(function, tile, tile.first, block.first), queries, keys);
+    add_weighted<WEIGHTS_MOVE>(tdv, gradients.weights, queries.dout);
+    add_weighted<true>(tdk, gradients.dscores, queries.q);
+  };
+  for_each_tile(walk, KeyRows::of(p, sequence, block.head, block.first), queries_of, add_tile);
+
+  tdk.write(key_results(sequence, p.tdk, block.head, block.first), p.scale);
+  tdv.write(key_results(sequence, p.tdv, block.head, block.first), ScoreFunction::weight_factor(p));
+}

@@ -1,0 +1,176 @@
+// The tiles of tiles.cuh on mma.sync, with float32 as 3xTF32. A warp owns 16 rows, and its scores stay in registers.
+//
+// Shared memory has the block's own rows and STAGES tiles of the other side. A step's barrier says that its tile has
+// arrived and that the last step is over. With one stage, a second one comes before the next tile is fetched.
+#pragma once
+#include "attention/common/store.cuh"
+#include "attention/common/transposed_walk.cuh"
+#include "attention/tangents/query_rows.cuh"
+#include "core/matrix.cuh"
+
+static_assert(THREADS == 2 * ROWS);
+constexpr int in_pieces(int dim) { return ceil_div(dim, 16) * 16; }
+
+template <int COUNT, int DIM, bool MOVE> struct DualMatrix {
+  SharedMatrix<Element, COUNT, in_pieces(DIM)> parts[1 + MOVE];  // the value, and the tangent
+
+  INLINE void fetch(const DualRows<DIM, MOVE>& from) {
+    int thread = threadIdx.x;
+    asm volatile("" : "+r"(thread));  // or the addresses are computed once, and take registers throughout the main loop
+    parts[0].template fetch<THREADS>(from.value, DIM, thread);
+    if constexpr (MOVE) parts[1].template fetch<THREADS>(from.tangent, DIM, thread);
+  }
+};
+
+template <int COUNT> struct SharedKeys {
+  DualMatrix<COUNT, HEAD_DIM, TK> k;
+  DualMatrix<COUNT, VALUE_DIM, TV> v;
+
+  INLINE void fetch(const KeyRows& from) { k.fetch(from.k), v.fetch(from.v); }
+};
+
+template <int COUNT, bool WITH_DOUT = READS_DOUT> struct SharedQueries {
+  DualMatrix<COUNT, HEAD_DIM, TQ> q;
+
+  INLINE void fetch(const QueryRows& from) { q.fetch(from.q); }
+};
+
+template <int COUNT> struct SharedQueries<COUNT, true> {
+  DualMatrix<COUNT, HEAD_DIM, TQ> q;
+  DualMatrix<COUNT, VALUE_DIM, false> dout;
+  RowStatistics all_statistics[COUNT];
+
+  INLINE void fetch(const QueryRows& from) {
+    static_assert(sizeof(RowStatistics) == 2 * 16);
+    q.fetch(from.q), dout.fetch(from.dout);
+    if constexpr (READS_STATISTICS)
+      for (int n = threadIdx.x; n < 2 * COUNT; n += THREADS)
+        copy_async(shared_address(all_statistics) + 16 * n, reinterpret_cast<uint4*>(from.all_statistics.first) + n,
+                   n / 2 < from.all_statistics.count);
+  }
+  INLINE RowStatistics statistics(int row) const { return all_statistics[row]; }
+};
+
+struct Shared {
+  Choose<OWNS_KEYS, SharedKeys<ROWS>, SharedQueries<ROWS>> own;
+  Choose<OWNS_KEYS, SharedQueries<COLUMNS>, SharedKeys<COLUMNS>> walked[STAGES];
+};
+extern __shared__ Shared shared_memory[];
+
+INLINE int warp_row() { return threadIdx.x / 32 * 16; }
+
+struct Scores {
+  static constexpr int OWN_ROWS = 2, SIZE = Fragment<COLUMNS>::SIZE, LANES = 4;
+  Dual at[SIZE];
+
+  static constexpr int own_row(int e) { return Fragment<COLUMNS>::half_of(e); }
+  static INLINE int row(int r) { return warp_row() + lane_row_offset() + 8 * r; }
+  static INLINE int column(int e) { return lane_column_offset() + Fragment<COLUMNS>::column_of(e); }
+
+  template <class WalkTile> static INLINE u32 hidden(const Head& head, const WalkTile& tile, int i, int j) {
+    const int top = (OWNS_KEYS ? j : i) + warp_row();
+    if (!is_partial(head, tile, top)) return 0;
+    Fragment<COLUMNS> marks{};
+    tile.hide(head, marks, FragmentPlace<OWNS_KEYS>::of(top, OWNS_KEYS ? i : j), 1);
+    u32 bits = 0;
+    UNROLL for (int e = 0; e < SIZE; ++e) bits |= u32(marks.at[e] != 0) << e;
+    return bits;
+  }
+
+ private:
+  static INLINE bool is_partial(const Head&, const KeyTile<COLUMNS>& tile, int) { return tile.is_partial(); }
+  static INLINE bool is_partial(const Head& head, const QueryTile<COLUMNS>& tile, int key) {
+    const Range unmasked = tile.unmasked_keys(head.p, head.sequence);
+    return key < unmasked.begin || key + 16 > unmasked.end;
+  }
+};
+
+template <int DIM> struct Sums : Fragment<in_pieces(DIM)> {
+  static constexpr int own_row(int n) { return Scores::own_row(n); }
+  INLINE Wide& operator[](int n) { return this->at[n]; }
+
+  INLINE void write(Rows<Element> to, Wide factor) const {
+    store_rows(to.from_row(warp_row()), DIM, *this, {factor, factor});
+  }
+};
+
+// A piece that is loaded once serves both the value and the tangent. The terms are added in an order that does not
+// depend on which side the block owns.
+template <int DIM, bool OWN_MOVE, bool WALKED_MOVE>
+INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
+                       const DualMatrix<COLUMNS, DIM, WALKED_MOVE>& walked) {
+  constexpr int STEP = DEPTH<Element>, AT_ONCE = STEPS_AT_ONCE<Element> * STEP;
+  auto over = [&](int first) {
+    Fragment<COLUMNS> values{}, tangents{};
+    UNROLL for (int step = 0; step < AT_ONCE; step += STEP) {
+      const int d = first + step;
+      if (in_pieces(DIM) % AT_ONCE != 0 && d >= in_pieces(DIM)) break;
+      const Piece a = own.parts[0].piece(warp_row(), d), ta = OWN_MOVE ? own.parts[OWN_MOVE].piece(warp_row(), d) : a;
+      UNROLL for (int n = 0; n < COLUMNS; n += 16) {
+        auto add = [&](auto& sum, const Piece& x, const Piece& y) { add_product<Element, OWNS_KEYS>(sum, n, x, y); };
+        const Piece b = walked.parts[0].template piece<true>(n, d);
+        add(values, a, b);
+        if constexpr (OWN_MOVE && !OWNS_KEYS) add(tangents, ta, b);
+        if constexpr (WALKED_MOVE) add(tangents, a, walked.parts[1].template piece<true>(n, d));
+        if constexpr (OWN_MOVE && OWNS_KEYS) add(tangents, ta, b);
+      }
+    }
+    Scores scores;
+    UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] = {values.at[e], tangents.at[e]};
+    return scores;
+  };
+  if constexpr (in_pieces(DIM) <= AT_ONCE) return over(0);
+
+  // In two levels, so that a large term meets few roundings.
+  Scores sum{};
+  NO_UNROLL for (int first = 0; first < in_pieces(DIM); first += AT_ONCE) {
+    const Scores part = over(first);
+    UNROLL for (int e = 0; e < sum.SIZE; ++e) sum.at[e] = sum.at[e] + part.at[e];
+  }
+  return sum;
+}
+
+template <bool FACTORS_MOVE, bool WITH_VALUES = false, int DIM, bool MOVE>
+INLINE void add_weighted(Sums<DIM>& tangents, const Scores& factors, const DualMatrix<COLUMNS, DIM, MOVE>& walked,
+                         Sums<DIM>* values = nullptr) {
+  Fragment<COLUMNS> value, tangent;
+  UNROLL for (int e = 0; e < factors.SIZE; ++e)
+    value.at[e] = factors.at[e].value, tangent.at[e] = factors.at[e].tangent;
+  UNROLL for (int k = 0; k < COLUMNS; k += DEPTH<Element>) {
+    const Piece a = narrowed_piece<Element>(value, k), ta = narrowed_piece<Element>(tangent, k);
+    UNROLL for (int d = 0; d < in_pieces(DIM); d += 16) {
+      if constexpr (WITH_VALUES || FACTORS_MOVE) {
+        const Piece b = walked.parts[0].template transposed_piece<true>(k, d);
+        if constexpr (WITH_VALUES) add_product<Element>(*values, d, a, b);
+        if constexpr (FACTORS_MOVE) add_product<Element>(tangents, d, ta, b);
+      }
+      if constexpr (MOVE) add_product<Element>(tangents, d, a, walked.parts[1].template transposed_piece<true>(k, d));
+    }
+  }
+}
+
+template <class Own, class Walked, class Visit>
+INLINE void with_tile(const Own& own, const Walked& walked, Visit visit) {
+  Shared& shared = *shared_memory;
+  __syncthreads();
+  shared.own.fetch(own), shared.walked[0].fetch(walked);
+  wait_for_all_copies();
+  visit(shared.own, shared.walked[0]);
+}
+
+template <class Walk, class Own, class RowsOf, class Visit>
+INLINE void for_each_tile(const Walk& walk, const Own& own, RowsOf rows_of, Visit visit) {
+  if (walk.is_empty()) return;
+  Shared& shared = *shared_memory;
+  shared.own.fetch(own), shared.walked[0].fetch(rows_of(walk.begin()));
+  int stage = 0;
+  for (const auto tile : walk) {
+    const int next_stage = (stage + 1) % STAGES;
+    auto fetch_next = [&] { if (!tile.is_last()) shared.walked[next_stage].fetch(rows_of(tile.next())); };
+    wait_for_all_copies();
+    if constexpr (STAGES > 1) fetch_next();
+    visit(tile, shared.own, shared.walked[stage]);
+    if constexpr (STAGES == 1) __syncthreads(), fetch_next();
+    stage = next_stage;
+  }
+}

@@ -1,0 +1,1 @@
+"""The kernels of attention's tangents and of ALiBi's gradient (`cuda/attention/tangents/`)."""

@@ -1,0 +1,49 @@
+"""The steps of a plan with tangents, or for the gradient of ALiBi's slopes."""
+
+from collections.abc import Sequence
+
+from .....dtypes import accumulator
+from .....problems import TANGENTS
+from ...compiler import Macro
+from ...plan import LaunchPlan
+from ..common.blocks import key_order, query_order
+from ..common.score_mod import curvature_statements
+from ..passes.score_gradients import add_bias_sums
+from ..passes.spans_and_delta import add_walk_passes
+from .builder import TangentBuilder
+from .tiling import Tiling, on_tensor_cores, tiling_for
+
+
+def plan_of(builder: TangentBuilder, name: str, kernels: Sequence[str]) -> LaunchPlan:
+    """`kernels` are the names of source files."""
+    problem = builder.problem
+    with builder.copies():
+        add_walk_passes(builder)
+        tilings = [_add_kernel(builder, kernel) for kernel in kernels]
+    if on_tensor_cores(problem, builder.device):
+        return builder.finish(f"{name} mma {tilings[-1].rows}x{tilings[-1].columns}", accumulator(problem.dtype))
+    return builder.finish(f"{name} plain", accumulator(problem.dtype))
+
+
+def _add_kernel(builder: TangentBuilder, kernel: str) -> Tiling:
+    problem, device = builder.problem, builder.device
+    tiling = tiling_for(kernel, problem, builder.tangents, device)
+    module = builder.module(
+        f"tangents/{kernel}.cu",
+        HEAD_DIM=problem.head_dim,
+        VALUE_DIM=problem.value_dim,
+        TENSOR_CORES=Macro(int(on_tensor_cores(problem, device))),
+        OWNS_KEYS=kernel == "keys",
+        READS_DOUT=problem.backward,
+        READS_STATISTICS=problem.backward and kernel != "statistics",
+        SCORE_MOD_CURVATURE=curvature_statements(problem),
+        **{name.upper(): name in builder.tangents for name in TANGENTS},
+        **{name.upper(): value for name, value in tiling._asdict().items()},
+    )
+    name, (rows, columns, threads, _, shared_bytes) = f"tangent_{kernel}", tiling
+    if kernel == "bias":
+        add_bias_sums(builder, module, name, rows, columns, threads, shared_bytes)
+    else:
+        order = (key_order if kernel == "keys" else query_order)(problem, device, rows)
+        builder.with_params(module, name, order.blocks, threads, [order.argument], shared_bytes)
+    return tiling

@@ -1,0 +1,67 @@
+"""The tiles of the kernels with tangents. They are chosen by registers and shared memory."""
+
+from collections.abc import Set
+from typing import NamedTuple
+
+from .....dtypes import accumulator, itemsize
+from .....integers import ceil_div
+from .....problems import AttentionProblem
+from ...device import Device
+
+_WIDEST = 128  # on tensor cores, where a warp keeps two sums of so many columns
+_REGISTERS = 192  # for sums and scores. The rest hold operands and addresses
+_STATISTICS_BYTES = 32  # of a query
+
+
+class Tiling(NamedTuple):
+    rows: int  # the queries or keys that a block owns
+    columns: int  # of the other side, in a step
+    threads: int
+    stages: int
+    shared_bytes: int
+
+
+def on_tensor_cores(problem: AttentionProblem, device: Device) -> bool:
+    """All kernels of a call agree on it, so that they round the scores alike."""
+    return device.multiplies(problem.dtype) and max(problem.head_dim, problem.value_dim) <= _WIDEST
+
+
+def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], device: Device) -> Tiling:
+    """`kernel` is the name of its source file."""
+    if not on_tensor_cores(problem, device):
+        return _simt_tiling(problem)
+    head, value = (ceil_div(dim, 16) * 16 * itemsize(problem.dtype) for dim in (problem.head_dim, problem.value_dim))
+    query = head * (1 + ("tq" in tangents)) + (value + _STATISTICS_BYTES) * problem.backward
+    key = head * (1 + ("tk" in tangents)) + value * (1 + ("tv" in tangents))
+    own, walked = (key, query) if kernel == "keys" else (query, key)
+
+    def tiling(rows: int, columns: int, stages: int) -> Tiling:
+        sums = 4 * rows * (columns + 1) if kernel == "bias" else 0
+        return Tiling(rows, columns, 2 * rows, stages, max(rows * own + stages * columns * walked, sums))
+
+    # More warps come first, as they share each tile that is fetched; then a second stage, and then longer steps.
+    length = problem.kv_len if kernel == "keys" else problem.q_len
+    candidates = (
+        tiling(rows, columns, stages)
+        for rows in (128, 64, 32, 16)
+        if rows <= 64 or (kernel != "bias" and length > 64)
+        for stages in ((1,) if kernel == "bias" else (2, 1))
+        for columns in (64, 32, 16)
+        if columns <= _longest_step(kernel, problem)
+    )
+    return next(x for x in candidates if x.shared_bytes <= device.shared_bytes)
+
+
+def _longest_step(kernel: str, problem: AttentionProblem) -> int:
+    """That leaves a thread registers for its sums. It has half of their columns, and half of a step's."""
+    operands, both = problem.operands, problem.head_dim + problem.value_dim
+    sums = {"forward": 2 * problem.value_dim, "queries": both, "keys": both}.get(kernel, 0)
+    has_options = operands.bias or problem.score_mod or problem.softcap or problem.dropout or operands.alibi_slopes
+    per_score = (4 if problem.backward else 3) * (2 if problem.dtype == "float32" else 1) + 3 * bool(has_options)
+    return max((2 * _REGISTERS - sums) // per_score, 16)
+
+
+def _simt_tiling(problem: AttentionProblem) -> Tiling:
+    rows = 16 if problem.dtype == "float64" or max(problem.head_dim, problem.value_dim) > 256 else 32
+    pitch = 64 * itemsize(accumulator(problem.dtype)) + 16  # as in `SimtProducts`
+    return Tiling(rows, 64, 256, 1, (rows + 64) * pitch)
