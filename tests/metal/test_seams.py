@@ -12,6 +12,7 @@ SOURCES = {
     str(path.relative_to(METAL)): path.read_text(encoding="utf-8") for path in METAL.rglob("*") if path.is_file()
 }
 WALKS = ["forward", "backward_dq", "backward_dkv", "backward_dbias", "backward_dcaptured", "passes/lse_residual"]
+TANGENT_WALKS = ["tout", "statistics", "tdq", "tdkv", "tdbias"]
 
 
 def files_with(pattern):
@@ -46,6 +47,7 @@ def test_each_option_has_one_owner(pattern, owner):
     [
         (r"args\.[kv]\b", ["dense.h", "unquantized.h", "affine.h", "fp8.h"]),
         (r"args\.[kv]_(scales|biases)\b|kKvBits|e4m3", ["affine.h", "fp8.h"]),
+        (r"args\.t[kv]\b", ["tangents.h"]),
         (r"kPaged|args\.(block_table|page_size)\b", ["pages.h"]),
     ],
 )
@@ -57,4 +59,11 @@ def test_only_the_storage_of_the_kv_source_knows_how_keys_are_kept(pattern, owne
 def test_every_kernel_that_makes_scores_uses_each_seam(seam):
     kernels = files_with(r"stage\.first\.dot")
     assert kernels == {f"attention/{name}.metal" for name in WALKS}
+    assert kernels <= files_with(rf"\b{seam}\b")
+
+
+@pytest.mark.parametrize("seam", ["TileWalk", "DualKvSource", "DualScoreFunction", "Mask"])
+def test_every_kernel_that_makes_their_tangents_uses_each_seam(seam):
+    kernels = files_with(r"stage\.dot_first")
+    assert kernels == {f"attention/tangents/{name}.metal" for name in TANGENT_WALKS}
     assert kernels <= files_with(rf"\b{seam}\b")

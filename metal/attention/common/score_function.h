@@ -19,8 +19,13 @@ struct LoadGradient {
 };
 
 struct ModifiedScore {
-  float logit, slope;
+  float logit, slope, curvature;
   LoadGradient loads[kLoadGradients > 0 ? kLoadGradients : 1];
+};
+
+// The first and second derivative of a step of the score function.
+struct Curve {
+  float slope, curvature;
 };
 
 // The caller's function. The host writes it behind the kernel (`score_mod.py`), with the derivatives that are needed.
@@ -69,7 +74,7 @@ struct ScoreFunction {
     if (kRemainders && !kSoftcap) sum_large_again(args, logits, kv, place, visible);
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
       float logit = logits.rounded.at[e];
-      if (kAlibi) logit -= slope * float(abs(place.query(e) + head.sequence.offset - place.key(e)));
+      if (kAlibi) logit -= slope * distance(place, e);
       if (kBias) logit += inputs.bias.at[e];
       const ModifiedScore modified = modify(args, logit, place, e);
       const bool is_too_large = (kAlibi || kBias || kScoreMod) && !(abs(modified.logit) < kLargestWithRemainder);
@@ -89,6 +94,19 @@ struct ScoreFunction {
   UA_INLINE ModifiedScore modify(const thread Arguments& args, float score, Place<kKeysOnRows> place,
                                  int e) const thread {
     return score_mod(args, score, head.sequence.index, head.index, place.query(e), place.key(e));
+  }
+
+  template <bool kKeysOnRows>
+  UA_INLINE float distance(Place<kKeysOnRows> place, int e) const thread {
+    return float(abs(place.query(e) + head.sequence.offset - place.key(e)));
+  }
+
+  // Of what comes between the scale and the terms that are added. 1 - tanh² would cancel where it saturates.
+  static UA_INLINE Curve cap_at(const thread Arguments& args, float product) {
+    if (!kSoftcap) return {1.0f, 0.0f};
+    const float x = product * args.scale_over_softcap, small = precise::exp(-2.0f * abs(x));
+    const float slope = precise::divide(4.0f * small, fma(small, small + 2.0f, 1.0f));
+    return {slope, precise::divide(-2.0f * precise::tanh(x) * slope, args.softcap)};
   }
 
   // The factor that all derivatives share. It is applied once, as dq and dk are stored.

@@ -53,7 +53,7 @@ struct Stage {
     return votes != 0;
   }
 
- private:
+  // The two barriers of `load`, for a stage that has more tiles.
   // The walk leaves out the tiles that position hides, so only what is read from memory calls for a vote.
   UA_INLINE bool acquire(bool simdgroup_sees_any) thread {
     if (kMaskHides || kScoreFunctionHides) return vote(simdgroup_sees_any);

@@ -11,11 +11,13 @@ from ...problems import (
     Problem,
     QuantizeProblem,
     RopeProblem,
+    SlopesProblem,
     SoftmaxProblem,
+    TangentProblem,
 )
 from ..base import Launch
 from . import device, first_use, mse, quantize, rope, softmax, tuning
-from .attention import backward, decode, forward, merge
+from .attention import backward, decode, forward, merge, tangents
 from .executor import Launcher, runner
 from .gpu import Gpu, TunedTile, piece_flops_of
 from .plan import LaunchPlan
@@ -54,6 +56,10 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
     match problem:
         case AttentionProblem():
             return backward.plan(problem, gpu) if problem.backward else forward.plan(problem, gpu)
+        case TangentProblem():
+            return tangents.plan(problem, gpu)
+        case SlopesProblem():
+            return tangents.plan_slopes(problem, gpu)
         case MergeProblem():
             return merge.plan(problem)
         case SoftmaxProblem():
@@ -73,6 +79,8 @@ def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | N
         tiles = tuning.saved().tiles if tiles is None else tiles
         gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()), tiles)
         problem = decode.for_any_nearby_length(problem)
+    elif isinstance(problem, TangentProblem | SlopesProblem):
+        gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()))
     return _launch(problem, gpu, launcher)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...errors import UnsupportedError
 from ...problems import SCALAR, Problem, Shape
-from .shader import Includes, Member, Shader
+from .shader import STRIDES, VIEW_AXES, Includes, Member, Shader
 
 LANES = 32  # threads in a SIMD group
 MAX_BUFFERS = 31
@@ -97,7 +97,7 @@ class LaunchPlan(NamedTuple):
         return sum(math.prod(output.shape) * _ITEM_BYTES[output.dtype] for output in scratch)
 
 
-_ITEM_BYTES = {"float32": 4, "int32": 4, "uint32": 4, "float16": 2, "bfloat16": 2, "uint8": 1}
+_ITEM_BYTES = {"int64": 8, "float32": 4, "int32": 4, "uint32": 4, "float16": 2, "bfloat16": 2, "uint8": 1}
 
 
 def operands_of(problem: Problem) -> Any:
@@ -134,6 +134,7 @@ class Kernel(NamedTuple):
         piece_scalars: tuple[str, ...] = (),
         appendix: str = "",
         includes: Includes = (),
+        may_gather_strides: bool = False,
     ) -> Step:
         """A launch of `groups` threadgroups of `threads` threads, or one for each piece.
 
@@ -148,6 +149,7 @@ class Kernel(NamedTuple):
 
         An array that is None is a null pointer to floats. No array may be empty.
         `appendix` is code to follow the file's, and `includes` choose the headers that it names by a macro.
+        With `may_gather_strides`, views take one buffer each if two would be too many: see `strides.py`.
         """
         buffers = buffers or {}
         members = (
@@ -158,6 +160,11 @@ class Kernel(NamedTuple):
         scalar_types = tuple((name, _dtype_of(value)) for name, value in scalars.items())
         scalar_types += tuple((name, "int32") for name in piece_scalars)
         shader = _shader(*self, tuple(constants.items()), members, scalar_types, appendix, includes)
+        if shader.buffer_count > MAX_BUFFERS and may_gather_strides:
+            strides = Array(f"{self.function}_strides", (VIEW_AXES * len(shader.views),), "int64")
+            buffers = {**buffers, STRIDES: strides}
+            members += (_member(STRIDES, strides, None, is_output=False),)
+            shader = _shader(*self, tuple(constants.items()), members, scalar_types, appendix, includes)
         if shader.buffer_count > MAX_BUFFERS:
             raise UnsupportedError(
                 f"this call takes {shader.buffer_count} buffers and Metal has {MAX_BUFFERS}: "

@@ -16,6 +16,7 @@ METAL_TYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 VIEW_AXES = 4
+STRIDES = "gathered_strides"
 
 #: The file that each `#include NAME` stands for.
 Includes = tuple[tuple[str, str], ...]
@@ -52,7 +53,8 @@ class Shader:
     """All that the text of a kernel depends on. No size or stride is among it.
 
     The entry point takes the inputs' buffers, each view's strides in `<buffer>_strides`, the outputs' buffers, and
-    `words`: 64-bit integers that hold the outputs' strides, then the scalars.
+    `words`: 64-bit integers that hold the outputs' strides, then the scalars. If there is an input named `STRIDES`, it
+    holds the strides of all views instead, `VIEW_AXES` for each (`strides.py`).
     """
 
     file: str
@@ -73,8 +75,16 @@ class Shader:
         return [member for member in self.members if member.is_bound and member.is_output]
 
     @functools.cached_property
+    def views(self) -> list[Member]:
+        return [member for member in self.inputs if member.axes]
+
+    @functools.cached_property
+    def gathers_strides(self) -> bool:
+        return any(member.name == STRIDES for member in self.inputs)
+
+    @functools.cached_property
     def buffer_count(self) -> int:
-        return sum(2 if member.axes else 1 for member in self.inputs) + len(self.outputs) + 1
+        return len(self.inputs) + (0 if self.gathers_strides else len(self.views)) + len(self.outputs) + 1
 
     @property
     def name(self) -> str:
@@ -102,7 +112,7 @@ class Shader:
         for member in self.members:
             pointer = member.buffer if member.is_bound else "nullptr"
             axes = range(member.axes or 0) if member.is_bound else ()
-            strides = [next(words) if member.is_output else f"{member.buffer}_strides[{axis}]" for axis in axes]
+            strides = [next(words) if member.is_output else self._stride(member, axis) for axis in axes]
             values.append(pointer if member.axes is None else f"{{{pointer}, {{{', '.join(strides)}}}}}")
         for (_, dtype), word in zip(self.scalars, words, strict=False):
             values.append(f"as_type<float>(uint({word}))" if dtype == "float32" else f"{METAL_TYPES[dtype]}({word})")
@@ -113,6 +123,11 @@ class Shader:
             f"{shared}  const ua::Arguments arguments = {{{', '.join(values)}}};\n"
             f"  ua::{self.function}(arguments, ua::Thread{{{place}}}{', shared' if self.shared else ''});\n"
         )
+
+    def _stride(self, view: Member, axis: int) -> str:
+        if self.gathers_strides:
+            return f"in_{STRIDES}[{self.views.index(view) * VIEW_AXES + axis}]"
+        return f"{view.buffer}_strides[{axis}]"
 
 
 def _declare_constant(name: str, value: bool | int | str) -> str:

@@ -21,7 +21,7 @@ def compiled(shader: Shader) -> Any:
     buffers = []
     for member in shader.inputs:
         buffers.append(f"device {member.element}* {member.buffer}")
-        if member.axes:
+        if member.axes and not shader.gathers_strides:
             buffers.append(f"constant int64_t* {member.buffer}_strides")
     buffers.append("constant int64_t* words")
     buffers += [f"device {member.element}* {member.buffer}" for member in shader.outputs]
@@ -40,6 +40,7 @@ def upload(table: Table) -> torch.Tensor:
 def prepare(step: Step) -> RunStep:
     kernel, members, group_size = compiled(step.shader), step.shader.inputs, (step.threads, 1, 1)
     words_of, allocators = word_maker(step, list), [*map(_allocator, step.outputs)]
+    passes_strides = not step.shader.gathers_strides
 
     def run(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
         results = [allocate(arrays) for allocate in allocators]
@@ -49,7 +50,7 @@ def prepare(step: Step) -> RunStep:
         arguments: list[Any] = []
         for member, array in zip(members, inputs, strict=True):
             arguments.append(array if member.axes is not None else array.contiguous())
-            if member.axes:
+            if member.axes and passes_strides:
                 arguments.append(array.stride())
         for piece in step.pieces:
             parts = results if len(step.pieces) == 1 else [_part(result, piece) for result in results]

@@ -4,13 +4,25 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ....problems import CAPTURED, SCALAR, AttentionOperands, AttentionProblem, Repeat, entries
-from ..plan import Array, Kernel, Piece, Scalar, ScalarOperand, Step, Table, scalar_operand
+from ....problems import (
+    CAPTURED,
+    SCALAR,
+    TANGENTS,
+    AttentionOperands,
+    AttentionProblem,
+    Repeat,
+    SlopesProblem,
+    TangentProblem,
+    entries,
+)
+from ..plan import Array, Kernel, Piece, Scalar, ScalarOperand, Step, Table, operands_of, scalar_operand
 from . import score_mod
 from .decode import is_decoding
 from .kv_storage import has_aligned_tiles, kv_storage
 from .pieces import PIECE_SCALARS
 from .tiling import Tiling
+
+ROW_STATISTICS = 8  # the floats of a `RowStatistics` (`metal/attention/tangents/gradients.h`)
 
 _UNBOUNDED = 2**31 - 1
 
@@ -39,8 +51,11 @@ def _has_unit_strides(problem: AttentionProblem) -> bool:
 class TiledArguments:
     """What the tiled kernels of one problem have in common. Each option is under the part that reads it."""
 
+    _MAY_GATHER_STRIDES = False
+
     def __init__(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
         self._problem = problem
+        self._derivatives = int(problem.backward)
         self._graph = problem.score_mod.graph if problem.score_mod else None
         self._constants: dict[str, bool | int | str] = {}
         self._views: dict[str, Array | None] = {"q": operands.q, "dout": operands.dout}
@@ -74,8 +89,9 @@ class TiledArguments:
             groups=pieces,
             threads=tiling.threads,
             piece_scalars=PIECE_SCALARS,
-            appendix=score_mod.definition(self._graph, self._problem.backward, gradients_of),
+            appendix=score_mod.definition(self._graph, self._derivatives, gradients_of),
             includes=self._includes,
+            may_gather_strides=self._MAY_GATHER_STRIDES,
         )
 
     def load_gradients(self, slots: tuple[int, ...]) -> int:
@@ -177,3 +193,23 @@ class TiledArguments:
         problem = self._problem
         first = problem.batch if array.shape[0] == 1 else array.shape[0]
         return array.broadcast(first, problem.heads, problem.q_len, problem.kv_len)
+
+
+class TangentArguments(TiledArguments):
+    """Those, and what `metal/attention/tangents/` reads. For the slopes' gradient, each slope has a tangent of 1."""
+
+    _MAY_GATHER_STRIDES = True
+
+    def __init__(self, problem: TangentProblem | SlopesProblem, operands: AttentionOperands) -> None:
+        super().__init__(problem.attention, operands)
+        specs, given = problem.operands, operands_of(problem)
+        if isinstance(problem, SlopesProblem):
+            given = given._replace(tslopes=Table.of(np.ones(specs.alibi_slopes.shape, np.float32)))
+        self.given = frozenset(name for name in TANGENTS if getattr(given, name))
+        self._derivatives = 1 + problem.backward
+        self._constants |= {f"k{name.title()}": name in self.given for name in TANGENTS}
+        self._constants["kRowStatistics"] = ROW_STATISTICS
+        if not all(x.strides and x.strides[3] == 1 for x in (specs.tq, specs.tk, specs.tv) if x):
+            self._constants["kUnitStrides"] = False
+        self._views |= {"tq": given.tq, "tk": given.tk, "tv": given.tv, "tbias": self._over_scores(given.tbias)}
+        self._buffers |= {"tslopes": given.tslopes, "tsinks": given.tsinks}

@@ -1,6 +1,7 @@
-"""dbias: a launch of `backward_dbias.metal`, and where that leaves partial sums, one of `passes/dbias_sum.metal`."""
+"""dbias or its tangent: a tiled launch, and where that leaves partial sums, one of `passes/dbias_sum.metal`."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..plan import LANES, Array, Kernel, Step, Table
 from . import pieces
 from .arguments import TiledArguments
 from .passes import RowTerms
-from .tiling import tiling_of
+from .tiling import Tiling, tiling_of
 
 _DBIAS = Kernel("attention/backward_dbias.metal", "attention_dbias", shared="Shared")
 _SUM = Kernel("attention/passes/dbias_sum.metal", "attention_sum_dbias")
@@ -24,7 +25,22 @@ _SUMMED = "summed_batch", "summed_heads", "summed_query_tiles", "summed_key_tile
 
 def dbias_steps(problem: AttentionProblem, gpu: Gpu, arguments: TiledArguments, row_terms: RowTerms) -> list[Step]:
     """The last step's one output is dbias."""
-    tiling, bias = tiling_of("dbias", problem, gpu), problem.operands.bias
+    tiling = tiling_of("dbias", problem, gpu)
+    return bias_steps(_DBIAS, problem, gpu, arguments, tiling, 3, row_terms.constants, row_terms._asdict())
+
+
+def bias_steps(
+    kernel: Kernel,
+    problem: AttentionProblem,
+    gpu: Gpu,
+    arguments: TiledArguments,
+    tiling: Tiling,
+    products: int,
+    constants: Mapping[str, bool],
+    buffers: Mapping[str, Array | None],
+) -> list[Step]:
+    """For a kernel whose threadgroups each own a `BiasTile`, and take as long over a term as so many `products`."""
+    bias = problem.operands.bias
     batch, heads, queries, keys = bias.shape
     bias_tiles = batch, heads, ceil_div(queries, tiling.rows), ceil_div(keys, tiling.columns)
     tiles_of_a_head = ceil_div(problem.q_len, tiling.rows), ceil_div(problem.kv_len, tiling.columns)
@@ -41,12 +57,12 @@ def dbias_steps(problem: AttentionProblem, gpu: Gpu, arguments: TiledArguments, 
     dbias = Array("dbias", bias.shape, bias.dtype if is_whole else "float32")
     sizes = {"bias_batch": batch, "bias_heads": heads, "stripes": stripes}
     walk = {"terms": terms, **dict(zip(_SUMMED, summed, strict=True))}
-    flops = math.prod(score_tiles) * tiling.rows * tiling.columns * pieces.score_flops(problem, tiling, products=3)
+    flops = math.prod(score_tiles) * tiling.rows * tiling.columns * pieces.score_flops(problem, tiling, products)
     first = arguments.step(
-        _DBIAS,
+        kernel,
         tiling,
-        constants=row_terms.constants,
-        buffers={**row_terms._asdict(), "sequences_by_entry": _sequences_by_entry(problem)},
+        constants=constants,
+        buffers={**buffers, "sequences_by_entry": _sequences_by_entry(problem)},
         outputs={"dbias": dbias if is_whole else partials},
         scalars={**sizes, **walk, "dbias_rows": rows, "dbias_columns": columns},
         pieces=pieces.of_bias(gpu, tiling, partials.shape, flops),

@@ -22,10 +22,13 @@ def scalars_of(problem: AttentionProblem, operands: AttentionOperands) -> dict[s
 
 
 @functools.cache
-def definition(graph: Graph | None, with_slope: bool, gradients_of: tuple[int, ...] = ()) -> str:
-    """The elements of the array in slot n of `gradients_of` are counted from the scalar `first_sum_<n>`."""
+def definition(graph: Graph | None, derivatives: int, gradients_of: tuple[int, ...] = ()) -> str:
+    """With none, one or two `derivatives` by the score.
+
+    The elements of the array in slot n of `gradients_of` are counted from the scalar `first_sum_<n>`.
+    """
     if graph is None:
-        return _function([], "score", "1.0f", [])
+        return _function([], "score", "1.0f", "0.0f", [])
     types = {node.value: node.type for node in graph.nodes if node.op == "load"}
     dialect = Dialect(
         real="float",
@@ -34,11 +37,16 @@ def definition(graph: Graph | None, with_slope: bool, gradients_of: tuple[int, .
         size=lambda slot, axis: f"args.size_{slot}_{axis}",
         load=lambda slot, offset: f"{types[slot]}(args.{CAPTURED[slot]}[{offset}])",
     )
-    code = emit(graph, dialect, with_slope, gradients_of)
+    code = emit(graph, dialect, derivatives > 0, gradients_of)
+    statements, curvature = code.statements, "0.0f"
+    if derivatives > 1 and graph.d2score is not None:
+        second = emit(graph._replace(result=graph.d2score), dialect)
+        statements, curvature = tuple(dict.fromkeys(statements + second.statements)), second.result
     loads = [f"{{args.first_sum_{load.slot} + {load.offset}, {load.derivative}}}" for load in code.gradients]
-    return _function(list(code.statements), code.result, code.dscore or "1.0f", loads)
+    return _function(list(statements), code.result, code.dscore or "1.0f", curvature, loads)
 
 
-def _function(statements: list[str], logit: str, slope: str, loads: list[str]) -> str:
-    body = "".join(f"  {line}\n" for line in [*statements, f"return {{{logit}, {slope}, {{{', '.join(loads)}}}}};"])
+def _function(statements: list[str], logit: str, slope: str, curvature: str, loads: list[str]) -> str:
+    result = f"return {{{logit}, {slope}, {curvature}, {{{', '.join(loads)}}}}};"
+    body = "".join(f"  {line}\n" for line in [*statements, result])
     return f"{_SIGNATURE} {{\n{body}}}"

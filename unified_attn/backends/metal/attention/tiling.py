@@ -1,5 +1,6 @@
 """The tiles of attention's kernels. `metal/attention/common/fragment.h` explains the terms."""
 
+from collections.abc import Set
 from typing import NamedTuple
 
 from ....errors import UnsupportedError
@@ -56,12 +57,12 @@ _PLAIN = Tiling(matrix=False, rows=4, columns=LANES, dim_slices=1)
 
 
 class Footprint(NamedTuple):
-    """What a kernel on the matrix path keeps for each of its rows, and the two tiles that pass by."""
+    """What a kernel on the matrix path keeps for each of its rows, and the tiles that pass by."""
 
     item_bytes: int
     operands: tuple[int, ...]  # the widths of its rows of inputs
     accumulators: tuple[int, ...]  # and of results
-    tiles: tuple[int, int]
+    tiles: tuple[int, ...]
 
     @classmethod
     def of(cls, kernel: str, dtype: str, head_dim: int, value_dim: int) -> "Footprint":
@@ -73,6 +74,20 @@ class Footprint(NamedTuple):
             "dbias": (both, ()),
         }[kernel]
         return cls(4 if dtype == "float32" else 2, operands, accumulators, both)
+
+    @classmethod
+    def of_tangents(cls, kernel: str, dtype: str, head_dim: int, value_dim: int, given: Set[str]) -> "Footprint":
+        """`given` names the tangents."""
+        q, k = ((head_dim,) * (1 + (name in given)) for name in ("tq", "tk"))
+        v = (value_dim,) * (1 + ("tv" in given))
+        operands, accumulators = {
+            "tout": (q, (value_dim, value_dim)),
+            "statistics": ((*q, value_dim), ()),
+            "tdq": ((*q, value_dim), (head_dim,)),
+            "tdkv": (k + v, (head_dim, value_dim)),
+            "tdbias": ((*q, value_dim), ()),
+        }[kernel]
+        return cls(4 if dtype == "float32" else 2, operands, accumulators, (head_dim, head_dim, value_dim))
 
     @property
     def fits_matrices(self) -> bool:
@@ -87,8 +102,8 @@ class Footprint(NamedTuple):
     def shared_bytes(self, tiling: Tiling) -> int:
         """At least `sizeof(Shared)`, and within 64 bytes of it."""
         tiles = sum(tiling.columns * (tiling.padded(dim) * self.item_bytes + 16) for dim in self.tiles)
-        partial_scores = 2 * 4 * tiling.dim_slices * tiling.rows * tiling.columns if tiling.dim_slices > 1 else 0
-        return tiles + partial_scores + 64
+        partial_scores = 4 * tiling.dim_slices * tiling.rows * tiling.columns if tiling.dim_slices > 1 else 0
+        return tiles + len(self.tiles) * partial_scores + 64
 
 
 def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
@@ -125,6 +140,16 @@ def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu | None = None) ->
         if (tuned.kernel, tuned.dtype, tuned.head_dim) == (kernel, problem.dtype, problem.head_dim):
             return _as_asked(footprint, TileSizes(tuned.rows, tuned.columns))
     return choose(footprint)
+
+
+def tangent_tiling(kernel: str, problem: AttentionProblem, gpu: Gpu, given: Set[str]) -> Tiling:
+    """Three of the widest tiles leave room for the partial scores of only eight rows."""
+    if not gpu.has_matrices:
+        return _PLAIN
+    footprint = Footprint.of_tangents(kernel, problem.dtype, problem.head_dim, problem.value_dim, given)
+    tiling = choose(footprint)
+    fits = not tiling.matrix or footprint.shared_bytes(tiling) <= MAX_SHARED_BYTES
+    return tiling if fits else choose(footprint, _MATRIX_ROWS)
 
 
 def candidates(kernel: str, dtype: str, head_dim: int) -> list[TunedTile]:
