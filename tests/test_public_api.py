@@ -19,6 +19,7 @@ SIGNATURES = {
         "backend=None"
     ),
     "attention_backward": "dout, q, k, v, out, lse, *, dlse=None, bias_grad=False, **options",
+    "attention_jvp": "primals, tangents, **options",
     "attention_weights": "q, k, **options",
     "varlen_attention": "q, k, v, cu_seqlens_q, cu_seqlens_k, **options",
     "varlen_attention_backward": "dout, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, **options",
@@ -69,7 +70,7 @@ def test_signatures(name):
 
 def test_the_oracle_has_every_op():
     ops = [name for name in SIGNATURES if getattr(getattr(ua, name, None), "__module__", "") == "unified_attn.api"]
-    assert len(ops) == 13
+    assert len(ops) == 14
     assert all(callable(getattr(ua.oracle, name)) for name in ops)
 
 

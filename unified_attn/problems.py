@@ -8,7 +8,7 @@ values that live on a device: kernels clamp those.
 
 from collections import namedtuple
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from numpy.typing import NDArray
 
@@ -232,7 +232,7 @@ class AttentionProblem:
 # Those of attention, without `out`, `lse` or a cache, and then the tangents, of which at least one is given. A tangent
 # has the canonical shape and dtype of its array. `tslopes` and `tsinks` are dense, and the others have any strides.
 TANGENTS = ("tq", "tk", "tv", "tbias", "tslopes", "tsinks")
-TangentOperands: Any = namedtuple("TangentOperands", AttentionOperands._fields + TANGENTS)  # type: ignore[misc]
+TangentOperands = cast(Any, namedtuple("TangentOperands", AttentionOperands._fields + TANGENTS))
 
 
 @dataclass(frozen=True)

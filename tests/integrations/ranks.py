@@ -1,16 +1,20 @@
 """What each process of test_distributed.py runs: `python -m tests.integrations.ranks RANK SIZE FILE DEVICE`."""
 
 import datetime
+import functools
+import itertools
 import sys
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import unified_attn as ua
 from unified_attn.torch import ring
 
-from .tensors import assert_close, float64, randn, torch
+from .tensors import assert_close, float64, randn, torch, with_gradients
 
 LENGTHS = {1: [37], 2: [20, 17], 4: [9, 0, 17, 11]}
 OPTIONS = [
@@ -90,6 +94,36 @@ def check_ddp(device):
     assert_close(layer.weight.grad, expected)
 
 
+def check_dtensors(device, mesh_shape):
+    """Three sequences leave the shards unequal. A sharded sequence, and a group of heads that is cut, are gathered."""
+    mesh = init_device_mesh(device, mesh_shape)
+
+    def attend(q, k, v, bias, slopes, sinks):
+        options = {"layout": "bthd", "kv_lengths": [9, 4, 7], "causal": True, "return_lse": True}
+        return ua.attention(q, k, v, bias=bias, alibi_slopes=slopes, sinks=sinks, **options)
+
+    def sharded(axes, function, q, k, v, bias, *plain):
+        whole = [DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim) for x in (q, k, v, bias)]
+        shards = [x.redistribute(mesh, [Shard(axis) for axis in axes]) for x in whole[:3]]
+        out, lse = function(*shards, whole[3], *plain)
+        assert [p.is_shard() for p in out.placements] == [axis == 0 or (axis, k.shape[2]) == (2, 2) for axis in axes]
+        return out.full_tensor(), lse.full_tensor()
+
+    for axes in itertools.permutations(range(3), mesh.ndim):
+        for kv_heads, bias_shape, slopes_shape in [(2, (4, 9, 9), (4,)), (1, (3, 1, 1, 9), (3, 4))]:
+            keys = (3, 9, kv_heads, 8)
+            inputs = randn((3, 9, 4, 8), keys, keys, bias_shape, slopes_shape, (4,), device=device)
+            expected = with_gradients(attend, *inputs)
+            assert_close(with_gradients(functools.partial(sharded, axes, attend), *inputs), expected, 2e-5)
+
+    x = DTensor.from_local(randn((1, 2, 9, 8), device=device)[0], mesh, [Shard(0)] * mesh.ndim)
+    sdpa = ua.torch.scaled_dot_product_attention
+    compiled = torch.compile(sdpa, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x, x, x).to_local(), sdpa(*[x.to_local()] * 3))
+    dropped = ua.attention(x, x, x, dropout=0.5, seed=1).full_tensor()
+    assert not torch.equal(dropped[0], dropped[1])
+
+
 def main(rank, size, file, device):
     backend, timeout = "nccl" if device == "cuda" else "gloo", datetime.timedelta(minutes=3)
     if device == "cuda":
@@ -101,6 +135,8 @@ def main(rank, size, file, device):
         check_ring(device, options, LENGTHS[size])
     check_ring(device, {"causal": True}, LENGTHS[size], torch.bfloat16, 1e-2, striped=True)
     check_balance_and_overlap(device)
+    if size > 1:
+        check_dtensors(device, (2,) * (size // 2))
     if size == 4:
         pairs = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
         check_ring(device, {"causal": True}, LENGTHS[2], group=pairs[rank % 2])

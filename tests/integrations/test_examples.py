@@ -38,6 +38,11 @@ def test_gpt_in_pytorch(run):
     assert run("gpt_torch", *SMALL_GPT) < 0.7
 
 
+def test_force_field(run):
+    pytest.importorskip("torch")
+    assert run("forces", "--steps=150", "--batch=8", "--particles=8") < 0.25
+
+
 def test_gpt_under_torchrun():
     pytest.importorskip("torch")
     torchrun = [

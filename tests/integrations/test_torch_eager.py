@@ -69,29 +69,8 @@ def test_inference_mode(device):
     assert_close(out, expected)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: ua.attention(x, x, x),
-        lambda x: ua.merge_attention(x, x[..., 0])[0],
-    ],
-    ids=["attention", "merge"],
-)
-def test_a_second_derivative_raises(function):
-    (x,) = randn((2, 5, 8))
-    (gradient,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
-    with pytest.raises(ua.UnsupportedError, match="second derivatives"):
-        (gradient.square().sum() + x.sum()).backward()
-
-
 def test_rope_is_linear_and_has_every_derivative():
     assert torch.autograd.gradgradcheck(ua.rope, randn((3, 4), dtype=torch.float64))
-
-
-def test_a_forward_mode_derivative_raises():
-    (x,) = randn((5, 8), grad=False)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ua.UnsupportedError, match="forward-mode"):
-        ua.attention(torch.autograd.forward_ad.make_dual(x, x), x, x)
 
 
 @pytest.mark.parametrize("name", ["q_lengths", "kv_lengths", "q_offset"])

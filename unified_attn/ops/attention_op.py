@@ -194,6 +194,7 @@ ATTENTION = Op(
     Autocast((0, 1, 2), to_float32=False),
     outlines.flops,
     Resizing(attention_lengths.FORWARD_SLOTS, attention_lengths.resizer),
+    outlines.split,
 )
 ATTENTION_BACKWARD = Op(
     "attention_backward",

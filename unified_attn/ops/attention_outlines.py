@@ -1,8 +1,10 @@
-"""What follows from the shapes of attention's operands alone: its results' layouts, its `vmap`, and its FLOPs."""
+"""What follows from the shapes of attention's operands alone: layouts of results, `vmap`, sharding and FLOPs."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ..arrays import Library, library_of
 from ..dispatch import Layout
@@ -11,7 +13,7 @@ from ..expressions import MAX_CAPTURED
 from ..problems import AttentionOperands, TangentOperands
 from .attention_form import AttentionOptions, FlexOptions, Options, token_axis
 from .batching import ndim
-from .definition import Fold, replaced
+from .definition import Fold, Split, replaced
 from .heads import Heads, layout_of
 from .operands import gradient_dtype
 from .quantized import elements_in
@@ -89,6 +91,30 @@ def fold_of_tangent(operands: Sequence[Any], options: Any) -> Fold | None:
         return None
     found = fold(operands[:_OWN], options)
     return found and Fold((*found.operands, "tq", "tk", "tv"), options)
+
+
+def split(operands: Sequence[Any], options: AttentionOptions, axis: int, parts: int) -> Split | None:
+    """Along a batch axis or the heads. Each part needs whole groups of heads."""
+    given = AttentionOperands(*operands)
+    lead = given.q.ndim - (3 if options.num_heads is None else 2)
+    is_heads = options.num_heads is None and axis == lead + (options.layout == "bthd")
+    if lead < 0 or not (axis < lead or is_heads) or given.k.ndim != given.q.ndim:
+        return None
+    if is_heads and given.k.shape[axis] != given.q.shape[axis] and given.k.shape[axis] % parts:
+        return None
+    axes, of_scores = dict.fromkeys(("q", "k", "v"), axis), lead if is_heads else axis
+    for name, x in (("mask", given.mask), ("bias", given.bias)):
+        if (own := of_scores + ndim(x) - lead - 3) >= 0 and np.shape(x)[own] != 1:
+            axes[name] = own
+    if is_heads:
+        return Split({**axes, "sinks": 0, "alibi_slopes": ndim(given.alibi_slopes) - 1}, (axis, of_scores))
+    for name in ("q_lengths", "kv_lengths", "q_offset", "alibi_slopes"):
+        batch_axes = ndim(getattr(given, name)) - (name == "alibi_slopes")
+        if batch_axes == lead:
+            axes[name] = axis
+        elif batch_axes > 0:  # flattened
+            return None
+    return Split(axes, (axis, of_scores))
 
 
 def flops(operands: Sequence[Any], options: AttentionOptions) -> int:

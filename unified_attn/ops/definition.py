@@ -62,6 +62,13 @@ class Fold(NamedTuple):
     options: Any
 
 
+class Split(NamedTuple):
+    """How a call falls into independent ones along an axis of its first operand."""
+
+    operands: Mapping[str, int]  # the axis along which each is cut. All parts share the others
+    results: tuple[int, ...]  # that along which each is joined
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """An operation on a tuple of operands (arrays, ints, None) and a NamedTuple of hashable options."""
@@ -78,6 +85,7 @@ class Op:
     autocast: Autocast | None = None
     flops: Callable[[Sequence[Any], Any], int] | None = None  # of its matrix products, from operands and options
     resizing: Resizing | None = None
+    split: Callable[[Sequence[Any], Any, int, int], Split | None] | None = None  # also takes the axis and the parts
     no_derivative: str = ""  # the error's message, for an op that has none and is no backward pass
 
     def refuse_gradient(self) -> NoReturn:

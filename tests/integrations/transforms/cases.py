@@ -25,7 +25,7 @@ SUMS = [0, 2, 5], [0, 4, 7]
 OF_SCORES = {"bias": (2, 3, 4), "sinks": (2,), "alibi_slopes": (2,)}
 OF_FUNCTIONS = {"table": (2, 5)}
 X = (2, 2, 3, 8)
-LINEAR = dict.fromkeys(("dout", "dlse"), ATTENTION)  # a backward pass is linear in these
+LINEAR = dict.fromkeys(("dout", "dlse"), EVERYTHING)  # a backward pass is linear in these
 TABLES = {"cos": (3, 3), "sin": (3, 3)}
 
 

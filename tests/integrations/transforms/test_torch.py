@@ -134,7 +134,7 @@ SLOPES = {
     "vmap(backward)": (by_mapped_backward, {REVERSE}),
     "functional.vjp": (lambda f, x, t: along(functional.vjp(f, x)[1], t), {REVERSE}),
     "functional.jacobian": (lambda f, x, t: along(functional.jacobian(f, x, vectorize=True), t), {REVERSE}),
-    "functional.jvp": (lambda f, x, t: functional.jvp(f, x, t)[1], {FORWARD}),  # by differentiating the backward pass
+    "functional.jvp": (lambda f, x, t: functional.jvp(f, x, t)[1], {SECOND}),  # by differentiating the backward pass
     "checkpoint": (checkpointed(False), {REVERSE}),
     "reentrant-checkpoint": (checkpointed(True), {REVERSE}),
     "jvp": (by_jvp, {FORWARD}),
@@ -269,6 +269,9 @@ def test_forward_mode_in_a_graph_that_is_run_as_it_was_traced(on):
     on.check({FORWARD}, 1, lambda: function(on.f, on.other, on.directions[0]))
 
 
+SHARDED = ("attention", "attention-plain", "attention-dropout", "varlen", "sdpa", "flash", "flash-varlen")
+
+
 @pytest.fixture(scope="module")
 def mesh():
     distributed = pytest.importorskip("torch.distributed")
@@ -285,6 +288,8 @@ def mesh():
 def test_tensors_without_a_rule_are_refused(kind, name, operand, mesh):
     from torch.distributed.tensor import distribute_tensor
 
+    if kind == "DTensor" and operand == "q" and name.removesuffix("-scale") in SHARDED:
+        pytest.skip("ranks.py tries these")
     probe = Probe(name, operand)
     x = torch.tensor(probe.x)
     if kind == "DTensor":

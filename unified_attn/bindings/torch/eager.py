@@ -80,7 +80,7 @@ def _plan(op: Op, operands: Sequence[Any], options: Any, backend: str | None) ->
         refuse_constant(op, slot)
     prepared = dispatch.prepare(op, library, operands, saving, backend)
     # A result that only the backward pass wants is saved, but is no output of the node: each output takes time.
-    # So a second derivative cannot pass through it.
+    # So no rule may give it a gradient.
     unasked = [] if saving == options else [x is None for x in op.layouts(library, operands, options)]
     count = unasked.index(True) if unasked[-1:] == [True] and sorted(unasked) == unasked else len(op.results)
     is_direct, inputs_of = prepared.follows_layouts, recipe.needed_of

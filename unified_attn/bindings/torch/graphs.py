@@ -20,6 +20,7 @@ from ...torch_private import is_in_forward_mode, is_only_a_device_below_autograd
 from .autocast import cast
 from .autograd import refuse_constant
 from .graph_autograd import record
+from .onnx import formula_of
 from .schemas import Schema, pack
 
 _LIBRARY = torch.library.Library("unified_attn", "FRAGMENT")
@@ -35,6 +36,12 @@ def apply(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) 
     """A call of the facade as a call of its graph op. Dynamo traces this function."""
     if op.operands[-1] == "out" and operands[-1] is not None:
         return (_apply_into(operands[-1], op, (*operands[:-1], None), options, backend),)
+    if any(type(x).__name__ == "DTensor" for x in operands):  # by name: importing the class takes a second
+        from .sharded import apply_to_shards
+
+        return apply_to_shards(apply, op, operands, options, backend)
+    if torch.onnx.is_in_onnx_export():
+        return formula_of(op, operands, options)
     _refuse_subclasses(op, operands)
     for slot, x in enumerate(operands):
         if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
@@ -68,7 +75,7 @@ def _refuse_subclasses(op: Op, operands: Sequence[Any]) -> None:
 
 
 _WITHOUT_RULES = {  # by name: importing the classes takes a second
-    "DTensor": "a DTensor: pass its to_local(), if it is sharded by batch or heads",
+    "DTensor": "a DTensor in a graph that was traced without one",
     "MaskedTensor": "a MaskedTensor: pass its get_data()",
 }
 

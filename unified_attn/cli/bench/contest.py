@@ -22,6 +22,7 @@ class Contest(NamedTuple):
     flops: float = 0
     bytes: float = 0  # the least that must cross the memory bus, where that is the limit
     calls: int = 1  # of the op, in one call of a contender. Host time is for one of them
+    tolerances: int = 1  # that our results may take. Tangents and second derivatives are promised within two
 
 
 class Case(Protocol):

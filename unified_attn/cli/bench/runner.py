@@ -52,7 +52,8 @@ def _verified(contest: Contest, dtype: str, row: Row) -> dict[str, Call]:
             row.absent[name] = f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
             row.failed |= ours and not declined
             continue
-        if error is None or error <= (tolerance(dtype, contest.direction != FORWARD) if ours else _PEER_TOLERANCE):
+        promised = contest.tolerances * tolerance(dtype, contest.direction != FORWARD)
+        if error is None or error <= (promised if ours else _PEER_TOLERANCE):
             calls[name] = functools.partial(call, *contest.arguments)
         else:
             row.absent[name] = f"wrong result, error {error:.1e}"

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...configs import PRESETS, AttentionConfig
 from . import census
 from .attention import Attention
+from .caches import Cached
 from .contest import BACKWARD, BOTH, FORWARD, Case
+from .derivatives import SECOND, TANGENT, Derivatives
 from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
 from .host import NewLength, TrainingStep
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
@@ -33,6 +35,7 @@ _DTYPES = ("bfloat16", "float32")
 _ELEMENTS = 2**27
 _UNORDERED = (("deterministic", False),)
 _MIXED_LENGTHS = (4096, 64, 1500, 333, 2900, 128, 777, 4000, 200, 1024, 3100, 90, 2048, 512, 3500, 640, 1900, 1870)
+_CACHES: list[tuple[Any, ...]] = [(16,), (None, "fp8"), (None, "int8"), (None, "int4"), (None, None, True)]
 _EQUAL_LENGTH = 3072  # the average token of the mixed batch is in a sequence of about 2800
 
 _tuned = partial(Attention, variants=_UNORDERED, cuda_peers=(CUDNN, FLASH))
@@ -91,6 +94,21 @@ SUITES = {
     ),
     "flex": Suite("Sparse masks and score functions", [Flex(pattern) for pattern in (*MASKS, TABLE, LEARNED_TABLE)]),
     "mask-building": Suite("Building a mask, until the device is done", [*map(MaskBuilding, MASKS)], HOST_TIME),
+    "caches": Suite(
+        "Paged and quantized caches, and invariance, beside our plain arrays",
+        [
+            *(Cached(batch, 1, keys, *kind) for (batch, keys), kind in product(((1, 131072), (32, 4096)), _CACHES)),
+            *(Cached(2, 4096, 16384, page_size) for page_size in (16, 256)),
+            Cached(2, 4096, 16384, invariant=True),
+        ],
+    ),
+    "derivatives": Suite(
+        "Tangents and second derivatives",
+        [
+            Derivatives(8192 // tokens, 1024 // dim, tokens, dim, dtype)
+            for dtype, dim, tokens in product(_DTYPES, (64, 128), (1024, 4096))
+        ],
+    ),
     "packed": Suite(
         "Packed sequences of 64 to 4096 tokens, beside equal ones",
         [
@@ -111,7 +129,10 @@ SUITES = {
     ),
     "memory": Suite(
         "Peak memory, inputs included",
-        [_tuned(1, 16, 131072, 128, True, directions=(BOTH,), cuda_peers=(CUDNN,))],
+        [
+            _tuned(1, 16, 131072, 128, True, directions=(BOTH,), cuda_peers=(CUDNN,)),
+            *(Derivatives(1, 4, n, 128, directions=(TANGENT, SECOND), with_peers=False) for n in (16384, 65536)),
+        ],
         PEAK_MEMORY,
     ),
     "float32": Suite(

@@ -1,0 +1,160 @@
+"""What PyTorch's users do with attention beyond one backward pass."""
+
+import dataclasses
+import functools
+import tracemalloc
+from unittest import mock
+
+import pytest
+
+import unified_attn as ua
+from unified_attn.backends import cpu
+from unified_attn.dispatch import clear_plans
+
+from .tensors import assert_close, on_each_device, randn, torch
+
+DOUBLE = {"dtype": torch.float64}
+
+
+def every_option(q, k, v, bias, slopes, sinks, scale):
+    options = {"causal": True, "softcap": 2.0, "kv_lengths": [4, 3], "dropout": 0.2, "seed": 5, "return_lse": True}
+    return ua.attention(q, k, v, bias=bias, alibi_slopes=slopes, sinks=sinks, scale=scale, **options)
+
+
+def packed(q, k, v, slopes):
+    def curved(score, b, h, i, j):
+        return score.sin() * (b + 1)
+
+    return ua.varlen_attention(q, k, v, [0, 1, 3], [0, 2, 5], alibi_slopes=slopes, score_mod=curved)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (every_option, [(2, 2, 2, 2), (2, 1, 4, 2), (2, 1, 4, 3), (2, 4), (2,), (2,), ()]),
+        (packed, [(3, 2, 2), (5, 1, 2), (5, 1, 2), (2, 2)]),
+        (functools.partial(ua.merge_attention, layout="bthd"), [(2, 3, 2, 2), (2, 2, 3)]),
+    ],
+    ids=["attention", "packed", "merge"],
+)
+def test_gradcheck_and_gradgradcheck_in_both_modes(function, shapes, device):
+    inputs = randn(*shapes, device=device, **DOUBLE)
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
+
+
+def test_the_gradient_of_dlse_is_zero_past_the_lengths():
+    x, sinks = randn((2, 1, 3, 2), (1,), **DOUBLE)
+
+    def lse(sinks):
+        return ua.attention(x, x, x, sinks=sinks, q_lengths=[3, 1], return_lse=True)[1]
+
+    assert torch.autograd.gradgradcheck(lse, [sinks])
+
+
+def test_a_merged_part_without_keys_may_hold_anything():
+    outs, lses, touts, tlses = randn(*[(2, 1, 3, 4), (2, 1, 3)] * 2, grad=False)
+    outs[0], touts[0], lses[0] = torch.nan, torch.nan, -torch.inf
+    assert_close(torch.func.jvp(ua.merge_attention, (outs, lses), (touts, tlses))[1], (touts[1], tlses[1]))
+
+
+def dense(q, k, v):
+    return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+
+def penalty(attend, x, weight):
+    (slope,) = torch.autograd.grad(attend(*(x @ weight).chunk(3, -1)).float().square().sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), weight)
+
+
+@on_each_device
+def test_a_gradient_penalty_under_autocast(device):
+    x, weight = randn((2, 20, 16), (16, 48), device=device)
+
+    def cast(q, k, v):
+        with torch.autocast(device, torch.bfloat16):
+            return ua.attention(q, k, v)
+
+    assert_close(penalty(cast, x, weight / 4), penalty(dense, x, weight / 4), 2e-2)
+
+
+def test_attention_jvp_under_autocast():
+    primals, tangents = (tuple(randn(*[(2, 20, 16)] * 3, grad=False, seed=seed)) for seed in (0, 1))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = ua.attention_jvp(primals, tangents)
+    assert found[1].dtype == torch.bfloat16
+    assert_close(found, torch.func.jvp(dense, primals, tangents), 2e-2)
+
+
+@pytest.mark.parametrize("transform", ["grad", "jacfwd", "hessian"])
+def test_examples_and_directions_share_their_launches(transform):
+    def launches(count):
+        (x,) = randn((count, 1, count, 2), grad=False)
+        calls, prepare = [], cpu.prepare
+
+        def counting(problem, library):
+            launch = prepare(problem, library)
+            return dataclasses.replace(launch, run=lambda operands: calls.append(1) or launch.run(operands))
+
+        clear_plans()
+        with mock.patch.object(cpu, "prepare", counting):
+            torch.vmap(getattr(torch.func, transform)(lambda x: ua.attention(x, x, x).square().sum()))(x)
+        clear_plans()
+        return len(calls)
+
+    assert launches(2) == launches(5) > 0
+
+
+def test_memory_is_linear():
+    def peak(tokens):
+        x, slopes = randn((1, tokens, 8), (1,))
+        tracemalloc.start()
+        out = ua.attention(x, x, x, alibi_slopes=slopes, window=(64, 0))
+        first = torch.autograd.grad(out.square().sum(), (x, slopes), create_graph=True)
+        torch.autograd.grad(sum(gradient.square().sum() for gradient in first), (x, slopes))
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    assert peak(16384) < 16384**2 // 8  # a bit for each score
+
+
+def test_a_third_derivative_raises():
+    (x,) = randn((5, 8))
+    loss = ua.attention(x, x, x)
+    for _ in range(2):
+        (loss,) = torch.autograd.grad(loss.square().sum(), x, create_graph=True)
+    with pytest.raises(ua.UnsupportedError, match="no third derivative"):
+        loss.sum().backward()
+
+
+def test_mistakes_in_attention_jvp_are_named():
+    x = torch.ones(4, 32)
+    cache = ua.quantize(x, group_size=32)
+    for words, error, primals, tangents, options in [
+        ("tangents must be a tuple", TypeError, (x, x, x), x, {}),
+        ("primals must be a tuple", TypeError, (x, x), (x, x, x), {}),
+        ("tk must have the shape of k", ValueError, (x, x, x), (x, x[:2], x), {}),
+        ("tv must have the dtype of v", TypeError, (x, x, x), (x, x, x.double()), {}),
+        ("unexpected keyword argument 'dlse'", TypeError, (x, x, x), (x, x, x), {"dlse": x}),
+        ("scale must be a number", ua.UnsupportedError, (x, x, x), (x, x, x), {"scale": x[0, 0]}),
+        ("quantized keys and values has no", ua.UnsupportedError, (x, cache, cache), (x, None, None), {}),
+    ]:
+        with pytest.raises(error, match=words):
+            ua.attention_jvp(primals, tangents, **options)
+    assert not ua.attention_jvp((x, x, x), [None] * 3)[1].any()
+
+
+@pytest.mark.parametrize(("saved", "forward_passes"), [(True, 1), (False, 2)])
+def test_selective_checkpointing(saved, forward_passes):
+    from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+    (x,) = randn((2, 9, 8))
+    contexts = functools.partial(create_selective_checkpoint_contexts, list(ua.torch.ATTENTION_OPS) * saved)
+    clear_plans()
+    with mock.patch.object(cpu.forward, "sequence_groups", wraps=cpu.forward.sequence_groups) as forward:
+        out = checkpoint(lambda x: ua.attention(x.sin(), x, x).exp(), x, use_reentrant=False, context_fn=contexts)
+        found = torch.autograd.grad(out.sum(), x)
+    assert forward.call_count == forward_passes
+    assert_close(found, torch.autograd.grad(dense(x.sin(), x, x).exp().sum(), x))
