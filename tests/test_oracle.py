@@ -35,13 +35,17 @@ def finite_differences(loss, x, step=1e-6):
     return gradient
 
 
-@pytest.mark.parametrize(("name", "own"), [("oracle", ".oracle_functions"), ("oracle_functions", ".functions.symbols")])
-def test_imports_nothing_from_the_package_but_the_symbols_that_capture_returns(name, own):
-    nodes = list(ast.walk(ast.parse(Path(oracle.__file__).with_stem(name).read_text())))
+@pytest.mark.parametrize("path", sorted(Path(oracle.__file__).parent.glob("oracle*.py")), ids=lambda path: path.stem)
+def test_imports_nothing_from_the_package_but_the_types_of_its_arguments(path):
+    nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
     modules = ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert "numpy" in modules
-    assert [module for module in modules if module.startswith((".", "unified_attn"))] == [own]
+    own = {
+        module for module in modules if module.startswith((".", "unified_attn")) and not module.startswith(".oracle_")
+    }
+    assert own <= {".functions.symbols", ".ops.quantized"}
+    assert all([x.name for x in n.names] == ["Quantized"] for n in nodes if getattr(n, "module", "") == "ops.quantized")
 
 
 def test_known_values():
