@@ -40,3 +40,13 @@ INLINE void multiply_add_3xtf32(Fragment<N>& sum, int column, const Piece& left,
     UNROLL for (int e = 0; e < 4; ++e) sum.at[column / 2 + 4 * n + e] += terms[e];
   }
 }
+
+// The same with the running sum in the tensor cores, which spares the additions. It is for sums of a few pieces.
+INLINE void chain_3xtf32(Fragment<16>& sum, const Piece& left, const Piece& right) {
+  const auto a = Tf32Parts::of(left), b = Tf32Parts::of(right);
+  UNROLL for (int n = 0; n < 2; ++n) {
+    mma_tf32(sum.at + 4 * n, a.low.at, b.high.at[n], b.high.at[n + 2]);
+    mma_tf32(sum.at + 4 * n, a.high.at, b.low.at[n], b.low.at[n + 2]);
+    mma_tf32(sum.at + 4 * n, a.high.at, b.high.at[n], b.high.at[n + 2]);
+  }
+}

@@ -13,8 +13,9 @@ KERNEL __launch_bounds__(THREADS, 1) tangent_keys(const __grid_constant__ Params
   Sums<VALUE_DIM> tdv{};
   auto queries_of = [&](const auto& tile) { return QueryRows::of({p, sequence, tile.head}, tile.first); };
   auto add_tile = [&](const auto& tile, const auto& keys, const auto& queries) {
-    const auto function = DualScoreFunction::of({p, sequence, tile.head});
-    const auto gradients = DualGradients::of(ScoreTile::of(function, tile, tile.first, block.first), queries, keys);
+    const auto scores = ScoreTile::of(DualScoreFunction::of({p, sequence, tile.head}), tile, tile.first, block.first);
+    if (Scores::may_skip(scores.hidden)) return;
+    const auto gradients = DualGradients::of(scores, queries, keys);
     add_weighted<WEIGHTS_MOVE>(tdv, gradients.weights, queries.dout);
     add_weighted<true>(tdk, gradients.dscores, queries.q);
   };

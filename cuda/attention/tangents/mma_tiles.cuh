@@ -2,6 +2,9 @@
 //
 // Shared memory has the block's own rows and STAGES tiles of the other side. A step's barrier says that its tile has
 // arrived and that the last step is over. With one stage, a second one comes before the next tile is fetched.
+//
+// A warp has registers for two sums of SLICE columns. Wider results are shared out along the grid's second axis, among
+// blocks that each find the same scores.
 #pragma once
 #include "attention/common/store.cuh"
 #include "attention/common/transposed_walk.cuh"
@@ -10,6 +13,8 @@
 
 static_assert(THREADS == 2 * ROWS);
 constexpr int in_pieces(int dim) { return ceil_div(dim, 16) * 16; }
+constexpr int SLICE = 128;
+INLINE int slice_column() { return HEAD_DIM > SLICE || VALUE_DIM > SLICE ? blockIdx.y * SLICE : 0; }
 
 template <int COUNT, int DIM, bool MOVE> struct DualMatrix {
   SharedMatrix<Element, COUNT, in_pieces(DIM)> parts[1 + MOVE];  // the value, and the tangent
@@ -76,6 +81,7 @@ struct Scores {
     UNROLL for (int e = 0; e < SIZE; ++e) bits |= u32(marks.at[e] != 0) << e;
     return bits;
   }
+  static INLINE bool may_skip(u32 hidden) { return __all_sync(ALL_LANES, hidden == ~0u >> 32 - SIZE); }
 
  private:
   static INLINE bool is_partial(const Head&, const KeyTile<COLUMNS>& tile, int) { return tile.is_partial(); }
@@ -85,12 +91,14 @@ struct Scores {
   }
 };
 
-template <int DIM> struct Sums : Fragment<in_pieces(DIM)> {
+constexpr int slice_width(int dim) { return dim > SLICE ? SLICE : in_pieces(dim); }
+
+template <int DIM> struct Sums : Fragment<slice_width(DIM)> {
   static constexpr int own_row(int n) { return Scores::own_row(n); }
   INLINE Wide& operator[](int n) { return this->at[n]; }
 
   INLINE void write(Rows<Element> to, Wide factor) const {
-    store_rows(to.from_row(warp_row()), DIM, *this, {factor, factor});
+    store_rows(to.from_row(warp_row()).from_column(slice_column()), DIM - slice_column(), *this, {factor, factor});
   }
 };
 
@@ -99,12 +107,11 @@ template <int DIM> struct Sums : Fragment<in_pieces(DIM)> {
 template <int DIM, bool OWN_MOVE, bool WALKED_MOVE>
 INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
                        const DualMatrix<COLUMNS, DIM, WALKED_MOVE>& walked) {
-  constexpr int STEP = DEPTH<Element>, AT_ONCE = STEPS_AT_ONCE<Element> * STEP;
+  constexpr int AT_ONCE = SAME<Element, float> ? 16 : in_pieces(DIM);
   auto over = [&](int first) {
     Fragment<COLUMNS> values{}, tangents{};
-    UNROLL for (int step = 0; step < AT_ONCE; step += STEP) {
+    UNROLL for (int step = 0; step < AT_ONCE; step += DEPTH<Element>) {
       const int d = first + step;
-      if (in_pieces(DIM) % AT_ONCE != 0 && d >= in_pieces(DIM)) break;
       const Piece a = own.parts[0].piece(warp_row(), d), ta = OWN_MOVE ? own.parts[OWN_MOVE].piece(warp_row(), d) : a;
       UNROLL for (int n = 0; n < COLUMNS; n += 16) {
         auto add = [&](auto& sum, const Piece& x, const Piece& y) { add_product<Element, OWNS_KEYS>(sum, n, x, y); };
@@ -119,7 +126,7 @@ INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
     UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] = {values.at[e], tangents.at[e]};
     return scores;
   };
-  if constexpr (in_pieces(DIM) <= AT_ONCE) return over(0);
+  if constexpr (in_pieces(DIM) == AT_ONCE) return over(0);
 
   // In two levels, so that a large term meets few roundings.
   Scores sum{};
@@ -136,16 +143,32 @@ INLINE void add_weighted(Sums<DIM>& tangents, const Scores& factors, const DualM
   Fragment<COLUMNS> value, tangent;
   UNROLL for (int e = 0; e < factors.SIZE; ++e)
     value.at[e] = factors.at[e].value, tangent.at[e] = factors.at[e].tangent;
-  UNROLL for (int k = 0; k < COLUMNS; k += DEPTH<Element>) {
-    const Piece a = narrowed_piece<Element>(value, k), ta = narrowed_piece<Element>(tangent, k);
-    UNROLL for (int d = 0; d < in_pieces(DIM); d += 16) {
-      if constexpr (WITH_VALUES || FACTORS_MOVE) {
-        const Piece b = walked.parts[0].template transposed_piece<true>(k, d);
-        if constexpr (WITH_VALUES) add_product<Element>(*values, d, a, b);
-        if constexpr (FACTORS_MOVE) add_product<Element>(tangents, d, ta, b);
-      }
-      if constexpr (MOVE) add_product<Element>(tangents, d, a, walked.parts[1].template transposed_piece<true>(k, d));
+  // Of the walked rows from k on, and 16 columns of the slice from `column` on.
+  auto add_pieces = [&](int k, int column, auto* to_values, auto& to_tangents, auto add) {
+    const int d = slice_column() + column;
+    if (d >= in_pieces(DIM)) return;
+    const Piece a = narrowed_piece<Element>(value, k);
+    if constexpr (WITH_VALUES || FACTORS_MOVE) {
+      const Piece b = walked.parts[0].template transposed_piece<true>(k, d);
+      if constexpr (WITH_VALUES) add(*to_values, a, b);
+      if constexpr (FACTORS_MOVE) add(to_tangents, narrowed_piece<Element>(tangent, k), b);
     }
+    if constexpr (MOVE) add(to_tangents, a, walked.parts[1].template transposed_piece<true>(k, d));
+  };
+  if constexpr (SAME<Element, float>) {  // tensor cores round their sums towards zero, so each step's is found apart
+    UNROLL for (int d = 0; d < slice_width(DIM); d += 16) {
+      Fragment<16> step_values{}, step_tangents{};
+      UNROLL for (int k = 0; k < COLUMNS; k += DEPTH<float>)
+        add_pieces(k, d, &step_values, step_tangents, [](auto& sum, Piece x, Piece y) { chain_3xtf32(sum, x, y); });
+      UNROLL for (int e = 0; e < step_tangents.SIZE; ++e) {
+        if constexpr (WITH_VALUES) values->at[d / 2 + e] += step_values.at[e];
+        tangents.at[d / 2 + e] += step_tangents.at[e];
+      }
+    }
+  } else {
+    UNROLL for (int k = 0; k < COLUMNS; k += DEPTH<Element>)
+      UNROLL for (int d = 0; d < slice_width(DIM); d += 16)
+        add_pieces(k, d, values, tangents, [&](auto& sum, Piece x, Piece y) { add_product<Element>(sum, d, x, y); });
   }
 }
 

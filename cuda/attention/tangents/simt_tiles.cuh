@@ -24,6 +24,7 @@ struct Scores {
     }
     return bits;
   }
+  static INLINE bool may_skip(u32) { return false; }  // products have barriers
 };
 
 template <int DIM> struct Sums : SimtResult<ROWS, DIM> {

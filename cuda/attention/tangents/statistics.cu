@@ -36,7 +36,8 @@ KERNEL __launch_bounds__(THREADS, 1) tangent_statistics(const __grid_constant__ 
     if (end.inverse_sum.value != 0)
       statistics = {softmax.top[r], end.inverse_sum, centre[r], mean - Dual{p.dlse ? p.dlse[row.index] : 0, 0}};
     p.statistics[row.index] = statistics;
-    if (p.tlse) p.tlse[row.index] = end.tlse;
-    if (p.tlse) store_dsink(p, row.index, statistics.dlogit(statistics.weight(sink_of(head)), {}).tangent);
+    if (!p.tlse) continue;
+    p.tlse[row.index] = end.tlse;
+    store_dsink(p, row.index, statistics.dlogit(statistics.weight(sink_of(head)), {}).tangent);
   }
 }

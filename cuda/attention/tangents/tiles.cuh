@@ -3,7 +3,7 @@
 // A block owns ROWS queries, or with OWNS_KEYS keys, and walks the other side COLUMNS at a time. Both forms define:
 //
 //   Scores         a thread's share of a tile, in OWN_ROWS rows that it shares with LANES neighbouring lanes. `hidden`
-//                  has a bit for each of them that the walk hides
+//                  has a bit for each of them that the walk hides, and `may_skip` says that the warp can leave them out
 //   Sums<DIM>      a thread's share of a result
 //   products       own * transpose(walked)
 //   add_weighted   tangents += the tangent of factors * walked. WITH_VALUES, also values += its value
@@ -64,7 +64,8 @@ template <class Visit> INLINE void for_each_key_tile(const Head& head, int i, Vi
   auto keys_of = [&](const auto& tile) { return KeyRows::of(head.p, head.sequence, head.kv_index(), tile.first); };
   for_each_tile(TileWalk<COLUMNS>::of(head, i, ROWS), QueryRows::of(head, i), keys_of,
                 [&](const auto& tile, const auto& queries, const auto& keys) {
-                  visit(ScoreTile::of(function, tile, i, tile.first), queries, keys);
+                  const auto scores = ScoreTile::of(function, tile, i, tile.first);
+                  if (!Scores::may_skip(scores.hidden)) visit(scores, queries, keys);
                 });
 }
 
@@ -83,6 +84,6 @@ struct OwnRow {
     const Sequence& sequence = head.sequence;
     const int query = i + Scores::row(r);
     return {sequence.row_index(head.p, head.index, query), query < sequence.q_len,
-            query < sequence.q_rows && threadIdx.x % Scores::LANES == 0};
+            query < sequence.q_rows && threadIdx.x % Scores::LANES == 0 && blockIdx.y == 0};
   }
 };

@@ -11,7 +11,7 @@ from ..common.score_mod import curvature_statements
 from ..passes.score_gradients import add_bias_sums
 from ..passes.spans_and_delta import add_walk_passes
 from .builder import TangentBuilder
-from .tiling import Tiling, on_tensor_cores, tiling_for
+from .tiling import Tiling, on_tensor_cores, slices, tiling_for
 
 
 def plan_of(builder: TangentBuilder, name: str, kernels: Sequence[str]) -> LaunchPlan:
@@ -45,5 +45,6 @@ def _add_kernel(builder: TangentBuilder, kernel: str) -> Tiling:
         add_bias_sums(builder, module, name, rows, columns, threads, shared_bytes)
     else:
         order = (key_order if kernel == "keys" else query_order)(problem, device, rows)
-        builder.with_params(module, name, order.blocks, threads, [order.argument], shared_bytes)
+        grid = order.blocks, slices(kernel, problem, device)
+        builder.with_params(module, name, grid, threads, [order.argument], shared_bytes)
     return tiling

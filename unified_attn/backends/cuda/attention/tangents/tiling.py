@@ -8,7 +8,8 @@ from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
 
-_WIDEST = 128  # on tensor cores, where a warp keeps two sums of so many columns
+_WIDEST_ROW = 512  # bytes, on tensor cores: the smallest tiles then fit in 64 KB
+_SLICE = 128  # columns of a result that one block sums there
 _REGISTERS = 192  # for sums and scores. The rest hold operands and addresses
 _STATISTICS_BYTES = 32  # of a query
 
@@ -23,7 +24,19 @@ class Tiling(NamedTuple):
 
 def on_tensor_cores(problem: AttentionProblem, device: Device) -> bool:
     """All kernels of a call agree on it, so that they round the scores alike."""
-    return device.multiplies(problem.dtype) and max(problem.head_dim, problem.value_dim) <= _WIDEST
+    row = max(problem.head_dim, problem.value_dim) * itemsize(problem.dtype)
+    return device.multiplies(problem.dtype) and row <= _WIDEST_ROW
+
+
+def _summed(kernel: str, problem: AttentionProblem) -> tuple[int, ...]:
+    """The columns of each of its sums."""
+    both = problem.head_dim, problem.value_dim
+    return {"forward": (problem.value_dim,) * 2, "queries": both, "keys": both}.get(kernel, ())
+
+
+def slices(kernel: str, problem: AttentionProblem, device: Device) -> int:
+    """The blocks that share the columns of a tile's results."""
+    return ceil_div(max(_summed(kernel, problem), default=1), _SLICE) if on_tensor_cores(problem, device) else 1
 
 
 def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], device: Device) -> Tiling:
@@ -54,8 +67,7 @@ def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], devic
 
 def _longest_step(kernel: str, problem: AttentionProblem) -> int:
     """That leaves a thread registers for its sums. It has half of their columns, and half of a step's."""
-    operands, both = problem.operands, problem.head_dim + problem.value_dim
-    sums = {"forward": 2 * problem.value_dim, "queries": both, "keys": both}.get(kernel, 0)
+    operands, sums = problem.operands, sum(min(dim, _SLICE) for dim in _summed(kernel, problem))
     has_options = operands.bias or problem.score_mod or problem.softcap or problem.dropout or operands.alibi_slopes
     per_score = (4 if problem.backward else 3) * (2 if problem.dtype == "float32" else 1) + 3 * bool(has_options)
     return max((2 * _REGISTERS - sums) // per_score, 16)

@@ -1,0 +1,64 @@
+"""What is the CUDA tangent kernels' own: their tiles, their centring, and the products that they leave out."""
+
+import numpy as np
+import pytest
+
+import unified_attn as ua
+from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, normal
+from tests.conformance.tangents import check_tangents, random_tangents, run_tangents
+from unified_attn.ops.attention_op import ATTENTION_TANGENT
+
+in_ci = pytest.mark.cuda_stand_in
+
+
+@pytest.fixture
+def cuda(target):
+    if target.backend != "cuda":
+        pytest.skip("these are the CUDA kernels' tiles")
+    return target
+
+
+@pytest.mark.every_path
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+def test_scattered_blocks(cuda, dtype):
+    shape = Shape(1, 4, 2, 300, 420, 32)
+    for size, density in ((128, 0.4), (32, 0.15)):
+        keep = np.random.default_rng(size).random((1, 4, -(-300 // size), -(-420 // size))) < density
+        mask = ua.block_mask(cuda.put(keep), 300, 420, block_size=size)
+        check_tangents(cuda, *shape.arrays(dtype), mask=mask, causal=True)
+
+
+@pytest.mark.every_path
+@pytest.mark.parametrize(("dtype", "dims"), [(FLOAT16, (200, 72)), (FLOAT16, (40, 256)), (FLOAT32, (128, 88))], ids=str)
+def test_the_widest_heads_on_tensor_cores_in_a_window(cuda, dtype, dims):
+    shape = Shape(1, 2, 1, 150, 190, *dims)
+    check_tangents(cuda, *shape.arrays(dtype), window=(70, 9), bias=normal(dtype, (150, 190))[0])
+
+
+@pytest.mark.every_path
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_one_key_has_all_but_a_millionth_of_each_rows_weight(cuda, dtype):
+    """All results are then that small, so any rounding of that key's own terms would be larger than they are."""
+    q, k, v, dout = Shape(1, 2, 1, 70, 150, 32).arrays(dtype)
+    bias = np.where(np.arange(150) == np.arange(70)[:, None] * 2, 0, -20).astype(FLOAT32)
+    check_tangents(cuda, q, k, v, dout, bias=bias, tangents=random_tangents(q, k, v, {}, ["q", "k"]))
+
+
+@in_ci
+def test_a_large_tangent_that_all_keys_share_moves_no_weight(cuda):
+    q, k, v, dout = Shape(1, 2, 1, 70, 150, 32).arrays(BFLOAT16)
+    tangents = random_tangents(q, k, v, {}, ["q", "k"]) | {"bias": np.full((70, 150), 3000, FLOAT32)}
+    check_tangents(cuda, q, k, v, dout, bias=np.zeros((70, 150), FLOAT32), tangents=tangents)
+
+
+@in_ci
+def test_products_with_missing_tangents_are_left_out(cuda):
+    if not cuda.is_stand_in:
+        pytest.skip("only the stand-in counts instructions")
+    q, k, v, dout = Shape(1, 1, 1, 64, 64, 16).arrays(FLOAT16)
+    one_product = 64 * 64 * 16 // (16 * 8 * 16)
+    for moving, products in (("qkv", 6), ("q", 4), ("v", 2)):
+        cuda.cuda_stand_in.counts.clear()
+        run_tangents(cuda, ATTENTION_TANGENT, q, k, v, dout, random_tangents(q, k, v, {}, moving))
+        counts = cuda.cuda_stand_in.counts
+        assert sum(count for name, count in counts.items() if name.startswith("mma")) == products * one_product
