@@ -32,8 +32,10 @@ UA_INLINE Dual<Operand<kHeadDim>> dual_query(const thread Arguments& args, Head 
   return {Operand<kHeadDim>::load(q.value.token(query), lane), Operand<kHeadDim>::load(q.tangent.token(query), lane)};
 }
 
+// A sink of -inf has no weight even in a row that sees no key, so its tangent moves nothing.
 UA_INLINE Dual<float> dual_sink(const thread Arguments& args, Head head) {
-  return {head.sink(args), kTsinks && head.sequence.index < args.batch ? args.tsinks[head.index] : 0.0f};
+  const float sink = head.sink(args);
+  return {sink, kTsinks && sink != -INFINITY ? args.tsinks[head.index] : 0.0f};
 }
 
 }  // namespace ua

@@ -25,6 +25,7 @@ from .tiling import Tiling
 ROW_STATISTICS = 8  # the floats of a `RowStatistics` (`metal/attention/tangents/gradients.h`)
 
 _UNBOUNDED = 2**31 - 1
+_LARGE_SCORE_WITH_TANGENTS = 32.0  # a second derivative of a sharp head magnifies its logits' errors
 
 
 def _large_score(problem: AttentionProblem) -> float:
@@ -207,6 +208,7 @@ class TangentArguments(TiledArguments):
             given = given._replace(tslopes=Table.of(np.ones(specs.alibi_slopes.shape, np.float32)))
         self.given = frozenset(name for name in TANGENTS if getattr(given, name))
         self._derivatives = 1 + problem.backward
+        self._scalars["large_score"] = min(_large_score(problem.attention), _LARGE_SCORE_WITH_TANGENTS)
         self._constants |= {f"k{name.title()}": name in self.given for name in TANGENTS}
         self._constants["kRowStatistics"] = ROW_STATISTICS
         if not all(x.strides and x.strides[3] == 1 for x in (specs.tq, specs.tk, specs.tv) if x):
