@@ -8,8 +8,6 @@ from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, normal
 from tests.conformance.tangents import check_tangents, random_tangents, run_tangents
 from unified_attn.ops.attention_op import ATTENTION_TANGENT
 
-in_ci = pytest.mark.cuda_stand_in
-
 
 @pytest.fixture
 def cuda(target):
@@ -44,14 +42,19 @@ def test_one_key_has_all_but_a_millionth_of_each_rows_weight(cuda, dtype):
     check_tangents(cuda, q, k, v, dout, bias=bias, tangents=random_tangents(q, k, v, {}, ["q", "k"]))
 
 
-@in_ci
+@pytest.mark.cuda_stand_in
 def test_a_large_tangent_that_all_keys_share_moves_no_weight(cuda):
     q, k, v, dout = Shape(1, 2, 1, 70, 150, 32).arrays(BFLOAT16)
     tangents = random_tangents(q, k, v, {}, ["q", "k"]) | {"bias": np.full((70, 150), 3000, FLOAT32)}
     check_tangents(cuda, q, k, v, dout, bias=np.zeros((70, 150), FLOAT32), tangents=tangents)
 
 
-@in_ci
+def test_a_sink_of_minus_infinity_is_none_in_rows_without_keys_too(cuda):
+    sinks = np.array([-np.inf, 30], FLOAT32)
+    check_tangents(cuda, *Shape(1, 2, 1, 40, 75, 16).arrays(FLOAT16), sinks=sinks, causal=True, q_offset=-5)
+
+
+@pytest.mark.cuda_stand_in
 def test_products_with_missing_tangents_are_left_out(cuda):
     if not cuda.is_stand_in:
         pytest.skip("only the stand-in counts instructions")

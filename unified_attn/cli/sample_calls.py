@@ -129,13 +129,12 @@ def with_tangents(problem: AttentionProblem, tangents: Collection[str] = TANGENT
 
 
 def _tangent_samples() -> Iterator[Sample]:
-    with_options = _attention("float16", (4, 16, 2048, 2048, 32), options=True)
-    plain = _attention("bfloat16", (4, 16, 2048, 2048, 128))
-    for sample in (*plain, *with_options):
+    plain = _attention("bfloat16", (4, 16, 2048, 2048, 128))[0]
+    forward, backward = _attention("float16", (4, 16, 2048, 2048, 32), options=True)
+    for sample, tangents in ((plain, TANGENTS), (forward, TANGENTS), (backward, TANGENTS), (backward, ())):
         assert isinstance(sample.problem, AttentionProblem)
-        yield sample._replace(case=f"{sample.case}, tangent", problem=with_tangents(sample.problem))
-        if sample is with_options[1]:
-            yield sample._replace(case=f"{sample.case}, slopes", problem=with_tangents(sample.problem, ()))
+        case = f"{sample.case}, {'tangent' if tangents else 'slopes'}"
+        yield sample._replace(case=case, problem=with_tangents(sample.problem, tangents))
 
 
 def _other_samples() -> Iterator[Sample]:

@@ -186,9 +186,9 @@ INLINE void for_each_tile(const Walk& walk, const Own& own, RowsOf rows_of, Visi
   if (walk.is_empty()) return;
   Shared& shared = *shared_memory;
   shared.own.fetch(own), shared.walked[0].fetch(rows_of(walk.begin()));
-  int stage = 0;
+  u32 stage = 0;
   for (const auto tile : walk) {
-    const int next_stage = (stage + 1) % STAGES;
+    const u32 next_stage = (stage + 1) % STAGES;
     auto fetch_next = [&] { if (!tile.is_last()) shared.walked[next_stage].fetch(rows_of(tile.next())); };
     wait_for_all_copies();
     if constexpr (STAGES > 1) fetch_next();

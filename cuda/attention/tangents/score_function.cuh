@@ -78,8 +78,8 @@ struct DualScoreFunction {
 
 // The logit of the sink, which is a key whose value is 0. It is -inf without one.
 INLINE Dual sink_of(const Head& head) {
-  const bool moves = TSINKS && (!PACKED || head.sequence.index < head.p.batch);
-  return {head.sink(), moves ? head.p.tsinks[head.index] : 0};
+  const Wide sink = head.sink();
+  return {sink, TSINKS && sink != -INF ? head.p.tsinks[head.index] : 0};
 }
 
 // A row's terms of the gradients of its head's slope and sink, where the call has those.

@@ -61,7 +61,13 @@ struct ScoreTile {
 // Calls `visit(tile, queries, keys)` for each `ScoreTile` of a block that owns the queries from i on.
 template <class Visit> INLINE void for_each_key_tile(const Head& head, int i, Visit visit) {
   const auto function = DualScoreFunction::of(head);
-  auto keys_of = [&](const auto& tile) { return KeyRows::of(head.p, head.sequence, head.kv_index(), tile.first); };
+  auto keys_of = [&](const auto& tile) {
+    Sequence sequence = head.sequence;
+    int kv_head = head.kv_index();
+    // Or four addresses are computed once, and take registers throughout the main loop.
+    asm volatile("" : "+r"(sequence.index), "+r"(kv_head));
+    return KeyRows::of(head.p, sequence, kv_head, tile.first);
+  };
   for_each_tile(TileWalk<COLUMNS>::of(head, i, ROWS), QueryRows::of(head, i), keys_of,
                 [&](const auto& tile, const auto& queries, const auto& keys) {
                   const auto scores = ScoreTile::of(function, tile, i, tile.first);
