@@ -57,12 +57,12 @@ runpy.run_module("unified_attn", run_name="__main__")
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "| NumPy" in output
-    assert output.endswith("All 44 checks passed\n")
+    assert output.endswith("All 56 checks passed\n")
 
 
 def test_check_passes_on_each_backend(target, capsys):
     assert main(["check", "--backend", target.backend, "--dtype", "float16"]) == 0
-    assert capsys.readouterr().out.count(f"| {target.backend} ") == 11
+    assert capsys.readouterr().out.count(f"| {target.backend} ") == 14
 
 
 @pytest.mark.parametrize(

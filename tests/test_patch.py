@@ -27,8 +27,8 @@ def call(batch, heads, kv_heads, q_len, kv_len, head_dim, is_training=False, **o
 @pytest.mark.parametrize(
     ("slow", "reason"),
     [
-        (call(32, 128, 1, 1, 4096, 576)._replace(value_dim=512), "tensor cores"),
-        (call(1, 1, 1, 4096, 4096, 512), "tensor cores"),
+        (call(32, 128, 1, 1, 4096, 576)._replace(value_dim=512), "above head dim 256"),
+        (call(1, 1, 1, 4096, 4096, 512), "above head dim 256"),
         (call(1, 8, 1, 1, 4096, 256), "above head dim 128"),
         (call(64, 8, 8, 512, 512, 256), "above head dim 128"),
         (call(1, 32, 1, 4096, 4096, 128, True), "shared KV heads"),

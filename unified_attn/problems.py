@@ -264,8 +264,8 @@ class TangentProblem:
 
     The last two are wide and dense, with an entry for each row like `lse`; the facade adds them up. Hidden keys add
     nothing, whatever they and their tangents hold past the lengths. Rows past `q_lengths` have `tlse = tsink` (0
-    without it), and zeros otherwise. Packed tokens of no sequence have only zeros. A repeat gives the same bits.
-    `f''` is node `d2score` of the graph.
+    without it, or under a sink of -inf), and zeros otherwise. Packed tokens of no sequence have only zeros. A repeat
+    gives the same bits. `f''` is node `d2score` of the graph.
     """
 
     operands: Any  # TangentOperands

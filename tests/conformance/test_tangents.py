@@ -144,6 +144,12 @@ def test_hard_inputs(target, kind, dtype):
     check_tangents(target, q, k, v, dout, tangents=tangents, **options)
 
 
+@pytest.mark.parametrize("keys", [0, 20])
+def test_a_sink_of_minus_infinity_moves_nothing(target, keys):
+    options = {"sinks": np.array([-np.inf, 1], FLOAT32), "q_lengths": int32([9, 4]), "causal": True, "q_offset": -2}
+    check_tangents(target, *Shape(2, 2, 1, 9, keys).arrays(FLOAT16), **options)
+
+
 @pytest.mark.parametrize("shape", [Shape(2, 2, 1, 3, 0, 8), Shape(2, 2, 1, 0, 3, 8), Shape(0, 2, 1, 3, 3, 8)], ids=str)
 def test_empty_arrays(target, shape):
     options = option_values(["bias", "alibi_slopes", "sinks", "dlse"], shape, FLOAT32)

@@ -54,7 +54,9 @@ def analyse_tangent(library: Library, given: Sequence[Any], options: FlexOptions
     def without_keys(canonical: Any) -> Results:
         """Each row's lse is its sink."""
         tout, zeros = library.full(out.canonical, 0, dtype), library.full(rows, 0, wide)
-        tlse = zeros if canonical.tsinks is None else zeros + canonical.tsinks.reshape(q.heads, 1)
+        tlse = zeros
+        if canonical.tsinks is not None:
+            tlse = zeros + (canonical.tsinks * (canonical.sinks > -math.inf)).reshape(q.heads, 1)
         if not backward:
             return tout, tlse
         arrays = (canonical.q, canonical.k, canonical.v, canonical.bias if options.bias_grad else None)

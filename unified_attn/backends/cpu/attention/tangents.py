@@ -119,7 +119,7 @@ def _new_tangents(problem: TangentProblem, operands: Any) -> tuple[Array, Array]
     attention, rows = problem.attention, operands.q.shape[:3]
     tlse = np.zeros(rows, wide_dtype(problem.dtype))
     if not attention.packed and operands.tsinks is not None:
-        tlse[...] = operands.tsinks[:, None]  # stays in the rows past a length
+        tlse[...] = np.where(operands.sinks > -np.inf, operands.tsinks, 0)[:, None]  # stays in the rows past a length
     return zeros((*rows, attention.value_dim), problem.dtype, attention.token_major), tlse
 
 
