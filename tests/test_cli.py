@@ -15,6 +15,7 @@ from unified_attn.cli.bench import caches, derivatives, flex, peers, runner, sui
 from unified_attn.cli.bench.attention import Attention
 from unified_attn.cli.bench.contest import BACKWARD, BOTH, FORWARD
 from unified_attn.cli.bench.host import NewLength, TrainingStep
+from unified_attn.cli.bench.losses import CrossEntropy, LinearLoss
 from unified_attn.cli.bench.machines import AtMost, Machine, times_by_events
 from unified_attn.cli.bench.report import Report, Results
 from unified_attn.cli.bench.streaming import Mse, Rope, Softmax
@@ -33,6 +34,9 @@ CASES = [
     Rope((2, 2, 5, 16), "bfloat16", False, "bthd"),
     Rope((2, 2, 5, 16), "float32"),
     Mse(3, 100, "float16"),
+    CrossEntropy(3, 100, "float16"),
+    LinearLoss(5, 8, 100, "float32", False),
+    LinearLoss(5, 8, 100, "bfloat16", True),
 ]
 
 
@@ -57,7 +61,7 @@ runpy.run_module("unified_attn", run_name="__main__")
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "| NumPy" in output
-    assert output.endswith("All 44 checks passed\n")
+    assert output.endswith("All 60 checks passed\n")
 
 
 def test_check_passes_on_each_backend(target, capsys):

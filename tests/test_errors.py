@@ -27,6 +27,8 @@ SOUND = {
     ua.rope: {"x": Q},
     ua.mse_loss: {"pred": X, "target": X},
     ua.mse_loss_backward: {"dloss": 1.0, "pred": X, "target": X},
+    ua.cross_entropy: {"logits": X, "target": [0, 5]},
+    ua.linear_cross_entropy_backward: {"dloss": 1.0, "hidden": X, "weight": zeros(3, 6), "target": [0, 2]},
 }
 
 # What is changed in a sound call, the error, and the words that its message must hold: the argument first.
@@ -139,6 +141,25 @@ MISTAKES = {
         ({"target": zeros(6)}, ValueError, "target (2, 6) (6,)"),
         ({"pred": X.astype(np.int64), "target": X.astype(np.int64)}, TypeError, "pred float32 int64"),
         ({"reduction": "max"}, ValueError, "reduction 'mean' 'max'"),
+    ],
+    ua.cross_entropy: [
+        ({"target": [0, 1, 2]}, ValueError, "target (2,) (3,)"),
+        ({"target": X}, TypeError, "target integers float32"),
+        ({"target": [0, 6]}, ValueError, "target 5 6"),
+        ({"logits": zeros()}, ValueError, "logits classes"),
+        ({"logits": zeros(2, 0)}, ValueError, "classes 0"),
+        ({"reduction": "max"}, ValueError, "reduction 'mean' 'max'"),
+        ({"ignore_index": 1.5}, TypeError, "ignore_index 1.5"),
+        ({"label_smoothing": 1.5}, ValueError, "label_smoothing 1.5"),
+        ({"softcap": 0}, ValueError, "softcap positive"),
+        ({"z_loss": -1.0}, ValueError, "z_loss negative"),
+    ],
+    ua.linear_cross_entropy_backward: [
+        ({"weight": zeros(6, 3)}, ValueError, "weight (2, 6) (6, 3)"),
+        ({"weight": zeros(3, 6).astype(np.float16)}, TypeError, "weight float32 float16"),
+        ({"bias": zeros(6)}, ValueError, "bias (3,) (6,)"),
+        ({"target": [0, 3]}, ValueError, "target 2 3"),
+        ({"dloss": zeros(2)}, ValueError, "dloss () (2,)"),
     ],
     ua.mse_loss_backward: [
         ({"dloss": X}, ValueError, "dloss () (2, 6)"),

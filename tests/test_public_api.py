@@ -11,6 +11,7 @@ ROPE = (
     "positions=None, *, base=10000.0, interleaved=True, offset=0, rotary_dim=None, freqs=None, cos=None, sin=None, "
     "layout='bhtd', out=None, backend=None"
 )
+LOSS = "reduction='mean', ignore_index=-100, label_smoothing=0.0, softcap=None, z_loss=0.0, backend=None"
 SIGNATURES = {
     "attention": (
         "q, k, v, *, layout='bhtd', num_heads=None, scale=None, causal=False, q_offset=None, window=None, mask=None, "
@@ -30,6 +31,10 @@ SIGNATURES = {
     "rope_backward": f"dy, {ROPE}",
     "mse_loss": "pred, target, *, reduction='mean', backend=None",
     "mse_loss_backward": "dloss, pred, target, *, reduction='mean', backend=None",
+    "cross_entropy": f"logits, target, *, {LOSS}",
+    "cross_entropy_backward": f"dloss, logits, target, *, {LOSS}",
+    "linear_cross_entropy": f"hidden, weight, target, *, bias=None, {LOSS}",
+    "linear_cross_entropy_backward": f"dloss, hidden, weight, target, *, bias=None, weight_grad=True, {LOSS}",
     "quantize": "x, format='int8', group_size=64, *, backend=None",
     "dequantize": "quantized, dtype=None",
     "Quantized": "format, data, scales, biases=None",
@@ -70,7 +75,7 @@ def test_signatures(name):
 
 def test_the_oracle_has_every_op():
     ops = [name for name in SIGNATURES if getattr(getattr(ua, name, None), "__module__", "") == "unified_attn.api"]
-    assert len(ops) == 14
+    assert len(ops) == 18
     assert all(callable(getattr(ua.oracle, name)) for name in ops)
 
 

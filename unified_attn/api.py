@@ -8,7 +8,9 @@ from typing import Any, ParamSpec
 
 from .bindings import apply
 from .ops import attention as _attention
+from .ops import cross_entropy as _cross_entropy
 from .ops import jvp as _jvp
+from .ops import linear_loss as _linear_loss
 from .ops import merge as _merge
 from .ops import mse as _mse
 from .ops import quantize as _quantize
@@ -47,6 +49,10 @@ attention = _public(_attention.describe_attention)
 attention_backward = _public(_attention.describe_attention_backward)
 varlen_attention = _public(_attention.describe_varlen_attention)
 varlen_attention_backward = _public(_attention.describe_varlen_attention_backward)
+cross_entropy = _public(_cross_entropy.describe_cross_entropy)
+cross_entropy_backward = _public(_cross_entropy.describe_cross_entropy_backward)
+linear_cross_entropy = _public(_linear_loss.describe_linear_cross_entropy)
+linear_cross_entropy_backward = _public(_linear_loss.describe_linear_cross_entropy_backward)
 merge_attention = _public(_merge.describe_merge_attention)
 mse_loss = _public(_mse.describe_mse_loss)
 mse_loss_backward = _public(_mse.describe_mse_loss_backward)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from .arrays import Library, library_of, signature_of
-from .backends import NAMES, backend_named
+from .backends import NAMES, backend_named, linear_loss
 from .backends.base import Allocators, Launch, Run
 from .errors import BackendUnavailableError, UnsupportedError
-from .problems import SCALAR, Problem, Shape, Spec
+from .problems import SCALAR, LinearLossProblem, Problem, Shape, Spec
 
 Step = Callable[[Any], Any]
 Results = tuple[Any, ...]
@@ -221,15 +221,17 @@ def _launch(name: str, library: Library, form: Form, problem: Problem) -> Launch
     if form.trivial:
         return Launch(form.trivial, kernel="none", accumulator="none")
     backend = backend_named(name)
+    is_chunked = isinstance(problem, LinearLossProblem)
+    prepare_on: Any = functools.partial(linear_loss.prepare, backend) if is_chunked else backend.prepare
     if backend.works_on(library):
-        return backend.prepare(problem, library)
+        return cast(Launch, prepare_on(problem, library))
 
     home = backend.home()
     specs: Any = problem.operands
     if specs._fields[-1] == "out" and not library.device == home.device == "cpu":  # else `copy_in` makes a view
         specs = specs._replace(out=None)  # the caller's own destination stays behind, and the facade fills it
     specs = form.operands(*(spec if spec in (None, SCALAR) else home.dense_spec(spec) for spec in specs))
-    launch = backend.prepare(form.problem(specs), home)
+    launch = prepare_on(form.problem(specs), home)
 
     def copy_in(x: Any, spec: Spec | None) -> Any:
         return None if spec is None else x if spec is SCALAR else home.from_numpy(library.to_numpy(x))

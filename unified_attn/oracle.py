@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from .oracle_caches import dequantize, gathered, quantize, values_of
 from .oracle_functions import ModifiedScores, visible_under
+from .oracle_losses import cross_entropy, cross_entropy_backward, linear_cross_entropy, linear_cross_entropy_backward
 from .oracle_tangents import Tangents
 
 __all__ = [
@@ -25,7 +26,11 @@ __all__ = [
     "attention_backward",
     "attention_jvp",
     "attention_weights",
+    "cross_entropy",
+    "cross_entropy_backward",
     "dequantize",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
     "merge_attention",
     "mse_loss",
     "mse_loss_backward",

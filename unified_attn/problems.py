@@ -355,6 +355,59 @@ class MseProblem:
     reduction: str
 
 
+class LossTerms(NamedTuple):
+    """With `u = softcap * tanh(logits / softcap)` and `lse = logsumexp(u)`, the loss of a counted row is
+
+    lse - (1 - label_smoothing) * u[target] - label_smoothing * mean(u) + z_loss * lse ** 2
+    """
+
+    reduction: str  # a mean is over the counted rows, and 0 if there is none
+    ignore_index: int  # rows with this target are not counted: their loss and gradient are 0 whatever they hold
+    label_smoothing: float
+    softcap: float | None
+    z_loss: float
+
+
+class CrossEntropyOperands(NamedTuple):
+    logits: Any  # [rows, V]
+    target: Any  # int64, dense [rows]. One that is out of range makes its row's loss and gradient NaN
+    dloss: Any = None  # backward only: wide, [1] for a reduced loss, else [rows]
+
+
+@dataclass(frozen=True)
+class CrossEntropyProblem:
+    """Returns `(loss,)`: wide, and 0-d when reduced, else `[rows]`. Backward returns `(dlogits,)`, dense."""
+
+    operands: CrossEntropyOperands
+    backward: bool
+    dtype: str
+    terms: LossTerms
+
+
+class LinearLossOperands(NamedTuple):
+    hidden: Any  # [rows, D]
+    weight: Any  # [V, D]
+    bias: Any  # optional: [V]
+    target: Any  # these two as in CrossEntropyOperands
+    dloss: Any = None
+
+
+@dataclass(frozen=True)
+class LinearLossProblem:
+    """Cross-entropy of `hidden @ weight.T + bias`. Backward returns `(dhidden, dweight, dbias)`.
+
+    Forward returns the loss, and then those for a `dloss` of 1, which saves making the logits twice.
+
+    No backend sees it: `backends/linear_loss.py` makes a `CrossEntropyProblem` of each chunk of rows.
+    """
+
+    operands: LinearLossOperands
+    backward: bool
+    dtype: str
+    terms: LossTerms
+    wanted: tuple[bool, bool, bool]  # of the gradients. The others are None
+
+
 class QuantizeOperands(NamedTuple):
     x: Any  # [rows, D]
 
@@ -401,5 +454,7 @@ Problem = (
     | SoftmaxProblem
     | RopeProblem
     | MseProblem
+    | CrossEntropyProblem
+    | LinearLossProblem
     | QuantizeProblem
 )

@@ -111,6 +111,24 @@ class Library(ABC):
         strides = self.spec(x).strides or ()
         return x[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else x
 
+    # What follows is for the matrix products of `linear_cross_entropy`.
+
+    def product_dtype(self, dtype: str) -> str:
+        """The type in which `matmul` is fast for arrays of this one."""
+        return dtype
+
+    def matmul(self, a: Any, b: Any) -> Any:
+        """In the dtype of both."""
+        return a @ b
+
+    def is_differentiating(self) -> bool:
+        """Whether what is computed now may get a derivative."""
+        return True
+
+    def after(self, x: Any, earlier: Sequence[Any]) -> Any:
+        """`x`, of which a lazy library computes nothing until it has computed `earlier`."""
+        return x
+
     # What follows is for building masks.
 
     def computing(self) -> contextlib.AbstractContextManager[Any]:

@@ -83,6 +83,9 @@ class CupyArrays(StridedLibrary):
     def dense(self, x: Any) -> Any:
         return x if x.flags.c_contiguous else x.copy(order="C")
 
+    def product_dtype(self, dtype: str) -> str:
+        return "float32" if dtype == "bfloat16" else dtype
+
     def astype(self, x: Any, dtype: str) -> Any:
         with cupy.cuda.Device(self.index):
             return x.astype(numpy_dtype(dtype), copy=False)

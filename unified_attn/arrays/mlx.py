@@ -117,6 +117,9 @@ class MlxArrays(Library):
         with device_for(x.dtype):
             return x.swapaxes(a, b)
 
+    def after(self, x: Any, earlier: Sequence[Any]) -> Any:
+        return mx.depends(x, list(earlier)) if earlier else x
+
     def can_wait_for(self, arrays: Sequence[Any]) -> bool:
         try:
             mx.eval(arrays)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import numpy_dtype
+from ..dtypes import accumulator, numpy_dtype
 from ..problems import Shape, Spec
 from .base import Library, dtype_name
 
@@ -55,6 +55,9 @@ class NumpyArrays(Library):
 
     def unbroadcast(self, x: Any) -> Any:
         return x[tuple(slice(None if stride else 1) for stride in x.strides)] if 0 in x.strides else x
+
+    def product_dtype(self, dtype: str) -> str:
+        return accumulator(dtype)
 
     def packed_bits(self, x: Any, weights: Any) -> Any:
         return np.packbits(x, bitorder="little").view(np.int32).reshape(x.shape[:-1])

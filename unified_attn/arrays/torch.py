@@ -61,6 +61,8 @@ class TorchTensors(StridedLibrary):
         return torch.resolve_neg if x.is_neg() else None  # such as `z.conj().imag`, whose sign is only a flag
 
     def to_numpy(self, x: Any) -> NDArray[Any]:
+        if x.is_cpu and x.requires_grad and x.is_leaf and x.numel() and not x.is_neg():
+            x = torch.from_dlpack(x.detach())  # `numpy` would forbid FSDP to free a parameter's memory
         if x.dtype == torch.bfloat16:
             return x.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
         return x.numpy(force=True)
@@ -99,6 +101,13 @@ class TorchTensors(StridedLibrary):
 
     def view(self, x: Any, dtype: str) -> Any:
         return x.view(getattr(torch, dtype))
+
+    def is_differentiating(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def matmul(self, a: Any, b: Any) -> Any:
+        with torch.autocast(self.device, enabled=False):
+            return a @ b
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:

@@ -59,6 +59,10 @@ def _calls(dtype: str) -> dict[str, Callable[[], Call]]:
         table = generator.permutation(30).reshape(2, 15)
         return (normal(2, 4, 1, 64), k, v), {"block_table": table, "kv_lengths": [230, 17]}
 
+    def loss(*dloss: float, linear: bool = False) -> Call:
+        scores = (normal(9, 64), (normal(1001, 64) / 8).astype(numpy_dtype(dtype))) if linear else (normal(9, 1001),)
+        return (*dloss, *scores, np.array([0, 1000, -100, *range(100, 700, 100)])), {"label_smoothing": 0.1}
+
     packing = [0, 17, 300], [0, 40, 333]
     return {
         "attention": lambda: attention(False),
@@ -78,6 +82,10 @@ def _calls(dtype: str) -> dict[str, Callable[[], Call]]:
         "rope_backward": lambda: ((normal(2, 3, 33, 64),), {"offset": 10**7}),
         "mse_loss": lambda: ((normal(100_003), normal(100_003)), {}),
         "mse_loss_backward": lambda: ((1.0, normal(1003), normal(1003)), {"reduction": "sum"}),
+        "cross_entropy": loss,
+        "cross_entropy_backward": lambda: loss(64.0),
+        "linear_cross_entropy": lambda: loss(linear=True),
+        "linear_cross_entropy_backward": lambda: loss(64.0, linear=True),
     }
 
 

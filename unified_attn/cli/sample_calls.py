@@ -151,6 +151,11 @@ def _other_samples() -> Iterator[Sample]:
     x = _array("float32", 2**20)
     yield _sample("float32", "mean", ua.mse_loss, x, x)
     yield _sample("float32", "not reduced", ua.mse_loss_backward, x, x, x, reduction="none")
+    terms = {"label_smoothing": 0.1, "softcap": 30.0}
+    for dtype, length, options in (("float64", 256, {}), ("float16", 50257, terms), ("bfloat16", 151936, {})):
+        x, case = _array(dtype, 8, length), f"{length} classes" + ", smoothed, capped" * bool(options)
+        yield _sample(dtype, case, ua.cross_entropy, x, [0] * 8, **options)
+        yield _sample(dtype, case, ua.cross_entropy_backward, 1.0, x, [0] * 8, **options)
 
 
 def samples() -> list[Sample]:

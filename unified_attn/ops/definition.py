@@ -47,6 +47,9 @@ class Derivative(NamedTuple):
     forgets: tuple[int, ...] = ()  # operands that `backward` reads for none but the `seldom` slots
     keeps_results: bool = False
     options: Callable[[Any], Any] | None = None  # changes the call's options when a derivative may follow
+    # (options, the slots that need a gradient) -> options with which the call also computes those gradients, as the
+    # results after its first. Only an autograd that knows the slots in advance uses it, and saves them for `backward`.
+    ahead: Callable[[Any, Collection[int]], Any] | None = None
 
 
 class Autocast(NamedTuple):

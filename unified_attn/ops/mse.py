@@ -42,7 +42,7 @@ def _analyse(library: Library, given: Sequence[Any], options: MseOptions) -> For
     for name in ("pred", "target"):
         operands.then(name, reshaper(library, pred.shape, flat))
     if backward:
-        _read_dloss(operands, pred.shape if reduction == "none" else None, accumulator(dtype))
+        read_dloss(operands, pred.shape if reduction == "none" else None, accumulator(dtype))
 
     reduced = reduction != "none" and not backward
     unview = chain(None if reduced else reshaper(library, flat, pred.shape))
@@ -61,7 +61,7 @@ def _analyse(library: Library, given: Sequence[Any], options: MseOptions) -> For
     )
 
 
-def _read_dloss(operands: Operands, shape: Shape | None, wide: str) -> None:
+def read_dloss(operands: Operands, shape: Shape | None, wide: str) -> None:
     """`shape` is the loss's, unless it is reduced."""
     library, flat = operands.library, (1 if shape is None else math.prod(shape),)
     spec, on_host = operands.numbers("dloss", [(), (1,) if shape is None else shape])

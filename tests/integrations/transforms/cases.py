@@ -26,6 +26,8 @@ OF_SCORES = {"bias": (2, 3, 4), "sinks": (2,), "alibi_slopes": (2,)}
 OF_FUNCTIONS = {"table": (2, 5)}
 X = (2, 2, 3, 8)
 LINEAR = dict.fromkeys(("dout", "dlse"), EVERYTHING)  # a backward pass is linear in these
+LOSS = {"target": [4, -100, 0], "label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.1}
+HEAD = {"hidden": (3, 4), "weight": (5, 4), "bias": (5,)}
 TABLES = {"cos": (3, 3), "sin": (3, 3)}
 
 
@@ -121,6 +123,14 @@ CASES = {
     "rope-tables": Case(calling("rope", interleaved=False, rotary_dim=6), {"x": X} | TABLES, EVERYTHING),
     "mse": Case(calling("mse_loss"), {"pred": (3, 4), "target": (3, 4)}, EVERYTHING),
     "mse-none": Case(calling("mse_loss", reduction="none"), {"pred": (3, 4), "target": (3, 4)}, EVERYTHING),
+    "cross_entropy": Case(calling("cross_entropy", **LOSS), {"logits": (3, 5)}, EVERYTHING),
+    "cross_entropy-none": Case(
+        calling("cross_entropy", target=[4, 1, 0], reduction="none"), {"logits": (3, 5)}, EVERYTHING
+    ),
+    "cross_entropy_backward": Case(
+        calling("cross_entropy_backward", **LOSS, reduction="none"), {"dloss": (3,), "logits": (3, 5)}, EVERYTHING
+    ),
+    "linear_cross_entropy": Case(calling("linear_cross_entropy", **LOSS), HEAD, EVERYTHING),
     "attention_backward": Case(
         with_its_forward("attention", calling), {"dout": X, "dlse": X[:3]} | QKV | OF_SCORES, FIRST, LINEAR
     ),

@@ -182,6 +182,8 @@ COMPILED = [
     ("rope", "freqs"),
     ("rope-tables", "sin"),
     ("mse", "pred"),
+    ("cross_entropy", "logits"),
+    ("linear_cross_entropy", "weight"),
     ("attention_backward", "dout"),
 ]
 

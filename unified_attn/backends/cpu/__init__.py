@@ -9,6 +9,7 @@ from ...arrays import NUMPY, Library
 from ...dtypes import accumulator
 from ...problems import (
     AttentionProblem,
+    CrossEntropyProblem,
     MergeProblem,
     MseProblem,
     Problem,
@@ -19,7 +20,7 @@ from ...problems import (
     TangentProblem,
 )
 from ..base import Launch
-from . import mse, quantize, rope, softmax
+from . import cross_entropy, mse, quantize, rope, softmax
 from .attention import backward, forward, merge, tangents
 from .attention.tiling import workspace_bytes
 
@@ -32,6 +33,7 @@ _FORWARD_AND_BACKWARD: dict[type, tuple[Callable[[Any, Any], tuple[Any, ...]], .
     SoftmaxProblem: (softmax.softmax_forward, softmax.softmax_backward),
     RopeProblem: (rope.rope, rope.rope),
     MseProblem: (mse.mse_forward, mse.mse_backward),
+    CrossEntropyProblem: (cross_entropy.cross_entropy_forward, cross_entropy.cross_entropy_backward),
     QuantizeProblem: (quantize.quantize,),
 }
 

@@ -1,6 +1,6 @@
 """Softmax on CUDA (`cuda/softmax.cu`): how a row is spread over threads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...dtypes import accumulator, itemsize
 from ...integers import ceil_div, power_of_two_from
@@ -12,23 +12,23 @@ from .packets import strides_of
 from .plan import LaunchPlan, View
 from .structs import Struct, strided
 
-_WARP = 32
+WARP = 32
 _MAX_THREADS = 1024
-_SMALL_BLOCK = 128  # for teams within a warp; 256 is no faster
+SMALL_BLOCK = 128  # for teams within a warp; 256 is no faster
 _LINE_BYTES = 128  # of the cache
 
-_PARAMS = Struct(
-    "Params",
-    x=strided("Element"),  # backward: the forward's result
-    dy=strided("Element"),
-    out=strided("Element"),
-    summaries="Summary*",  # [rows, pieces], for two passes
-    rows="i64",
-    length="i64",
-    inner="i64",
-    pieces="u32",
-    alignment="int",  # of ragged rows: packets of the result start at a multiple of this many elements
-)
+WALK_FIELDS: dict[str, Any] = {  # those of `Params` that `cuda/row_walk.cuh` reads
+    "x": strided("Element"),  # backward: the forward's result
+    "dy": strided("Element"),
+    "out": strided("Element"),
+    "summaries": "Summary*",  # [rows, pieces], for two passes
+    "rows": "i64",
+    "length": "i64",
+    "inner": "i64",
+    "pieces": "u32",
+    "alignment": "int",  # of ragged rows: packets of the result start at a multiple of this many elements
+}
+_PARAMS = Struct("Params", **WALK_FIELDS)
 
 
 class Layout(NamedTuple):
@@ -44,15 +44,31 @@ class Layout(NamedTuple):
 
     @property
     def in_warp(self) -> bool:
-        return self.team * self.columns <= _WARP
+        return self.team * self.columns <= WARP
 
     @property
     def threads(self) -> int:
-        return _SMALL_BLOCK if self.in_warp else self.team * self.columns
+        return SMALL_BLOCK if self.in_warp else self.team * self.columns
 
     @property
     def name(self) -> str:
         return "split" if self.two_pass else "cluster" if self.pieces > 1 else "warp" if self.in_warp else "block"
+
+    def constants(self, dtype: str) -> dict[str, Any]:
+        return {
+            "Element": dtype,
+            "WIDTH": self.width,
+            "RAGGED": self.ragged,
+            "COLUMNS": self.columns,
+            "ITEMS": self.items,
+            "TEAM": self.team if self.in_warp else 0,
+            "CLUSTER": 1 if self.two_pass else self.pieces,
+            "TWO_PASS": self.two_pass,
+        }
+
+    def alignment(self, dtype: str) -> int:
+        """Whole cache lines for each warp, where the team has a thread for each element that this leaves over."""
+        return _LINE_BYTES // itemsize(dtype) if self.team >= _LINE_BYTES else self.width
 
 
 def _destination(problem: SoftmaxProblem) -> Spec:
@@ -68,10 +84,10 @@ def _access(problem: SoftmaxProblem) -> tuple[int, bool, int]:
     phases = {strides_of(spec)[0] % width for spec in specs}
     if inner == 1 and len(phases) == 1 and all(spec.aligned and strides_of(spec)[1] == 1 for spec in specs):
         ragged = phases != {0} or length % width != 0
-        if not ragged or length >= _WARP * width:  # else the team has too few threads for the edges
+        if not ragged or length >= WARP * width:  # else the team has too few threads for the edges
             return width, ragged, 1
     _, along, across = map(abs, strides_of(x))
-    return 1, False, min(power_of_two_from(inner), _WARP) if across <= along or length == 1 else 1
+    return 1, False, min(power_of_two_from(inner), WARP) if across <= along or length == 1 else 1
 
 
 def choose(problem: SoftmaxProblem, device: Device) -> Layout:
@@ -81,7 +97,7 @@ def choose(problem: SoftmaxProblem, device: Device) -> Layout:
     # 32 of a thread's 64 registers hold data. float64's exp needs more of them for itself.
     cramped = problem.dtype == "float64" or (problem.backward and width > 1 and device.arch < 80)  # no stash
     most_items = 4 if cramped else 8 if width > 1 or problem.backward else 16
-    lanes = _WARP // columns
+    lanes = WARP // columns
     if packets <= lanes * (4 if width > 1 else most_items):
         # Two packets a thread hide the latency. With more, a team's accesses no longer fill 32-byte sectors.
         fewest = 1 if width > 1 else min(4, power_of_two_from(packets))
@@ -111,20 +127,8 @@ def plan(problem: SoftmaxProblem, device: Device) -> LaunchPlan:
     layout, specs, wide = choose(problem, device), problem.operands, accumulator(problem.dtype)
     outer, length, inner = specs.x.shape
     rows, threads, stash_bytes = outer * inner, layout.threads, _stash_bytes(problem, layout)
-    module = Module.of(
-        "softmax.cu",
-        _PARAMS,
-        Element=problem.dtype,
-        BACKWARD=problem.backward,
-        WIDTH=layout.width,
-        RAGGED=layout.ragged,
-        COLUMNS=layout.columns,
-        ITEMS=layout.items,
-        TEAM=layout.team if layout.in_warp else 0,
-        CLUSTER=1 if layout.two_pass else layout.pieces,
-        TWO_PASS=layout.two_pass,
-        STASH=stash_bytes > 0,
-    )
+    constants = layout.constants(problem.dtype)
+    module = Module.of("softmax.cu", _PARAMS, **constants, BACKWARD=problem.backward, STASH=stash_bytes > 0)
     builder = PlanBuilder(specs, 1, device)
     params = _PARAMS(
         x=View(builder.operand("x"), (*strides_of(specs.x), 0)),
@@ -135,13 +139,12 @@ def plan(problem: SoftmaxProblem, device: Device) -> LaunchPlan:
         length=length,
         inner=inner,
         pieces=layout.pieces,
-        # Whole cache lines for each warp, where the team has a thread for each element that this leaves over.
-        alignment=_LINE_BYTES // itemsize(problem.dtype) if layout.team >= _LINE_BYTES else layout.width,
+        alignment=layout.alignment(problem.dtype),
     )
 
     blocks = ceil_div(rows, threads // layout.team) * layout.pieces
     if layout.two_pass:
-        merging = ("merge_pieces", ceil_div(rows * _WARP, _SMALL_BLOCK), _SMALL_BLOCK)
+        merging = ("merge_pieces", ceil_div(rows * WARP, SMALL_BLOCK), SMALL_BLOCK)
         kernels = [("summarise_pieces", blocks, threads), merging, ("finish_pieces", blocks, threads)]
     else:
         kernels = [("softmax_in_clusters" if layout.pieces > 1 else "softmax", blocks, threads)]

@@ -6,6 +6,8 @@ from ...arrays import Library
 from ...errors import UnsupportedError
 from ...problems import (
     AttentionProblem,
+    CrossEntropyProblem,
+    LinearLossProblem,
     MergeProblem,
     MseProblem,
     Problem,
@@ -16,7 +18,7 @@ from ...problems import (
     TangentProblem,
 )
 from ..base import Launch
-from . import device, first_use, mse, quantize, rope, softmax, tuning
+from . import cross_entropy, device, first_use, mse, quantize, rope, softmax, tuning
 from .attention import backward, decode, forward, merge, tangents
 from .executor import Launcher, runner
 from .gpu import Gpu, TunedTile, piece_flops_of
@@ -53,6 +55,7 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
             raise UnsupportedError(
                 f"{name} is float64, which Apple GPUs lack: use float32, float16 or bfloat16, or backend='cpu'"
             )
+    assert not isinstance(problem, LinearLossProblem)
     match problem:
         case AttentionProblem():
             return backward.plan(problem, gpu) if problem.backward else forward.plan(problem, gpu)
@@ -68,6 +71,8 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
             return rope.plan(problem)
         case MseProblem():
             return mse.plan(problem)
+        case CrossEntropyProblem():
+            return cross_entropy.plan(problem)
         case QuantizeProblem():
             return quantize.plan(problem)
 

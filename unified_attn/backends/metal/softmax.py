@@ -10,8 +10,8 @@ from .plan import LANES, Array, Kernel, LaunchPlan, Scalar, Step, operands_of
 
 _KERNEL = Kernel("softmax.metal", "softmax", shared="Shared")
 
-_THREADS = 256
-_VECTORS = 4  # float4s that a thread holds: rows of up to 4096 are read once, in 32 registers for the backward pass
+THREADS = 256
+VECTORS = 4  # float4s that a thread holds: rows of up to 4096 are read once, in 32 registers for the backward pass
 _BUSY_GROUPS = 256  # threadgroups that give each of the 80 cores of the largest Apple GPU a few
 _MIN_SEGMENT_CHUNKS = 2  # with less for a threadgroup to do, a second launch costs more than it gains
 
@@ -30,10 +30,10 @@ class Teams(NamedTuple):
 def choose_teams(outer: int, length: int, inner: int) -> Teams:
     per_vector = 4 if inner == 1 else 1  # elements of one line
     width = min(power_of_two_from(ceil_div(inner, 4)), LANES)
-    depth = min(power_of_two_from(ceil_div(length, per_vector * _VECTORS)), _THREADS // width)
+    depth = min(power_of_two_from(ceil_div(length, per_vector * VECTORS)), THREADS // width)
     blocks_across = ceil_div(inner, 4 * width)
-    groups = ceil_div(outer * blocks_across, _THREADS // (width * depth))
-    span = depth * per_vector * _VECTORS
+    groups = ceil_div(outer * blocks_across, THREADS // (width * depth))
+    span = depth * per_vector * VECTORS
     chunks = max(ceil_div(ceil_div(length, span), ceil_div(_BUSY_GROUPS, groups)), _MIN_SEGMENT_CHUNKS)
     segment_length = min(chunks * span, length)
     return Teams(width, depth, blocks_across, groups, ceil_div(length, segment_length), segment_length)
@@ -44,7 +44,7 @@ def plan(problem: SoftmaxProblem) -> LaunchPlan:
     shape = outer, length, inner = operands.x.shape
     teams = choose_teams(*shape)
     columns, two_pass = inner > 1, teams.segments > 1
-    constants = {"kBackward": problem.backward, "kColumns": columns, "kThreads": _THREADS, "kVectors": _VECTORS}
+    constants = {"kBackward": problem.backward, "kColumns": columns, "kThreads": THREADS, "kVectors": VECTORS}
     sizes = {"outer": outer, "length": length, "inner": inner}
     sizes |= {"blocks_across": teams.blocks_across, "segment_length": teams.segment_length}
     scalars: dict[str, Scalar] = {name: np.int64(size) for name, size in sizes.items()}
@@ -58,7 +58,7 @@ def plan(problem: SoftmaxProblem) -> LaunchPlan:
             outputs={"y": y, "summaries": writes},
             scalars=scalars,
             groups=(teams.segments, teams.groups, 1),
-            threads=_THREADS,
+            threads=THREADS,
         )
 
     y = Array("y", shape, problem.dtype, into="out" if operands.out else None)

@@ -33,7 +33,7 @@ class Recipe:
         self.plain = [slot for slot, x in enumerate(operands) if x is not None and slot not in tensors]
         self.needed = [slot for slot in tensors if operands[slot].requires_grad]
         self.on_host = [slot for slot in self.needed if operands[slot].is_cpu and not operands[0].is_cpu]
-        self.kept, self.keeps_results = [], False
+        self.kept, self.keeps_results, self.keeps_gradients = [], False, False
         if derivative := op.derivative:
             forgotten = () if set(self.needed) & set(derivative.seldom) else derivative.forgets
             self.kept, self.keeps_results = [s for s in tensors if s not in forgotten], derivative.keeps_results
@@ -41,7 +41,8 @@ class Recipe:
 
     def save(self, ctx: Any, operands: Sequence[Any], results: Results) -> tuple[Any, ...]:
         """Saves the tensors in `ctx`. Returns the other operands by slot, up to the last of them."""
-        ctx.save_for_backward(*self._kept_of(operands), *(results if self.keeps_results else ()))
+        kept = results if self.keeps_results else (None, *results[1:]) if self.keeps_gradients else ()
+        ctx.save_for_backward(*self._kept_of(operands), *kept)
         ctx.set_materialize_grads(False)
         if not self.plain:
             return ()

@@ -78,6 +78,8 @@ def _plan(op: Op, operands: Sequence[Any], options: Any, backend: str | None) ->
     recipe = Recipe(op, operands, saving, backend)
     for slot in recipe.needed:
         refuse_constant(op, slot)
+    if op.derivative and op.derivative.ahead:
+        saving, recipe.keeps_gradients = op.derivative.ahead(saving, recipe.needed), True
     prepared = dispatch.prepare(op, library, operands, saving, backend)
     # A result that only the backward pass wants is saved, but is no output of the node: each output takes time.
     # So no rule may give it a gradient.

@@ -9,7 +9,9 @@ from torch import Tensor
 from ...dispatch import Results
 from ...errors import UnsupportedError
 from ...ops.attention_op import ATTENTION
+from ...ops.cross_entropy import CROSS_ENTROPY
 from ...ops.definition import Op
+from ...ops.linear_loss import LINEAR_LOSS
 from ...ops.mse import MSE
 from ...ops.rope import ROPE
 from ...ops.softmax import SOFTMAX
@@ -44,6 +46,26 @@ def _mse(operands: Sequence[Any], options: Any) -> Results:
     if options.reduction == "none":
         return (squares.to(torch.promote_types(pred.dtype, target.dtype)),)
     return (squares.mean() if options.reduction == "mean" else squares.sum(),)
+
+
+def _cross_entropy(operands: Sequence[Any], options: Any) -> Results:
+    logits, target = _wide(operands[0]), torch.as_tensor(operands[1], device=operands[0].device).long()
+    if options.softcap is not None:
+        logits = options.softcap * (logits / options.softcap).tanh()
+    counted, logs = target != options.ignore_index, logits.log_softmax(-1)
+    losses = -logs.gather(-1, (target * counted)[..., None])[..., 0]
+    if options.label_smoothing:
+        losses = (1 - options.label_smoothing) * losses - options.label_smoothing * logs.mean(-1)
+    if options.z_loss:
+        losses = losses + options.z_loss * logits.logsumexp(-1).square()
+    losses = losses.masked_fill(~counted, 0)
+    if options.reduction == "none":
+        return (losses,)
+    return (losses.sum() / counted.sum().clamp(min=1) if options.reduction == "mean" else losses.sum(),)
+
+
+def _linear_loss(operands: Sequence[Any], options: Any) -> Results:
+    return _cross_entropy((torch.nn.functional.linear(*operands[:3]), operands[3]), options)
 
 
 def _per_sequence(values: Any, like: Tensor, *trailing: Any) -> Tensor:
@@ -131,3 +153,4 @@ def _logits(given: AttentionOperands, options: Any, q: Tensor, k: Tensor) -> tup
 
 
 _FORMULAS = {ATTENTION: _attention, SOFTMAX: _softmax, ROPE: _rope, MSE: _mse}
+_FORMULAS |= {CROSS_ENTROPY: _cross_entropy, LINEAR_LOSS: _linear_loss}

@@ -15,6 +15,7 @@ from .contest import BACKWARD, BOTH, FORWARD, Case
 from .derivatives import SECOND, TANGENT, Derivatives
 from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
 from .host import NewLength, TrainingStep
+from .losses import CrossEntropy, LinearLoss
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
 from .streaming import Mse, Rope, Softmax
 
@@ -175,6 +176,17 @@ SUITES = {
         "RoPE", [Rope((8, 32, 4096, 128), *options) for options in product(_DTYPES, (True, False), ("bhtd", "bthd"))]
     ),
     "mse": Suite("MSE of 2^27 elements", [Mse(128, _ELEMENTS // 128, dtype) for dtype in _DTYPES]),
+    "loss": Suite(
+        "Cross-entropy of 2^27 logits",
+        [
+            CrossEntropy(_ELEMENTS // classes, classes, dtype)
+            for dtype, classes in product(_DTYPES, (256, 4096, 32000, 50257, 151936, 262144))
+        ],
+    ),
+    "linear-loss": Suite(
+        "The last layer and its loss",
+        [LinearLoss(8192, 1024, 151936, "bfloat16", frozen) for frozen in (False, True)],
+    ),
     "host": Suite(
         "Host time of small calls",
         [

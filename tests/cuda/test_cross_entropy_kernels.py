@@ -1,0 +1,26 @@
+"""Cross-entropy's kernels, planned and compiled without a GPU."""
+
+import pytest
+
+pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
+
+import unified_attn as ua
+from tests.cuda.offline import build, planned, shaped, spilled_bytes
+
+
+@pytest.mark.parametrize(
+    ("arch", "classes", "kernels"),
+    [
+        (75, 256, ["cross_entropy"]),
+        (86, 50_257, ["cross_entropy"]),
+        (86, 151_936, ["summarise_pieces", "merge_pieces", "finish_pieces"]),
+        (90, 151_936, ["gradient_in_clusters"]),
+        (90, 262_144, ["gradient_in_clusters"]),
+    ],
+)
+def test_the_gradient_reads_a_row_once_where_it_fits_and_nothing_spills(arch, classes, kernels):
+    arrays = shaped(8, classes), [0] * 8
+    _, backward = planned(arch, ua.cross_entropy_backward, 1.0, *arrays, reduction="sum")
+    _, forward = planned(arch, ua.cross_entropy, *arrays)
+    assert [kernel.name for kernel in backward] == kernels
+    assert [spilled_bytes(build(arch, x[0].module).log) for x in (forward, backward)] == [0, 0]

@@ -1,0 +1,102 @@
+"""Cross-entropy on CUDA (`cuda/cross_entropy.cu`). Rows are spread over threads as softmax's are."""
+
+from typing import Any
+
+from ...dtypes import accumulator
+from ...integers import ceil_div
+from ...problems import CrossEntropyProblem, SoftmaxOperands, SoftmaxProblem
+from . import softmax
+from .builder import PlanBuilder
+from .compiler import Module
+from .device import Device
+from .packets import strides_of
+from .plan import LaunchPlan, View
+from .softmax import SMALL_BLOCK, WALK_FIELDS, WARP, Layout
+from .structs import Struct
+
+_REDUCING_THREADS = 1024  # the kernel's MAX_THREADS
+
+_PARAMS = Struct(
+    "Params",
+    **WALK_FIELDS,
+    target="const i64*",
+    dloss="const Wide*",
+    losses="Wide*",  # [rows]
+    smoothings="Wide*",  # like summaries
+    reduced="Wide*",  # the loss. Backward: the divisor, if the loss is a mean
+    dloss_stride="i64",
+    ignore_index="i64",
+    softcap="double",
+    inverse_softcap="double",
+    uniform="double",  # the smoothed distribution, at each class but the target
+    at_target="double",
+    z_loss="double",
+    is_mean="int",
+)
+
+
+def choose(problem: CrossEntropyProblem, device: Device) -> Layout:
+    """The forward pass writes no row, so its pieces need no cluster, and its packets follow the logits alone."""
+    logits = problem.operands.logits
+    x = logits._replace(shape=(*logits.shape, 1), strides=(*strides_of(logits), 0))
+    walk = SoftmaxOperands(x, out=None if problem.backward else x)
+    layout = softmax.choose(SoftmaxProblem(walk, False, problem.dtype), device)
+    return layout if problem.backward else layout._replace(two_pass=layout.pieces > 1)
+
+
+def plan(problem: CrossEntropyProblem, device: Device) -> LaunchPlan:
+    layout, specs, terms, backward = choose(problem, device), problem.operands, problem.terms, problem.backward
+    (rows, length), wide = specs.logits.shape, accumulator(problem.dtype)
+    smooths = terms.label_smoothing > 0 and not backward
+    module = Module.of(
+        "cross_entropy.cu",
+        _PARAMS,
+        **layout.constants(problem.dtype),
+        BACKWARD=False,
+        STASH=False,
+        GRADIENT=backward,
+        SOFTCAP=terms.softcap is not None,
+        SMOOTHS=smooths,
+    )
+    builder = PlanBuilder(specs, 1, device)
+    x = View(builder.operand("logits"), (*strides_of(specs.logits), 0, 0))
+    arrays: dict[str, Any] = {"x": x, "dy": x, "out": x, "target": builder.operand("target")}
+    if backward:
+        arrays["out"] = View(builder.result(0, (rows, length), problem.dtype), (length if rows > 1 else 0, 1, 0, 0))
+        arrays |= {"dloss": builder.operand("dloss"), "dloss_stride": strides_of(specs.dloss)[0]}
+        if terms.reduction == "mean":
+            arrays["reduced"] = builder.workspace((), wide)
+    elif terms.reduction == "none":
+        arrays["losses"] = builder.result(0, (rows,), wide)
+    else:
+        arrays |= {"losses": builder.workspace((rows,), wide), "reduced": builder.result(0, (), wide)}
+    if layout.two_pass:
+        arrays["summaries"] = builder.workspace((rows, layout.pieces, 2), wide)
+        arrays["smoothings"] = builder.workspace((rows, layout.pieces), wide) if smooths else None
+    params = _PARAMS(
+        **arrays,
+        rows=rows,
+        length=length,
+        inner=1,
+        pieces=layout.pieces,
+        alignment=layout.alignment(problem.dtype),
+        ignore_index=terms.ignore_index,
+        softcap=terms.softcap or 1.0,
+        inverse_softcap=1 / (terms.softcap or 1.0),
+        uniform=terms.label_smoothing / length,
+        at_target=1 - terms.label_smoothing + terms.label_smoothing / length,
+        z_loss=terms.z_loss,
+        is_mean=int(terms.reduction == "mean"),
+    )
+
+    grid = ceil_div(rows, layout.threads // layout.team) * layout.pieces, layout.threads
+    if layout.two_pass:
+        kernels = [("summarise_pieces", *grid), ("merge_pieces", ceil_div(rows * WARP, SMALL_BLOCK), SMALL_BLOCK)]
+        kernels += [("finish_pieces", *grid)] if backward else []
+    else:
+        kernels = [("gradient_in_clusters" if layout.pieces > 1 else "cross_entropy", *grid)]
+    if "reduced" in arrays:
+        kernels.insert(0 if backward else len(kernels), ("reduce_rows", 1, _REDUCING_THREADS))
+    for kernel in kernels:
+        builder.kernel(module, *kernel, [params])
+    return builder.finish(f"cross_entropy_{layout.name}", wide)
