@@ -1,8 +1,12 @@
-"""Hugging Face transformers' models on our attention."""
+"""Hugging Face transformers' models on our attention, RoPE and loss."""
+
+from typing import Any as _Any
 
 import transformers as _transformers
 
-__all__ = ["register"]
+from ..switching.report import Report as _Report
+
+__all__ = ["patch", "register"]
 
 _OLDEST = (4, 57)
 
@@ -20,3 +24,14 @@ def register() -> None:
     _transformers.AttentionInterface.register("paged|unified_attn", attention_forward)  # older `generate_batch`
     batching.admit("unified_attn")
     _transformers.AttentionMaskInterface.register("unified_attn", make_mask)
+
+
+def patch(model: _Any, *, keep_logits: bool = False) -> _Report:
+    """Give this model our attention, RoPE and loss, and PyTorch's fused RMS norm, until the report's `undo`.
+
+    In training with `labels`, its logits are computed only if they are read, unless `keep_logits` is set.
+    """
+    register()
+    from .models import patch_model
+
+    return _Report(lambda: patch_model(model, keep_logits))
