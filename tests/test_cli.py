@@ -61,12 +61,12 @@ runpy.run_module("unified_attn", run_name="__main__")
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "| NumPy" in output
-    assert output.endswith("All 60 checks passed\n")
+    assert output.endswith("All 72 checks passed\n")
 
 
 def test_check_passes_on_each_backend(target, capsys):
     assert main(["check", "--backend", target.backend, "--dtype", "float16"]) == 0
-    assert capsys.readouterr().out.count(f"| {target.backend} ") == 11
+    assert capsys.readouterr().out.count(f"| {target.backend} ") == 18
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_check_fails_on_a_broken_op(monkeypatch, capsys, change):
     assert main(["check", "--backend", "cpu", "--dtype", "float32"]) == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert "softmax " in failed[0]
-    assert failed[1:] == ["1 of 14 checks FAILED"]
+    assert failed[1:] == ["1 of 18 checks FAILED"]
 
 
 def test_info_says_how_to_get_what_is_missing(capsys):

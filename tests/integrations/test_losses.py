@@ -8,6 +8,7 @@ import pytest
 import unified_attn as ua
 from tests.conformance import targets
 from tests.conformance.test_cross_entropy import ALL_TERMS, small_chunks  # noqa: F401
+from unified_attn.api import DESCRIPTIONS
 from unified_attn.arrays import NUMPY
 from unified_attn.backends import linear_loss
 
@@ -57,6 +58,17 @@ def test_autocast_narrows_the_products_and_keeps_the_loss_wide(device):
     for loss in losses:
         assert_close(loss, expected, 5e-3)
         assert_close(*(torch.autograd.grad(x, weight, retain_graph=True)[0] for x in (loss, expected)), 1e-2)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_the_formula_that_onnx_gets(reduction):
+    from unified_attn.bindings.torch.onnx import formula_of
+
+    hidden, weight, bias = randn((2, 3, 8), (50, 8), (50,), dtype=torch.float64, grad=False)
+    target = torch.tensor([[0, -100, 49], [7, 7, 1]])
+    options = {"bias": bias, "reduction": reduction, **ALL_TERMS}
+    call = DESCRIPTIONS[ua.linear_cross_entropy](hidden, weight, target, **options)
+    assert_close(formula_of(*call[:3])[0], ua.linear_cross_entropy(hidden, weight, target, **options), 1e-13)
 
 
 @pytest.fixture

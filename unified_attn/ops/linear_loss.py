@@ -161,7 +161,7 @@ def _chunks_along(saved: Saved, dloss: Any, tangents: Mapping[int, Any]) -> Iter
     arrays = (*saved.operands[:3], *map(tangents.get, range(3)))
     widened: list[Any] = [x if x is None else library.astype(x, wide) for x in arrays]
     hidden, weight, bias, thidden, tweight, tbias = widened
-    hidden, thidden = (x if x is None else x.reshape(-1, width) for x in (hidden, thidden))
+    hidden, thidden = hidden.reshape(-1, width), None if thidden is None else thidden.reshape(-1, width)
     target = brought(library, saved.operands[3], "int64")
     weights, target = row_weights(library, saved.options, target, dloss, wide).reshape(-1), target.reshape(-1)
     options = LossOptions._make(("none", *saved.options[1:5], True))
