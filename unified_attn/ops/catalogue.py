@@ -17,6 +17,7 @@ from .mse import MSE, MSE_BACKWARD
 from .quantize import QUANTIZE
 from .rope import ROPE
 from .softmax import SOFTMAX, SOFTMAX_BACKWARD
+from .weights import FLEX_WEIGHTS, WEIGHTS
 
 OPS = (
     ATTENTION,
@@ -28,6 +29,7 @@ OPS = (
     CROSS_ENTROPY_BACKWARD,
     FLEX_ATTENTION,
     FLEX_ATTENTION_BACKWARD,
+    FLEX_WEIGHTS,
     LINEAR_LOSS,
     LINEAR_LOSS_BACKWARD,
     MERGE,
@@ -39,4 +41,5 @@ OPS = (
     SLOPES_GRADIENT,
     SOFTMAX,
     SOFTMAX_BACKWARD,
+    WEIGHTS,
 )

@@ -1,5 +1,6 @@
 """`attention_weights`: the probabilities that attention never stores."""
 
+import dataclasses
 from typing import Any
 
 from ..arrays import library_of
@@ -10,6 +11,13 @@ from .attention import KEYWORDS, describe_attention, has_cache
 from .attention_form import Options, token_axis
 from .attention_op import ATTENTION_BACKWARD, FLEX_ATTENTION, FLEX_ATTENTION_BACKWARD
 from .definition import Apply, Op, replaced
+
+# The backward pass without its derivative, whose rules would take the stand-in for `out` to be the real one.
+_REFUSAL = "attention_weights has no derivative: detach its arguments"
+WEIGHTS, FLEX_WEIGHTS = (
+    dataclasses.replace(op, name=op.name.replace("backward", "weights"), derivative=None, no_derivative=_REFUSAL)
+    for op in (ATTENTION_BACKWARD, FLEX_ATTENTION_BACKWARD)
+)
 
 
 def find_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> Any:
@@ -29,9 +37,9 @@ def find_weights(apply: Apply, q: Any, k: Any, given: dict[str, Any]) -> Any:
     dout = library.broadcast_to(library.astype(first_of_head, dtype), shape)
     v, out = library.full(tuple(k.shape), 1, dtype), library.full(shape, 0, dtype)
     stand_ins = replaced(AttentionOperands(q, k, v, *operands[3:]), dout=dout, out=out, lse=lse)
-    backward = ATTENTION_BACKWARD
+    backward = WEIGHTS
     if op is FLEX_ATTENTION:
-        backward, options = FLEX_ATTENTION_BACKWARD, replaced(options, unit_slope=True)
+        backward, options = FLEX_WEIGHTS, replaced(options, unit_slope=True)
     return library.astype(_gradient_of_scores(apply, backward, stand_ins, options, backend), dtype)
 
 
