@@ -63,7 +63,7 @@ def test_a_transform(outer, transform, name, operand, backend):
     probe = Probe(name, operand)
     if backend == "cpu":  # it needs values
         probe.gives -= {MAPPED, TRACED}
-    if name in ("attention_backward", "varlen_backward") and "grad" in transform:  # a rule must give every gradient
+    if name in ("attention_backward", "varlen_backward") and transform.endswith("(grad)"):  # it takes them all
         probe.gives -= {SECOND}
     inner, order, needs = TRANSFORMS[transform]
     loss, directions = probe.loss(put), [put(x) for x in (probe.t, probe.u)[:order]]
