@@ -16,9 +16,9 @@ from ..accuracy import on_host, relative_error
 from . import peers
 from .contest import BACKWARD, BOTH, FORWARD, OURS, Contest, Entry
 from .machines import Machine
+from .probes import PROBED_ROWS, only_in_rows
 from .workload import Workload
 
-_PROBED_ROWS = 16
 _COMPARED_KEYS = 512
 
 
@@ -66,10 +66,10 @@ class _Inputs:
 
         # The oracle gets a few rows, spread over the sequence, of the last KV head of the last sequences.
         # It numbers rows, heads and sequences from 0, so with dropout it gets the first of each.
-        step, group = max(case.q_len // _PROBED_ROWS, 1), case.heads // case.kv_heads
+        step, group = max(case.q_len // PROBED_ROWS, 1), case.heads // case.kv_heads
         self.rows: slice
         self.rows, sequences, heads, kv_heads = (
-            np.s_[:_PROBED_ROWS, :1, :group, :1]
+            np.s_[:PROBED_ROWS, :1, :group, :1]
             if case.dropout
             else np.s_[(case.q_len - 1) % step :: step, -max(_COMPARED_KEYS // case.kv_len, 1) :, -group:, -1:]
         )
@@ -166,9 +166,7 @@ class _Inputs:
         if direction == FORWARD:
             results, expected = [call()[self.q_part]], self._expected[:1]
         else:
-            probed = np.zeros((case.q_len, 1), np.float32)
-            probed[self.rows] = 1
-            dq, *dkv = call(self.dout * library.astype(library.from_numpy(probed), case.dtype))[:3]
+            dq, *dkv = call(only_in_rows(library, self.dout, self.rows, case.q_len))[:3]
             keys = np.s_[:, :, :: ceil_div(case.kv_len, _COMPARED_KEYS)]
             results = [dq[self.q_part], *(x[self.kv_part][keys] for x in dkv)]
             expected = [self._expected[1], *(x[keys] for x in self._expected[2:])]

@@ -12,8 +12,7 @@ import unified_attn as ua
 from ..accuracy import on_host, relative_error
 from .contest import FORWARD, OURS, Contest, Entry
 from .machines import Machine
-
-_PROBED_ROWS = 16
+from .probes import probed_rows
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Cached:
         if self.format:
             stored = [ua.quantize(x, self.format, backend=machine.backend) for x in stored]
         last = [x[-1, -1] for x in plain]
-        rows = np.arange(self.queries - 1, -1, -max(self.queries // _PROBED_ROWS, 1))
+        rows = probed_rows(self.queries)
 
         def error(name: str, call: Callable[[], Any]) -> float:
             """Of the last head, against the values that the cache holds."""

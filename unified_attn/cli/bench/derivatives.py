@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import unified_attn as ua
 
 from ...oracle import _Attention
@@ -14,11 +12,10 @@ from ...oracle_tangents import Tangents
 from ..accuracy import on_host, relative_error
 from .contest import BOTH, FORWARD, OURS, Contest, Entry
 from .machines import Machine
+from .probes import only_in_rows, probed_rows
 
 TANGENT, SECOND = "output and tangent", "second derivative"
 DENSE = "dense formula"
-
-_PROBED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ class _Inputs:
         self.case, self.machine = case, machine
         arrays = [machine.normal((case.batch, case.heads, case.tokens, case.dim), case.dtype) for _ in range(7)]
         self.qkv, self.tangents, self.dout = arrays[:3], arrays[3:6], arrays[6]
-        self.rows = np.arange(case.tokens - 1, -1, -max(case.tokens // _PROBED_ROWS, 1))
+        self.rows = probed_rows(case.tokens)
 
     def call(self, direction: str, attend: Callable[..., Any]) -> Callable[[Any], Sequence[Any]]:
         """From `dout`, which the first two directions do not read."""
@@ -91,10 +88,9 @@ class _Inputs:
 
     def error(self, direction: str, name: str, call: Callable[..., Any]) -> float:
         """Of the last head: in the probed rows, and for a dout that is zero in all others."""
-        library, rows, probed = self.machine.library, self.rows, np.zeros((self.case.tokens, 1), np.float32)
-        probed[rows] = 1
-        results = call(self.dout * library.astype(library.from_numpy(probed), self.case.dtype))
-        found = [on_host(x.detach()[-1, -1:] if library.name == "torch" else x[-1, -1:]) for x in results]
+        rows = self.rows
+        results = call(only_in_rows(self.machine.library, self.dout, rows, self.case.tokens))
+        found = [on_host(x[-1, -1:]) for x in results]
         q, k, v, tq, tk, tv, dout = (on_host(x[-1, -1:]) for x in (*self.qkv, *self.tangents, self.dout))
         attention = _Attention(q[:, rows], k)
         moved = Tangents(attention, v, tq[:, rows], tk, tv)

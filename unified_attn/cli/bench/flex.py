@@ -14,12 +14,12 @@ from ..accuracy import on_host, relative_error
 from . import peers
 from .contest import BOTH, FORWARD, OURS, Contest, Entry
 from .machines import Machine
+from .probes import only_in_rows, probed_rows
 
 MASKS = ("12 documents", "prefix", "first keys and window", "13 x 13 neighbours", "random blocks", "block diffusion")
 TABLE, LEARNED_TABLE = "table", "learned table"  # by relative position, under a causal mask
 
 _RANDOM_BLOCK = 128
-_PROBED_ROWS = 16
 
 
 def _chosen_blocks(tokens: int) -> Any:
@@ -92,7 +92,7 @@ class _Inputs:
         *self.qkv, self.dout = (machine.normal((1, case.heads, tokens, case.dim), case.dtype) for _ in range(4))
         self.table = machine.normal((case.heads, 2 * tokens), "float32") if case.pattern not in MASKS else None
         self.learned = [self.table] if case.pattern == LEARNED_TABLE else []
-        self.rows = np.arange(tokens - 1, -1, -max(tokens // _PROBED_ROWS, 1))
+        self.rows = probed_rows(tokens)
         self.visible: dict[str, Any] = {"causal": True}
         if case.pattern in MASKS:
             self.visible = {"mask": _builder(case.pattern, tokens, machine)()}
@@ -158,9 +158,7 @@ class _Inputs:
     def error(self, direction: str, name: str, call: Callable[..., Any]) -> float:
         if direction == FORWARD:
             return relative_error([on_host(call()[0, -1])[self.rows]], self._expected[:1])
-        library, probed = self.machine.library, np.zeros((self.case.tokens, 1), np.float32)
-        probed[self.rows] = 1
-        dq, dk, dv, *dtable = call(self.dout * library.astype(library.from_numpy(probed), self.case.dtype))
+        dq, dk, dv, *dtable = call(only_in_rows(self.machine.library, self.dout, self.rows, self.case.tokens))
         found = [on_host(dq[0, -1])[self.rows], dk[0, -1], dv[0, -1], *(x[-1] for x in dtable)]
         return relative_error(found, self._expected[1:])
 

@@ -13,9 +13,10 @@ from ...arrays import library_of
 from ...dtypes import accumulator, itemsize
 from ...integers import ceil_div
 from ..accuracy import on_host, relative_error
-from .contest import BACKWARD, BOTH, FORWARD, OURS, Contest, Entry
-from .machines import Machine, namespace
-from .peers import PLAIN, PYTORCH, compiled, plain_softmax
+from .contest import BACKWARD, BOTH, FORWARD, Contest
+from .machines import Machine
+from .peers import plain_softmax
+from .streaming import entries_for, kernel_of
 
 _SAMPLED_LOGITS = 2**20  # the oracle gets some rows only
 
@@ -41,22 +42,6 @@ def _dlogits(xp: Any, logits: Any, target: Any) -> Any:
     return library.astype(p - (xp.arange(logits.shape[1]) == target[:, None]), library.dtype(logits))
 
 
-def _entries(machine: Machine, ours: Any, formula: Any, *arrays: Any) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {OURS: lambda: ours}
-    if machine.library.name == "torch":
-        entries[PYTORCH] = lambda: functools.partial(formula, machine.xp, *arrays)
-    if machine.library.name == "torch" and machine.backend == "cuda":
-        entries["torch.compile"] = lambda: functools.partial(compiled(formula), machine.xp, *arrays)
-    if machine.home.name in PLAIN:
-        home = namespace(machine.home)
-        entries[PLAIN[machine.home.name]] = lambda: functools.partial(formula, home, *map(machine.at_home, arrays))
-    return entries
-
-
-def _kernel(call: Any) -> str:
-    return ua.plan(call.func, *call.args, **call.keywords).kernel
-
-
 @dataclass(frozen=True)
 class CrossEntropy:
     rows: int
@@ -77,10 +62,10 @@ class CrossEntropy:
             expected = getattr(ua.oracle, op)(*sample, reduction="none")
             return Contest(
                 direction,
-                _entries(machine, ours, formula, *arrays),
+                entries_for(machine, ours, formula, arrays),
                 (),
                 lambda name, call: relative_error([call()[part]], [expected]),
-                lambda: _kernel(ours),
+                lambda: kernel_of(ours),
                 bytes=(1 + len(dloss)) * self.rows * self.classes * itemsize(self.dtype),
             )
 
@@ -128,9 +113,9 @@ class LinearLoss:
         expected = ua.oracle.linear_cross_entropy_backward(1.0, *sample, weight_grad=False, reduction="sum").dhidden
         yield Contest(
             BOTH,
-            _entries(machine, ours, formula, *arrays),
+            entries_for(machine, ours, formula, arrays),
             (),
             lambda name, call: relative_error([call()[1][part]], [expected]),
-            lambda: _kernel(backward),
+            lambda: kernel_of(backward),
             flops=2 * (2 if is_frozen else 3) * self.rows * self.width * self.classes,
         )

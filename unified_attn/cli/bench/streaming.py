@@ -22,6 +22,35 @@ from .peers import PLAIN, PYTORCH, compiled, plain_softmax
 Formula = Callable[..., Any]  # of an array namespace, and then the op's arrays
 
 
+def entries_for(
+    machine: Machine,
+    ours: Callable[[], Any],
+    formula: Formula,
+    arrays: tuple[Any, ...],
+    eager: Formula | None = None,
+    fast: Formula | None = None,
+    tables: tuple[Any, ...] = (),
+) -> dict[str, Entry]:
+    """Ours and each peer that runs here. `eager` is PyTorch's own op, and `fast` MLX's."""
+    xp, inputs = machine.xp, (*arrays, *tables)
+    entries: dict[str, Entry] = {OURS: lambda: ours}
+    if machine.library.name == "torch":
+        entries[PYTORCH] = lambda: functools.partial(eager or formula, xp, *inputs)
+    if machine.library.name == "torch" and machine.backend == "cuda":
+        entries["torch.compile"] = lambda: functools.partial(compiled(formula), xp, *inputs)
+    if machine.library.name == "mlx" and fast:
+        entries["mx.fast"] = lambda: functools.partial(fast, xp, *arrays)
+    if machine.home.name in PLAIN:
+        home = namespace(machine.home)
+        entries[PLAIN[machine.home.name]] = lambda: functools.partial(formula, home, *map(machine.at_home, inputs))
+    return entries
+
+
+def kernel_of(call: Any) -> str:
+    """Of a `partial` of one of our ops."""
+    return ua.plan(call.func, *call.args, **call.keywords).kernel
+
+
 def _contest(
     machine: Machine,
     op: str,
@@ -34,19 +63,9 @@ def _contest(
     fast: Formula | None = None,
     tables: tuple[Any, ...] = (),
 ) -> Contest:
-    """`part` indexes what the oracle gets of each array. `eager` is PyTorch's own op, and `fast` MLX's."""
+    """`part` indexes what the oracle gets of each array."""
     ours = functools.partial(getattr(ua, op), *arrays, **options, backend=machine.backend)
-    xp, inputs = machine.xp, (*arrays, *tables)
-    entries: dict[str, Entry] = {OURS: lambda: ours}
-    if machine.library.name == "torch":
-        entries[PYTORCH] = lambda: functools.partial(eager or formula, xp, *inputs)
-    if machine.library.name == "torch" and machine.backend == "cuda":
-        entries["torch.compile"] = lambda: functools.partial(compiled(formula), xp, *inputs)
-    if machine.library.name == "mlx" and fast:
-        entries["mx.fast"] = lambda: functools.partial(fast, xp, *arrays)
-    if machine.home.name in PLAIN:
-        home = namespace(machine.home)
-        entries[PLAIN[machine.home.name]] = lambda: functools.partial(formula, home, *map(machine.at_home, inputs))
+    entries = entries_for(machine, ours, formula, arrays, eager, fast, tables)
 
     def sample(x: Any) -> Any:
         return x[part] if x.ndim else x
@@ -59,7 +78,7 @@ def _contest(
         entries,
         (),
         lambda name, call: relative_error([sample(call())], [expected]),
-        lambda: ua.plan(ours.func, *ours.args, **ours.keywords).kernel,
+        lambda: kernel_of(ours),
         bytes=nbytes,
     )
 
