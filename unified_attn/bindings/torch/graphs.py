@@ -3,6 +3,7 @@
 An op's kernel is the eager call, so shapes and values are validated when the graph runs.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,7 +41,8 @@ def apply(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) 
         from .sharded import apply_to_shards
 
         return apply_to_shards(apply, op, operands, options, backend)
-    if torch.onnx.is_in_onnx_export():
+    # Naming `torch.onnx` imports it, which takes 60 ms. Dynamo cannot trace a look into `sys.modules`.
+    if (_is_dynamo_compiling() or "torch.onnx" in sys.modules) and torch.onnx.is_in_onnx_export():
         return formula_of(op, operands, options)
     _refuse_subclasses(op, operands)
     for slot, x in enumerate(operands):
