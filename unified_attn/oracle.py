@@ -291,10 +291,11 @@ class _Attention:
 
         with np.errstate(all="ignore"):
             scores = self.scale * (self.q @ self.k.swapaxes(-1, -2))
-            self.softcap_slope = 1 - np.tanh(scores / softcap) ** 2 if softcap else 1.0
-            self.softcap_curvature = -2 / softcap * np.tanh(scores / softcap) * self.softcap_slope if softcap else 0.0
+            self.softcap_slope, self.softcap_curvature = 1.0, 0.0
             if softcap:
-                scores = softcap * np.tanh(scores / softcap)
+                tanh = np.tanh(scores / softcap)
+                scores, self.softcap_slope = softcap * tanh, 1 - tanh**2
+                self.softcap_curvature = -2 / softcap * tanh * self.softcap_slope
             if bias is not None:
                 scores = scores + _float64(bias)
             if alibi_slopes is not None:

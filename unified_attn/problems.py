@@ -7,6 +7,7 @@ values that live on a device: kernels clamp those.
 """
 
 from collections import namedtuple
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -233,6 +234,10 @@ class AttentionProblem:
 # has the canonical shape and dtype of its array. `tslopes` and `tsinks` are dense, and the others have any strides.
 TANGENTS = ("tq", "tk", "tv", "tbias", "tslopes", "tsinks")
 TangentOperands = cast(Any, namedtuple("TangentOperands", AttentionOperands._fields + TANGENTS))
+
+
+def without_tangents(operands: Sequence[Any]) -> AttentionOperands:
+    return AttentionOperands(*operands[: len(AttentionOperands._fields)])
 
 
 @dataclass(frozen=True)

@@ -33,17 +33,8 @@ def is_transformed() -> bool:
     return count_dispatch_modes() or is_jit_tracing() or is_in_torch_func() or forward_ad._current_level >= 0
 
 
-def wrapper_tensor(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """A tensor of a subclass that has no memory of its own."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
-
-
 def without_torch_function() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
-
-
-def map_tensors(kind: Any, function: Any, tree: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(kind, function, tree)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

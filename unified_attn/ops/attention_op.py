@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ..arrays import library_of
 from ..dispatch import Resizing, Results
 from ..errors import UnsupportedError
-from ..problems import CAPTURED, TANGENTS, AttentionOperands, TangentOperands
+from ..problems import CAPTURED, TANGENTS, AttentionOperands, TangentOperands, without_tangents
 from . import attention_lengths
 from . import attention_outlines as outlines
 from .arithmetic import brought, zeros_like
@@ -88,7 +88,7 @@ def _gradient_of_gradients(
     slots: Sequence[int], apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]
 ) -> dict[int, Any]:
     """Of an op that returns the gradients of `slots`."""
-    given = AttentionOperands(*saved.operands[: len(BACKWARD_OPERANDS)])
+    given = without_tangents(saved.operands)
     tangents = {slot: x for slot, x in zip(slots, cotangents, strict=False) if x is not None}
     if any(slot in needed for slot in _CAPTURED):
         _refuse_captured()

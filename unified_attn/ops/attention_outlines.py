@@ -10,15 +10,13 @@ from ..arrays import Library, library_of
 from ..dispatch import Layout
 from ..dtypes import FLOATS, accumulator
 from ..expressions import MAX_CAPTURED
-from ..problems import AttentionOperands, TangentOperands
+from ..problems import AttentionOperands, without_tangents
 from .attention_form import AttentionOptions, FlexOptions, Options, token_axis
 from .batching import ndim
 from .definition import Fold, Split, replaced
 from .heads import Heads, layout_of
 from .operands import gradient_dtype
 from .quantized import elements_in
-
-_OWN = len(AttentionOperands._fields)
 
 
 def layouts(library: Library, operands: Sequence[Any], options: AttentionOptions) -> list[Layout | None]:
@@ -64,13 +62,13 @@ def layouts_of_tangent(library: Library, operands: Sequence[Any], options: Any) 
 
 
 def layouts_of_backward_tangent(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
-    *tdqkv, tdbias, tdsinks = layouts_of_backward(library, operands[:_OWN], options)[:5]
+    *tdqkv, tdbias, tdsinks = layouts_of_backward(library, without_tangents(operands), options)[:5]
     tdslopes = layouts_of_slopes(library, operands, options)
     return [*layouts_of_tangent(library, operands, options), *tdqkv, tdbias, *tdslopes, tdsinks]
 
 
 def layouts_of_slopes(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
-    return [_of_gradient(library, TangentOperands(*operands).alibi_slopes, library.dtype(operands[0]))]
+    return [_of_gradient(library, without_tangents(operands).alibi_slopes, library.dtype(operands[0]))]
 
 
 def fold(operands: Sequence[Any], options: AttentionOptions) -> Fold | None:
@@ -86,10 +84,10 @@ def fold(operands: Sequence[Any], options: AttentionOptions) -> Fold | None:
 
 def fold_of_tangent(operands: Sequence[Any], options: Any) -> Fold | None:
     """A mask or score function sees the batch index, and the slopes' gradient is a sum over it."""
-    given = TangentOperands(*operands)
+    given = without_tangents(operands)
     if options.mask_sizes or options.structure or (given.dout is not None and given.alibi_slopes is not None):
         return None
-    found = fold(operands[:_OWN], options)
+    found = fold(given, options)
     return found and Fold((*found.operands, "tq", "tk", "tv"), options)
 
 
@@ -132,4 +130,4 @@ def flops(operands: Sequence[Any], options: AttentionOptions) -> int:
 
 def flops_of_tangent(operands: Sequence[Any], options: Any) -> int:
     """Each product of a pass is done again, and once more for the tangent of each of its factors."""
-    return 3 * flops(operands[:_OWN], options)
+    return 3 * flops(without_tangents(operands), options)

@@ -89,12 +89,10 @@ class Op:
     flops: Callable[[Sequence[Any], Any], int] | None = None  # of its matrix products, from operands and options
     resizing: Resizing | None = None
     split: Callable[[Sequence[Any], Any, int, int], Split | None] | None = None  # also takes the axis and the parts
-    no_derivative: str = ""  # the error's message, for an op that has none and is no backward pass
+    no_derivative: str = ""  # the error's message, for an op that has none
 
     def refuse_gradient(self) -> NoReturn:
-        raise UnsupportedError(
-            self.no_derivative or f"{self.name} has no derivative: its op's second derivatives are not supported"
-        )
+        raise UnsupportedError(self.no_derivative)
 
     def refuse_tangent(self) -> NoReturn:
         raise UnsupportedError(self.no_derivative or f"{self.name} has no forward-mode derivative: use reverse mode")

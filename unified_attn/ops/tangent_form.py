@@ -9,15 +9,19 @@ from ..arrays import Library, library_of
 from ..dispatch import Form, Results
 from ..dtypes import accumulator
 from ..functions.derivatives import with_second_derivative
-from ..problems import AttentionOperands, AttentionProblem, SlopesProblem, TangentOperands, TangentProblem
+from ..problems import (
+    AttentionProblem,
+    SlopesProblem,
+    TangentOperands,
+    TangentProblem,
+    without_tangents,
+)
 from .attention_form import FlexOptions, Reading, read_call
 from .operands import Operands, gradient_dtype, reshaper
 
-_OWN = len(AttentionOperands._fields)
-
 
 def _attention(reading: Reading, specs: Any) -> AttentionProblem:
-    problem = AttentionProblem(AttentionOperands(*specs[:_OWN]), **reading.fields)
+    problem = AttentionProblem(without_tangents(specs), **reading.fields)
     score_mod = problem.score_mod
     if score_mod and problem.backward:
         score_mod = score_mod._replace(graph=with_second_derivative(score_mod.graph))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..torch_private import map_tensors, version_of, without_torch_function, wrapper_tensor
+from ..torch_private import make_wrapper_subclass, tree_map_only, version_of, without_torch_function
 
 _PROPERTIES = ("shape", "dtype", "device", "layout", "ndim", "requires_grad", "grad_fn", "is_cuda", "is_cpu", "is_meta")
 _NEEDS_NO_VALUES = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
@@ -100,12 +100,12 @@ class LazyLogits(Tensor):
             dtype = torch.float32 if func is Tensor.float else x.dtype
             steps = (*x.steps, (_STEPS[func], *numbers))
             return _lazy(lambda x: func(x, *numbers), (x,), x.shape, dtype, x.arrays, steps)
-        args, kwargs = map_tensors(cls, cls.read, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_tensors(cls, cls._kept, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls._kept, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -114,7 +114,7 @@ class _Defer(torch.autograd.Function):
     def forward(ctx: Any, recipe: _Recipe, shape: Any, dtype: torch.dtype, *inputs: Tensor) -> Any:
         ctx.recipe = recipe
         ctx.set_materialize_grads(False)
-        return wrapper_tensor(LazyLogits, shape, dtype, inputs[0].device)
+        return make_wrapper_subclass(LazyLogits, shape, dtype=dtype, device=inputs[0].device)
 
     @staticmethod
     @once_differentiable

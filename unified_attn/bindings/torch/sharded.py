@@ -2,10 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ...arrays.torch import library_of
 from ...dispatch import Results
 from ...errors import UnsupportedArgumentError
 from ...ops.definition import Apply, Op
@@ -36,7 +36,7 @@ def apply_to_shards(apply: Apply, op: Op, operands: tuple[Any, ...], options: An
         if not isinstance(x, DTensor):  # every rank has all of it
             if all(axis is None for axis in axes) and not getattr(x, "requires_grad", False):
                 return x
-            x = x if isinstance(x, Tensor) else library_of(first.to_local()).xp.as_tensor(x)
+            x = x if isinstance(x, Tensor) else torch.as_tensor(x)
             x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
         placements = [Replicate() if axis is None else Shard(axis) for axis in axes]
         # What the ranks of a split share gets a part of its gradient from each.

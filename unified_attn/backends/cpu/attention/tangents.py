@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....problems import AttentionOperands, SlopesProblem, TangentProblem
+from ....problems import SlopesProblem, TangentProblem, without_tangents
 from ..blocks import Array, divisor, shift, wide_dtype, zeros
 from .online_softmax import OnlineSoftmax
 from .products import per_key, per_query
@@ -110,7 +110,7 @@ class _MovingGradients:
 def _groups(
     problem: TangentProblem | SlopesProblem, operands: Any
 ) -> Iterator[tuple[SequenceGroup, Iterator[_MovingRows]]]:
-    own = AttentionOperands(*operands[: len(AttentionOperands._fields)])
+    own = without_tangents(operands)
     for group in sequence_groups(problem.attention, own):
         yield group, (_MovingRows(operands, group, rows) for rows in query_tiles(problem.attention, own, group))
 
