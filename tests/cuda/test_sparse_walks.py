@@ -40,6 +40,26 @@ def test_scattered_blocks(cuda, shape, dtype):
         check_attention(cuda, *arrays, mask=chosen_blocks(cuda, shape, size, density), causal=True)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("keys", [1024, 1031])
+def test_a_dense_mask_becomes_blocks(cuda, keys, dim):
+    shape = Shape(2, 4, 2, 1030, keys, dim)
+    mask = np.random.default_rng(0).random((2, 1, shape.queries, keys)) < 0.5
+    mask[0, :, 100:400, 200:700], mask[1, :, 500:, :300] = False, True
+    check_attention(cuda, *shape.arrays(BFLOAT16), mask=mask, kv_lengths=int32([keys, 900]))
+
+
+def test_global_tokens_among_many_short_tiles(cuda):
+    """Hopper hands out their tiles first, and must then pass over them."""
+    shape = Shape(2, 10, 5, 3500, 3500, 16)
+    check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (i % 2000 < 3) | (j == 1700) | (i == j))
+
+
+def test_a_sparse_backward_pass_is_split_where_tiles_are_few(cuda):
+    shape = Shape(1, 8, 1, 1100, 300)
+    check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (i // 200 + j // 70 + h) % 3 == 0)
+
+
 def test_holes_longer_than_one_run_of_the_table(cuda):
     shape = Shape(1, 1, 1, 130, 20000)
     check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (j < 3) | (j // 100 == 190), causal=True)

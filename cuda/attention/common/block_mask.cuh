@@ -58,11 +58,15 @@ struct BlockMask {
 
   INLINE int entry(i64 head, int row, int column) const { return entries[(head * rows + row) * columns + column]; }
   INLINE bool has_bits(int entry) const { return entry > 1 && bits; }
+  INLINE const u16* bits_of(int entry) const { return bits + min(entry - 2, bit_blocks - 1) * i64(64 * 4); }
 
-  // That of query i and key j, which may lie past the arrays' ends.
+  // These two are of query i and key j, which may lie past the arrays' ends.
+  INLINE int entry_at(i64 head, int i, int j) const {
+    return entry(head, min(block_queries.quotient(i), rows - 1), min(block_keys.quotient(j), columns - 1));
+  }
   INLINE MaskPiece piece(i64 head, int i, int j) const {
-    const int own = entry(head, min(block_queries.quotient(i), rows - 1), min(block_keys.quotient(j), columns - 1));
-    return {has_bits(own) ? bits + min(own - 2, bit_blocks - 1) * i64(64 * 4) + j % 64u / 16 : nullptr, own > 0};
+    const int own = entry_at(head, i, j);
+    return {has_bits(own) ? bits_of(own) + j % 64u / 16 : nullptr, own > 0};
   }
 
   INLINE i64 cells_of_head() const { return i64(query_cells) * key_cells; }

@@ -1,6 +1,7 @@
 // Keys and values as a cache stores them: in pages, quantized, or both (`block_table` and `kv_format` in problems.py).
 // The module says which: PAGED, QUANTIZED_BITS (0 if they are elements) and FP8.
 #pragma once
+#include "attention/common/dequantize.cuh"
 #include "core/divisor.cuh"
 
 // What the cache's arrays are made of.
@@ -8,11 +9,6 @@ using StoredUnit = Choose<QUANTIZED_BITS == 0, Element, Choose<FP8, u8, u32>>;
 
 // Along the first and the third axis of the cache's arrays.
 struct TokenPlace { int page, row; };
-
-INLINE float from_e4m3(u32 bits) {
-  const float magnitude = 256 * widen(f16{u16(bits % 128 << 7)});  // float16 has one more bit of exponent
-  return bits % 128 == 127 ? INF - INF : bits & 128 ? -magnitude : magnitude;
-}
 
 // The keys, or the values.
 struct StoredArray {
@@ -27,14 +23,14 @@ struct StoredArray {
       if constexpr (IN_VECTORS) Vector<Element>::load(reinterpret_cast<const Element*>(row) + first).store(to);
       else to[0] = reinterpret_cast<const Element*>(row)[first * data.strides[3]];
     } else {
-      const int group = first >> group_shift;
-      const WideOf<Element> scale = widen(scales.row(at.page, head, at.row)[group * scales.strides[3]]);
-      const WideOf<Element> bias = FP8 ? 0 : widen(biases.row(at.page, head, at.row)[group * biases.strides[3]]);
-      UNROLL for (int n = 0; n < COUNT; ++n) {
-        const u32 code = code_at<COUNT, IN_VECTORS>(row, first, n);
-        to[n] = narrow<Element>(FP8 ? scale * from_e4m3(code) : scale * code + bias);
-      }
+      const auto group = dequantizer(at, head, first);
+      UNROLL for (int n = 0; n < COUNT; ++n) to[n] = group.element(code_at<COUNT, IN_VECTORS>(row, first, n));
     }
+  }
+
+  INLINE Dequantizer<Element, ScaleElement> dequantizer(TokenPlace at, int head, int column) const {
+    auto of = [&](const auto& x) { return x.row(at.page, head, at.row)[(column >> group_shift) * x.strides[3]]; };
+    return {of(scales), FP8 ? ScaleElement{} : of(biases)};
   }
 
   template <int COUNT, bool IN_VECTORS, class Unit> INLINE u32 code_at(const Unit* row, u32 first, int n) const {

@@ -36,6 +36,14 @@ struct Mask {
   template <int N, bool KEYS_ON_ROWS>
   static INLINE void hide(const Head& head, Fragment<N>& scores, FragmentPlace<KEYS_ON_ROWS> place,
                           float hidden = -INF) {
+    hide_by_position(head, scores, place, hidden);
+    if constexpr (SPARSE) hide_by_blocks(head, scores, place, hidden);
+  }
+
+  // And by a dense mask.
+  template <int N, bool KEYS_ON_ROWS>
+  static INLINE void hide_by_position(const Head& head, Fragment<N>& scores, FragmentPlace<KEYS_ON_ROWS> place,
+                                      float hidden = -INF) {
     const Params& p = head.p;
     const Sequence& sequence = head.sequence;
     constexpr bool BOUND_BEGIN = KEYS_ON_ROWS ? BOUND_RIGHT : BOUND_LEFT;
@@ -56,13 +64,11 @@ struct Mask {
       if (MASK && seen) seen = mask_rows[scores.half_of(e)][scores.column_of(e) * mask_step];
       if (!seen) scores.at[e] = hidden;
     }
-    if constexpr (SPARSE) hide_by_blocks(head, scores, place, hidden);
   }
 
- private:
   // Fragments start on multiples of 16, so each 16 columns are one piece of the mask.
   template <int N, class Place>
-  static INLINE void hide_by_blocks(const Head& head, Fragment<N>& scores, Place place, float hidden) {
+  static INLINE void hide_by_blocks(const Head& head, Fragment<N>& scores, Place place, float hidden = -INF) {
     UNROLL for (int first = 0; first < scores.SIZE; first += 8) {
       const MaskPiece piece = head.p.block_mask->piece(head.in_block_mask(), place.query(first), place.key(first));
       UNROLL for (int e = first; e < first + 8; ++e)

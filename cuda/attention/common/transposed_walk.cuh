@@ -24,6 +24,7 @@ template <int SIZE> struct IntervalQueryTile : Mask {
     return {span.unmasked_begin, span.unmasked_end};
   }
 
+  INLINE IntervalQueryTile by_position() const { return *this; }  // without what a sparse mask hides
   INLINE bool overlaps(Range others) const { return first < others.end && first + SIZE > others.begin; }
 
   INLINE IntervalQueryTile operator*() const { return *this; }
@@ -92,9 +93,15 @@ template <int SIZE> struct SparseQueryTile : Mask {
   Stop own;
   Place ahead;
 
+  // Or number `part` of `parts`, which share out the queries evenly, holes included.
   template <int>
-  static INLINE SparseQueryTile of(const Params& p, const Sequence& sequence, int kv_head, int j, int count) {
-    const auto all = TransposedIntervalWalk<SIZE>::template of<SIZE>(p, sequence, kv_head, j, count);
+  static INLINE SparseQueryTile of(const Params& p, const Sequence& sequence, int kv_head, int j, int count,
+                                   u32 part = 0, u32 parts = 1) {
+    auto all = TransposedIntervalWalk<SIZE>::template of<SIZE>(p, sequence, kv_head, j, count);
+    if (parts > 1 && !all.is_empty()) {
+      const IntervalWalk<SIZE> queries{{all.queries.begin, all.queries.end}};
+      all.queries = {queries.start_of_split(part, parts), queries.start_of_split(part + 1, parts)};
+    }
     const BlockMask& mask = *p.block_mask;
     SparseQueryTile before{{}, all.queries, mask.table_rows<true>(mask.head_for(sequence.index, 0), j, count),
                            mask.heads > 1 ? mask.cells_of_head() : 0, all.first_head + p.group};
@@ -109,8 +116,9 @@ template <int SIZE> struct SparseQueryTile : Mask {
     const int i = ahead.stop.first();
     return {{}, queries, rows, head_step, end_head, ahead.head, i, ahead.stop, place_from(ahead.head, i + SIZE)};
   }
+  INLINE IntervalQueryTile<SIZE> by_position() const { return {{}, queries, head, first}; }
   INLINE Range unmasked_keys(const Params& p, const Sequence& sequence) const {
-    return own.is_unmasked() ? IntervalQueryTile<SIZE>{{}, queries, head, first}.unmasked_keys(p, sequence) : Range{};
+    return own.is_unmasked() ? by_position().unmasked_keys(p, sequence) : Range{};
   }
 
   INLINE SparseQueryTile begin() const { return *this; }

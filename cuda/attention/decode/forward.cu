@@ -9,10 +9,10 @@
 // the whole sequence; a second kernel merges what several teams have left. So a sequence's batch and its arrays'
 // capacity decide where an addition takes place, and never a bit of the result.
 //
-// Shared memory holds the queries and a ring of STAGES tiles of keys and values. One barrier says that a tile has
-// landed, a second that its stage may be filled again. The warps' merge goes through that stage, between two more.
-#include "attention/decode/group_rows.cuh"
+// Shared memory holds the queries and the stages of a feed (tile_feed.cuh). The warps' merge goes through the stage that
+// they have just used, between two barriers.
 #include "attention/decode/team.cuh"
+#include "attention/decode/tile_feed.cuh"
 
 using Warps = Team<ROW_WARPS * KEY_WARPS>;
 constexpr int SHARES = even_shares(VALUE_DIM, KEY_WARPS), SHARE = VALUE_DIM / SHARES;
@@ -26,12 +26,14 @@ union Stage {
   float4 outs[KEY_WARPS > 1 ? KEY_WARPS * ROW_WARPS * VALUE_DIM / 8 : 1][32];  // by warp, 8 columns and lane
 };
 
+using Feed = TileFeed<Warps, Stage>;
+
 struct NoTotals {};
 struct Totals { RowTotal totals[KEY_WARPS * ROWS]; };  // by warp and row
 
 struct Shared : Choose<(KEY_WARPS > 1), Totals, NoTotals> {
   SharedMatrix<Element, ROWS, HEAD_DIM> q;
-  Stage stages[STAGES];
+  Stage stages[Feed::BUFFERS];
 };
 
 // From all columns over the warp's own keys to the warp's share of the columns over all keys.
@@ -78,49 +80,36 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
 
   Shared& shared = Warps::shared<Shared>();
   const GroupKvSource kv{p, sequence, rows.kv_head};
-  auto fetch = [&](Stage& stage, const KeyTile<KEYS>& tile) {
-    fetch_rows<Warps::THREADS>(stage.tile.k, kv.keys(tile.first).only(tile.keys_left()), p.head_dim, Warps::thread());
-    fetch_rows<Warps::THREADS>(stage.tile.v, kv.values(tile.first).only(tile.keys_left()), p.value_dim,
-                               Warps::thread());
-  };
+  Feed feed{kv, shared.stages};
   rows.fetch_queries<Warps::THREADS>(p, shared.q, Warps::thread());
-  NO_UNROLL for (int n = 0; n < STAGES; ++n) {
-    if (const auto tile = walk.begin().next(n); tile.exists()) fetch(shared.stages[n], tile);
-    commit_copies();
-  }
+  feed.start(walk);
 
   const int warp_row = Warps::warp() % ROW_WARPS * 16, key_warp = KEY_WARPS > 1 ? Warps::warp() / ROW_WARPS : 0;
   const int warp_end = walk.end_for(sequence, rows.query(warp_row), rows.query(warp_row + 15));
   auto own = LaneRows<VALUE_DIM>::of(p, rows, warp_row);
   const bool takes_all = SPLIT_KV && splits.per_block > SPLIT_GROUP;
   Share share, earlier_groups;
-  int split = first_split, split_end = rows.walk.start_of_split(split + 1, split_count), n = 0;
+  int split = first_split, split_end = rows.walk.start_of_split(split + 1, split_count);
   auto to_next_split = [&] {
     split_end = rows.walk.start_of_split(++split + 1, split_count);
     if (takes_all && split % SPLIT_GROUP == 0) earlier_groups.merge(p, share), share = {};
   };
   for (const auto tile : walk) {
     while (SPLIT_KV && WALKS_HAVE_HOLES && tile.first >= split_end) to_next_split();
-    Stage& stage = shared.stages[n];
-    wait_for_copies<STAGES - 1>();
-    Warps::barrier();
+    Stage& stage = feed.take(tile);
     if (const auto part = tile.part<WARP_KEYS>(key_warp); part.first < warp_end) {
       auto scores = row_products<WARP_KEYS>(shared.q, warp_row, stage.tile.k, key_warp * WARP_KEYS);
       own.to_logits(scores, part);
       own.add_values<(STAGES > 1)>(p, scores, part.first, stage.tile.v, key_warp * WARP_KEYS);
     }
-    if (SPLIT_KV && tile.next().first >= split_end) {
+    const bool ends_split = SPLIT_KV && tile.next().first >= split_end;
+    if (ends_split) {
       share.merge(p, merge_warps(p, own.result(), shared, stage));
       own.softmax = {}, own.out = {};
       to_next_split();
     }
     if constexpr (STAGES == 1) break;  // the host knows that there is one tile
-    if (tile.next(STAGES).exists()) {
-      Warps::barrier();
-      fetch(stage, tile.next(STAGES));
-    }
-    commit_copies();
-    n = n == STAGES - 1 ? 0 : n + 1;
+    feed.release(tile, ends_split);
   }
   wait_for_copies();  // the queries, if there were no keys
   if (!SPLIT_KV) share = merge_warps(p, own.result(), shared, shared.stages[0]);

@@ -34,6 +34,8 @@ INLINE int run_from_own_cell(bool holds, int& beyond) {
 }
 
 KERNEL __launch_bounds__(THREADS) find_runs(const __grid_constant__ BlockMask mask, int together) {
+  wait_for_earlier_grid();
+  let_next_grid_start();
   const i64 heads = i64(mask.batch) * mask.heads, warp = i64(blockIdx.x) * (THREADS / 32) + threadIdx.x / 32;
   const bool by_keys = warp >= heads * mask.query_cells;
   const i64 number = by_keys ? warp - heads * mask.query_cells : warp;
@@ -42,7 +44,7 @@ KERNEL __launch_bounds__(THREADS) find_runs(const __grid_constant__ BlockMask ma
   if (!table || number >= heads * rows) return;
 
   const int own = number % rows * CELL;
-  int hidden_beyond = LONGEST_RUN, visible_beyond = 0;
+  int hidden_beyond = LONGEST_RUN, visible_beyond = 0, visits = 0;
   for (int first = (length - 1) / 32 * 32; first >= 0; first -= 32) {
     const int index = first + lane_index(), other = index * CELL;
     Cell cell{};
@@ -50,5 +52,7 @@ KERNEL __launch_bounds__(THREADS) find_runs(const __grid_constant__ BlockMask ma
     const int hidden = run_from_own_cell(!cell.shows_any, hidden_beyond);
     const int visible = run_from_own_cell(cell.shows_all, visible_beyond);
     if (index < length) table[number * length + index] = visible - hidden;
+    visits += __popc(__ballot_sync(ALL_LANES, cell.shows_any));
   }
+  if (lane_index() == 0) (by_keys ? mask.visits_by_keys : mask.visits)[number] = visits;
 }

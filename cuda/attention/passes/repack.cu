@@ -1,13 +1,28 @@
-// Copies a [B, H, T, D] array of any strides into one with another head dim, cutting it or padding it with zeros.
+// Copies a four-axis array of any strides into a dense one with another last axis, cutting it or padding it with zeros.
+// A thread fills one vector of the copy.
 
 struct Sizes { SIZES_FIELDS };
 
-KERNEL repack(Strided<const Element> source, Strided<Element> target, Sizes sizes) {
-  const i64 count = sizes.batch * sizes.heads * sizes.tokens * sizes.dim;
-  for (i64 n = i64(blockIdx.x) * blockDim.x + threadIdx.x; n < count; n += i64(gridDim.x) * blockDim.x) {
-    const i64 d = n % sizes.dim, row = n / sizes.dim, token = row % sizes.tokens;
-    const i64 head = row / sizes.tokens % sizes.heads, batch = row / sizes.tokens / sizes.heads;
-    target.row(batch, head, token)[d] =
-        d < sizes.source_dim ? source.row(batch, head, token)[d * source.strides[3]] : Element{};
+KERNEL __launch_bounds__(THREADS) repack(Strided<const Element> source, Element* target, Sizes sizes) {
+  constexpr int WIDTH = Vector<Element>::SIZE;
+  const i64 first = (i64(blockIdx.x) * THREADS + threadIdx.x) * WIDTH;
+  const i64 left = sizes.outer * sizes.middle * sizes.inner * sizes.dim - first;
+  if (left <= 0) return;
+  const i64 row = first / sizes.dim, plane = row / sizes.inner, outer = plane / sizes.middle;
+  int d = first - row * sizes.dim, inner = row - plane * sizes.inner, middle = plane - outer * sizes.middle;
+  const Element* from = source.row(outer, middle, inner);
+
+  Vector<Element> vector;
+  UNROLL for (int e = 0; e < WIDTH; ++e) {
+    vector.at[e] = e < left && d < sizes.source_dim ? from[d * source.strides[3]] : Element{};
+    if (++d < sizes.dim) continue;
+    d = 0, from += source.strides[2];
+    if (++inner < sizes.inner) continue;
+    inner = 0, from += source.strides[1] - sizes.inner * source.strides[2];
+    if (++middle < sizes.middle) continue;
+    middle = 0, from += source.strides[0] - sizes.middle * source.strides[1];
   }
+  if (left >= WIDTH) return vector.store(target + first);
+  UNROLL for (int e = 0; e < WIDTH; ++e)
+    if (e < left) target[first + e] = vector.at[e];
 }

@@ -94,7 +94,7 @@ struct Consumer {
   INLINE void run() {
     shared.queue.for_each(p, [&](const Work& work) {
       OwnRows rows{work, work.first + warp_row(index)};
-      if (!work.walk.is_empty()) walk(rows, work.walk.begin());
+      if (!work.walk.is_empty()) walk(rows, first_step_of(work));
       const float factor = ScoreFunction::weight_factor(p);
       auto to = [&](const Strided<Element>& gradient, Strided<float> part) {
         part.data += work.split * part.strides[3];
@@ -119,9 +119,10 @@ struct Consumer {
 
   // Adds the previous step to the sums, and finds this step's weights and dscores.
   template <bool HAS_PREVIOUS, class Own>
-  INLINE void step(OwnRows& rows, const Own& own, const QueryStates& queries, Step& tile) {
+  INLINE void step(OwnRows& rows, const Own& own, const QueryStates& queries, OwnStep& tile) {
     Fragment<STEP> scores, dweights;
-    const StepNotes& notes = shared.notes[score_tiles.next.stage()];
+    const int stage = score_tiles.next.stage();
+    const StepNotes& notes = shared.notes[stage];
     turns.wait();
     if constexpr (HAS_PREVIOUS) start_sums(rows);
     wgmma::start_times_transposed<Element, HEAD_DIM>(scores, own.score, score_tiles.take());
@@ -129,15 +130,18 @@ struct Consumer {
     if constexpr (HAS_PREVIOUS) finish_sums<1>(rows);  // which frees the registers for dweights
     if constexpr (WITH_DS) wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, own.value, value_tiles.take());
 
+    read_note(tile, shared.score_ring.sparse_notes[stage]);
     const Head head{p, rows.work.sequence, head_of(rows.work, tile)};
     const auto score_function = ScoreFunction::of(head);
     const auto place = FragmentPlace<OWNS_KEYS>::of(rows.first, tile.first);
     if constexpr (!HAS_PREVIOUS) queries.note_rebased_rows(tile);
     const bool is_partial = queries.is_partial(tile, notes);
     const auto final_weights = FinalWeights::of(p, notes.weights, place.row);
+    const auto sparse = SparseHider::of(tile, head, place);
 
     wgmma::finish<WITH_DS>(scores);
     const auto derivatives = data_reader.to_logits(score_function, scores, place);
+    sparse.hide(head, scores, place);
     if (is_partial) {
       tile.hide(head, scores, place);
       if constexpr (MAY_REBASE) queries.rebase_logits(head, notes, scores, place);

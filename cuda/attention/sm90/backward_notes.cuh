@@ -43,10 +43,11 @@ INLINE void fetch_steps_with_notes(const Params& p, StepSource source, WorkQueue
           rows[n] = RowState::of(p, work.sequence, step.head, step.first + 32 * n + lane_index());
         UNROLL for (const RowState& row : rows) rebased |= is_rebased(row.shift);
         rebased = __any_sync(ALL_LANES, rebased);
-        if (!rebased) unmasked = step.unmasked_keys(p, work.sequence);
+        if (!rebased) unmasked = step.by_position().unmasked_keys(p, work.sequence);
       }
       StepNotes& notes = notes_by_stage[writer.next.stage()];
       writer.fill([&](Tile& tile, Barrier& full) {
+        ring.note(writer.next.stage(), step);
         loader.load(tile, full, work, step);
         UNROLL for (int n = 0; n < PER_LANE; ++n) {
           const int column = 32 * n + lane_index();
@@ -72,8 +73,8 @@ struct QueriesOnColumns {
   static INLINE QueriesOnColumns of(const Params&, const Work& work, int consumer) {
     return {work.first + 64 * consumer};
   }
-  INLINE void note_rebased_rows(QueryTile<STEP>&) const {}
-  INLINE bool is_partial(const QueryTile<STEP>&, const StepNotes& notes) const {
+  INLINE void note_rebased_rows(auto&) const {}
+  INLINE bool is_partial(const auto&, const StepNotes& notes) const {
     return !from_first_lane(own_keys >= notes.unmasked.begin & own_keys + 64 <= notes.unmasked.end);
   }
   INLINE void rebase_logits(const Head& head, const StepNotes& notes, Fragment<STEP>& logits,
@@ -92,10 +93,10 @@ struct QueriesOnRows {
     const int upper = work.first + warp_row(consumer) + lane_row_offset();
     return {{RowState::of(p, work.sequence, work.head, upper), RowState::of(p, work.sequence, work.head, upper + 8)}};
   }
-  INLINE void note_rebased_rows(KeyTile<STEP>& tile) const {
+  INLINE void note_rebased_rows(auto& tile) const {
     if (any_rebased()) tile.make_walk_partial();
   }
-  INLINE bool is_partial(const KeyTile<STEP>& tile, const StepNotes&) const { return tile.is_partial(); }
+  INLINE bool is_partial(const auto& tile, const StepNotes&) const { return tile.is_partial(); }
   INLINE void rebase_logits(const Head& head, const StepNotes&, Fragment<STEP>& logits, QueriesByKeys place) const {
     if (any_rebased()) rebase(head, logits, place);
   }

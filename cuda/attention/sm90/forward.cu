@@ -63,7 +63,7 @@ struct Queries {
   ScoreFunction score_function = ScoreFunction::of(head);
   Softmax softmax;
 
-  INLINE QueriesByKeys place(const Step& tile) const { return QueriesByKeys::of(first, tile.first); }
+  INLINE QueriesByKeys place(const OwnStep& tile) const { return QueriesByKeys::of(first, tile.first); }
   INLINE OutputRows finish() const { return OutputRows::finish(head, softmax, first); }
 };
 
@@ -88,7 +88,7 @@ struct Consumer {
     shared.queue.for_each(p, [&](const Work& work) {
       Queries queries = queries_of(work);
       if (work.walk.is_empty()) return queries.finish().store<16>(p, Fragment<VALUE_DIM>{}, p.value_dim);
-      attend(queries, work.walk);
+      attend(queries, work);
       previous_rows = queries.finish();
       unfinished = true;
     });
@@ -99,7 +99,7 @@ struct Consumer {
     shared.queue.for_each<PAIRED>(p, [&](const Work& work) {
       Queries queries = queries_of(work);
       out.fill(0);
-      if (!work.walk.is_empty()) attend(queries, work.walk), add_last_values();
+      if (!work.walk.is_empty()) attend(queries, work), add_last_values();
       hand_over(queries, shared.exchanges[index], splits, work.split);
     });
   }
@@ -110,9 +110,9 @@ struct Consumer {
     return {{p, work.sequence, work.head}, from_first_lane(work.first + warp_row(index))};
   }
 
-  template <class Walk> INLINE void attend(Queries& queries, const Walk& walk) {
+  INLINE void attend(Queries& queries, const Work& work) {
     const QTile& q = q_tiles.take();
-    Step tile = walk.begin();
+    OwnStep tile = first_step_of(work);
     if (unfinished) first_step<true>(queries, q, tile);
     else first_step<false>(queries, q, tile);
 
@@ -120,7 +120,7 @@ struct Consumer {
     NO_UNROLL while ((tile = tile.next()).exists()) later_step(queries, q, tile, speculating);
   }
 
-  template <bool HAS_PREVIOUS> INLINE void first_step(Queries& queries, const QTile& q, const Step& tile) {
+  template <bool HAS_PREVIOUS> INLINE void first_step(Queries& queries, const QTile& q, OwnStep& tile) {
     Fragment<STEP> logits = find_logits<HAS_PREVIOUS>(queries, q, tile);
     float unused[2];
     queries.softmax.update_max(p, logits, unused);
@@ -133,7 +133,7 @@ struct Consumer {
     find_weights(queries, logits, tile, queries.softmax.sum);
   }
 
-  INLINE void later_step(Queries& queries, const QTile& q, const Step& tile, bool& speculating) {
+  INLINE void later_step(Queries& queries, const QTile& q, OwnStep& tile, bool& speculating) {
     Softmax& softmax = queries.softmax;
     Fragment<STEP> logits = find_logits<true>(queries, q, tile);
     float rescale[2];
@@ -161,23 +161,28 @@ struct Consumer {
   // ---- The parts of a step.
 
   // With HAS_PREVIOUS it also starts the previous step's P·V, which is still running when it returns.
-  template <bool HAS_PREVIOUS> INLINE Fragment<STEP> find_logits(Queries& queries, const QTile& q, const Step& tile) {
+  template <bool HAS_PREVIOUS> INLINE Fragment<STEP> find_logits(Queries& queries, const QTile& q, OwnStep& tile) {
     Fragment<STEP> scores;
+    const int stage = k_tiles.next.stage();
     const KTile& k = k_tiles.take();
     turns.wait();
     wgmma::start_times_transposed<Element, HEAD_DIM>(scores, q, k);
     if constexpr (HAS_PREVIOUS) wgmma::start_adding<Element>(out, weights, v_tiles.take());
     turns.pass();
 
+    read_note(tile, shared.k_ring.sparse_notes[stage]);
+    const auto sparse = SparseHider::of(tile, queries.head, queries.place(tile));
     wgmma::finish<HAS_PREVIOUS>(scores);
     k_tiles.release();
     if (tile.is_last()) q_tiles.release();
     data_reader.to_logits(queries.score_function, scores, queries.place(tile));
+    sparse.hide(queries.head, scores, queries.place(tile));
     if (tile.is_partial()) tile.hide(queries.head, scores, queries.place(tile));
     return scores;
   }
 
-  INLINE void find_weights(const Queries& queries, const Fragment<STEP>& logits, const Step& tile, float (&sums)[2]) {
+  INLINE void find_weights(const Queries& queries, const Fragment<STEP>& logits, const OwnStep& tile,
+                           float (&sums)[2]) {
     Fragment<STEP> exact = queries.softmax.weights_of(p, logits, sums);
     queries.score_function.to_final_weights(exact, queries.place(tile));
     weights = to_half<Element>(exact);

@@ -2,6 +2,7 @@
 #pragma once
 #include "attention/sm90/block.cuh"
 #include "attention/sm90/kv_source.cuh"
+#include "attention/sm90/sparse_steps.cuh"
 
 using OwnSource = Choose<OWNS_KEYS, TmaKvSource, TmaQuerySource>;
 using StepSource = Choose<OWNS_KEYS, TmaQuerySource, TmaKvSource>;
@@ -26,6 +27,12 @@ INLINE void fetch_own_rows(const Work& work, Ring<STAGES> (&rings)[CONSUMERS], S
 // A ring for the other side's rows.
 template <int STAGES> struct StepRing : Ring<STAGES> {
   Barrier landed;  // for the fetching warp alone
+  StepNote sparse_notes[SPARSE ? STAGES : 1];
+
+  // By the fetching warp, before it fills that slot.
+  INLINE void note(int stage, const auto& step) {
+    if constexpr (SPARSE) sparse_notes[stage] = StepNote::of(step), __syncwarp();
+  }
 
   INLINE void init(int writers) { Ring<STAGES>::init(writers, CONSUMER_WARPS), landed.init(1); }
 };
@@ -62,7 +69,10 @@ INLINE void fetch_steps(const Params& p, StepSource source, WorkQueue& queue, St
   StepLoader loader{p, source, ring.landed};
   queue.for_each(p, [&](const Work& work) {
     for_each_step(work, [&](const Step& step) {
-      writer.fill([&](Tile& tile, Barrier& full) { loader.load(tile, full, work, step); });
+      writer.fill([&](Tile& tile, Barrier& full) {
+        ring.note(writer.next.stage(), step);
+        loader.load(tile, full, work, step);
+      });
     });
   });
 }

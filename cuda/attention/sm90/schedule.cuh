@@ -12,6 +12,8 @@ constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, FETCHIN
 // Steps start on a multiple of this: a tile of the bias on a 16-byte boundary, and f16x2 where its descale changes.
 constexpr int STEP_ALIGNMENT = sizeof(Element) == 2 ? 8 : STEP;
 
+constexpr int MOST_LONG_WORKS = 1024;
+
 struct Schedule {
   SCHEDULE_FIELDS
 
@@ -27,7 +29,7 @@ template <class Walk> struct WorkOn {
   int split;
   Walk walk;
 };
-using WalkOverQueries = Choose<SPLIT_KV, TransposedSplit<STEP>, TransposedTileWalk<STEP>>;
+using WalkOverQueries = Choose<SPLIT_KV && !SPARSE, TransposedSplit<STEP>, TransposedTileWalk<STEP>>;
 using Work = WorkOn<Choose<OWNS_KEYS, WalkOverQueries, TileWalk<STEP>>>;
 using Step = decltype(Work::walk.begin());
 
@@ -40,8 +42,12 @@ INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<TileWalk
   if (SPLIT_KV && !work.walk.is_empty())
     work.walk = work.walk.splits(work.split, work.split + 1, schedule.splits.value);
 }
-INLINE void find_walk(const Params& p, const Schedule&, WorkOn<TransposedTileWalk<STEP>>& work) {
-  work.walk = TransposedTileWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);
+INLINE void find_walk(const Params& p, const Schedule&, WorkOn<TransposedIntervalWalk<STEP>>& work) {
+  work.walk = TransposedIntervalWalk<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE);
+}
+INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<SparseQueryTile<STEP>>& work) {
+  work.walk = SparseQueryTile<STEP>::of<STEP_ALIGNMENT>(p, work.sequence, work.head, work.first, OWN_TILE, work.split,
+                                                        SPLIT_KV ? schedule.splits.value : 1);
 }
 INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<TransposedSplit<STEP>>& work) {
   const auto whole =
@@ -49,16 +55,76 @@ INLINE void find_walk(const Params& p, const Schedule& schedule, WorkOn<Transpos
   work.walk = TransposedSplit<STEP>::of(p, whole, work.split, schedule.splits.value);
 }
 
-// Work is numbered head by head, so that few heads are in L2 at a time and long and short tiles run side by side. Only
-// at the end does the order decide how evenly the blocks finish.
-INLINE Work work_of(const Params& p, const Schedule& schedule, u32 index) {
-  const u32 number = SPLIT_KV ? schedule.splits.quotient(index) : index;
-  const u32 early = schedule.early_heads * schedule.tiles.value;
-  const u32 head = number < early ? schedule.tiles.quotient(number)
-                                  : schedule.early_heads + schedule.tail_heads.remainder(number - early);
-  const u32 rank = number < early ? schedule.tiles.remainder(number) : schedule.tail_heads.quotient(number - early);
-  const int tile = OWNS_KEYS ? rank : schedule.tiles.value - 1 - rank;  // causal work is longest there
+// `head` counts through the whole batch.
+struct TileOfHead {
+  u32 head;
+  int tile;
 
+  // Work is numbered head by head, so that few heads are in L2 at a time and long and short tiles run side by side.
+  // Only at the end does the order decide how evenly the blocks finish.
+  static INLINE TileOfHead of_work(const Schedule& schedule, u32 index) {
+    const u32 number = SPLIT_KV ? schedule.splits.quotient(index) : index;
+    const u32 early = schedule.early_heads * schedule.tiles.value;
+    const u32 head = number < early ? schedule.tiles.quotient(number)
+                                    : schedule.early_heads + schedule.tail_heads.remainder(number - early);
+    const u32 rank = number < early ? schedule.tiles.remainder(number) : schedule.tail_heads.quotient(number - early);
+    return {head, int(OWNS_KEYS ? rank : schedule.tiles.value - 1 - rank)};  // causal work is longest there
+  }
+
+  // The cells of a sparse mask that it visits, roughly.
+  INLINE int cells(const Params& p, const Schedule& schedule) const {
+    const BlockMask& mask = *p.block_mask;
+    const int query_head = schedule.heads.remainder(head) * (OWNS_KEYS ? p.group : 1);
+    const int rows = OWNS_KEYS ? mask.key_cells : mask.query_cells;
+    const int* counts = (OWNS_KEYS ? mask.visits_by_keys : mask.visits) +
+                        mask.head_for(schedule.heads.quotient(head), query_head) * rows;
+    int most = 0;
+    UNROLL for (int c = 0; c < CONSUMERS; ++c) most = max(most, counts[min(tile * CONSUMERS + c, rows - 1)]);
+    return most;
+  }
+};
+
+// A sparse mask's longest tiles can lie anywhere, as those of global tokens do. One that started late would keep all
+// other SMs waiting, so a pass lists them, and they go out before the rest.
+struct LongWorks {
+  int count, least_cells;
+  u32 indices[MOST_LONG_WORKS];
+};
+
+KERNEL __launch_bounds__(1024)
+    list_long_works(const __grid_constant__ Params p, const __grid_constant__ Schedule schedule) {
+  if constexpr (SPARSE) {
+    __shared__ int count;
+    if (threadIdx.x == 0) count = 0;
+    wait_for_earlier_grid();
+    let_next_grid_start();
+    auto cells_of = [&](u32 index) { return TileOfHead::of_work(schedule, index).cells(p, schedule); };
+    i64 total = 0;
+    _Pragma("unroll 4") for (u32 index = threadIdx.x; index < schedule.works; index += 1024) total += cells_of(index);
+    total = reduce_block<1024>(total, Sum());
+    const int least = 1 + max(total / MOST_LONG_WORKS, 5 * total / 2 / schedule.works);  // no causal tile is so long
+    _Pragma("unroll 4") for (u32 index = threadIdx.x; index < schedule.works; index += 1024)
+      if (cells_of(index) >= least) schedule.long_works->indices[atomicAdd(&count, 1)] = index;
+    __syncthreads();
+    if (threadIdx.x == 0) schedule.long_works->count = count, schedule.long_works->least_cells = least;
+  }
+}
+
+// Of the block's work in that round. Past the last work there is none.
+INLINE u32 index_for(const Params& p, const Schedule& schedule, u32 round) {
+  if (!p.tile_counters) return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  if (!SPARSE || !schedule.long_works) return schedule.count_one(p);
+  const LongWorks& listed = *schedule.long_works;
+  while (true) {
+    const u32 number = schedule.count_one(p), index = number - listed.count;
+    if (number < listed.count) return listed.indices[number];
+    if (index >= schedule.works || TileOfHead::of_work(schedule, index).cells(p, schedule) < listed.least_cells)
+      return index;
+  }
+}
+
+INLINE Work work_of(const Params& p, const Schedule& schedule, u32 index) {
+  const auto [head, tile] = TileOfHead::of_work(schedule, index);
   TilePlace place{int(schedule.heads.quotient(head)), tile * OWN_TILE};
   if constexpr (PACKED)
     place = locate_tile<OWN_TILE>(p, OWNS_KEYS ? p.cu_seqlens_k : p.cu_seqlens_q, OWNS_KEYS ? p.kv_len : p.q_len, tile);
@@ -94,8 +160,7 @@ struct WorkQueue {
     bool more = true;
     for (u32 round = 0; more; ++round)
       writer.fill([&](Work& slot, Barrier& full) {
-        u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        if (round > 0 && p.tile_counters) index = gridDim.x + schedule.count_one(p);
+        const u32 index = index_for(p, schedule, round);
         more = index < schedule.works;
         const Work work = more ? work_of(p, schedule, index) : Work{.head = -1};
         if (elected()) slot = work, full.arrive();

@@ -39,6 +39,21 @@ inline u16 to_bf16(float x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+inline float from_e4m3(u8 x) { return x % 128 == 127 ? NAN : 256 * from_f16((x & 128) << 8 | x % 128 << 7); }
+
+// Rounded once: a sum that float cannot hold is first made odd.
+template <bool BF16> u32 fma_of_pairs(u32 a, u32 b, u32 c) {
+  u32 result = 0;
+  for (int shift : {0, 16}) {
+    auto half = [&](u32 x) -> double { return BF16 ? std::bit_cast<float>(x >> shift << 16) : from_f16(x >> shift); };
+    const double exact = half(a) * half(b) + half(c);
+    u32 bits = std::bit_cast<u32>(float(exact));
+    if (float(exact) != exact && std::isfinite(float(exact))) bits = bits - (std::abs(float(exact)) > std::abs(exact)) | 1;
+    result |= u32((BF16 ? to_bf16 : to_f16)(std::bit_cast<float>(bits))) << shift;
+  }
+  return result;
+}
+
 #define UNARY(name, value) \
   if (m.starts(name)) return lanewise<T>([](T a) { return value; })
 #define BINARY(name, value) \
@@ -146,6 +161,8 @@ inline Execute conversion(Mnemonic m) {
     return lanewise<float, float>([](float high, float low) { return u32(to_f16(high)) << 16 | to_f16(low); });
   if (m.text == "cvt.rn.bf16x2.f32")
     return lanewise<float, float>([](float high, float low) { return u32(to_bf16(high)) << 16 | to_bf16(low); });
+  if (m.text == "cvt.rn.f16x2.e4m3x2")
+    return lanewise<u16>([](u16 x) { return u32(to_f16(from_e4m3(x >> 8))) << 16 | to_f16(from_e4m3(x)); });
   if (m.text == "cvt.sat.f32.f32") return lanewise<float>([](float x) { return std::fmin(std::fmax(x, 0.f), 1.f); });
   if (m.has("sat") || m.has("ftz") || m.has("rz") || m.has("rm") || m.has("rp")) return nullptr;
   return typed(m.last(), [&]<class From>(From) {
@@ -189,6 +206,10 @@ inline Execute arithmetic(Mnemonic m) {
   if (m.starts("pack")) return m.has("b64") ? repack<64, false> : repack<32, false>;
   if (m.starts("unpack")) return m.has("b64") ? repack<64, true> : repack<32, true>;
   if (m.text == "prmt.b32") return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 c) { return permuted(a, b, c); });
+  if (m.text == "fma.rn.f16x2")
+    return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 c) { return fma_of_pairs<false>(a, b, c); });
+  if (m.text == "fma.rn.bf16x2")
+    return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 c) { return fma_of_pairs<true>(a, b, c); });
   if (m.text == "shf.l.wrap.b32")
     return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) << n % 32 >> 32); });
   if (m.starts("cvt")) return conversion(m);

@@ -17,7 +17,7 @@ from . import peers
 from .contest import BACKWARD, BOTH, FORWARD, OURS, Contest, Entry
 from .machines import Machine
 from .probes import PROBED_ROWS, only_in_rows
-from .workload import Workload
+from .workload import HOLES, Workload
 
 _COMPARED_KEYS = 512
 
@@ -52,9 +52,17 @@ class _Inputs:
         self.qkv = [self._heads(case.heads, case.q_len), *(self._heads(case.kv_heads, case.kv_len) for _ in "kv")]
         self.dout = self._heads(case.heads, case.q_len)
         self.options: dict[str, Any] = {"causal": case.causal}
-        if case.padded:
-            mask = np.arange(case.kv_len) < case.key_counts().reshape(-1, 1, 1, 1)
-            self.options["mask"] = machine.library.from_numpy(mask)
+        if case.padded or case.holes:
+            keys, library = np.arange(case.kv_len), machine.library
+            if case.holes:
+                mask = HOLES[case.holes](np.arange(case.q_len)[:, None], keys)
+            else:
+                mask = keys < case.key_counts().reshape(-1, 1, 1, 1)
+            if case.additive:
+                bias = np.where(mask, np.float32(0), np.float32(-np.inf))
+                self.options["bias"] = library.astype(library.from_numpy(bias), case.dtype)
+            else:
+                self.options["mask"] = library.from_numpy(mask)
         if case.bias:
             self.options["bias"] = machine.normal((1, case.heads, case.q_len, case.kv_len), case.dtype)
         if case.dropout:
@@ -149,6 +157,8 @@ class _Inputs:
         mask = keys < case.key_counts()[self.kv_part[0]].reshape(-1, 1, 1, 1)
         if case.causal:
             mask = mask & case.visible(queries, keys)
+        if case.holes:
+            mask = mask & HOLES[case.holes](queries, keys)
         if case.lengths:
             sequence = np.repeat(np.arange(len(case.lengths)), case.lengths)
             mask = mask & (sequence[queries] == sequence[keys])

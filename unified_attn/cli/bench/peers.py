@@ -94,7 +94,7 @@ def _plain(case: Workload, options: dict[str, Any], machine: Machine) -> Forward
             k, v = (xp.repeat(x, case.heads // case.kv_heads, 1) for x in (k, v))
         scores = (q * case.dim**-0.5) @ k.swapaxes(2, 3)
         if mask is not None:
-            scores = scores + mask if case.bias else xp.where(mask, scores, -np.inf)
+            scores = scores + mask if "bias" in options else xp.where(mask, scores, -np.inf)
         return plain_softmax(xp, scores) @ v
 
     return forward

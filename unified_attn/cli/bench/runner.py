@@ -91,7 +91,7 @@ def rows_of(suite: Suite, case: Case, machine: Machine, budget: float) -> list[R
 
 
 def why_not(suite: Suite, machine: Machine) -> str | None:
-    if machine.backend != "cuda" and (suite.cuda_path or suite.measure in (FIRST_CALL, PEAK_MEMORY)):
+    if machine.backend != "cuda" and (suite.cuda_path is not None or suite.measure in (FIRST_CALL, PEAK_MEMORY)):
         return "it is for the cuda backend"
     return "it needs PyTorch" if suite.measure == PEAK_MEMORY and machine.library.name != "torch" else None
 

@@ -17,7 +17,9 @@ from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
 from .host import NewLength, TrainingStep
 from .losses import CrossEntropy, LinearLoss
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
+from .sharing import Sharing
 from .streaming import Mse, Rope, Softmax
+from .workload import HOLES
 
 TIME, HOST_TIME, PEAK_MEMORY, FIRST_CALL = "time", "host time", "peak memory", "first call"
 
@@ -28,7 +30,7 @@ class Suite(NamedTuple):
     title: str
     cases: Sequence[Case]
     measure: str = TIME
-    cuda_path: str | None = None
+    cuda_path: str | None = None  # a suite that has one is for CUDA alone. "" forces nothing
 
 
 _BOTH_WAYS = (False, True)
@@ -92,6 +94,21 @@ SUITES = {
             _option(4, 16, 4096, 128, dropout=0.1, cuda_peers=(CUDNN, FLASH, EFFICIENT)),
             _option(2, 16, 8192, 128, True, window=1024),
         ],
+    ),
+    "masks": Suite(
+        "Dense masks with holes, and additive ones",
+        [
+            *(Attention(4, 16, 4096, 128, holes=holes) for holes in HOLES),
+            Attention(8, 12, 1023, 64, holes="scattered keys"),
+            Attention(4, 16, 4096, 128, padded=True, additive=True),
+            Attention(32, 12, 512, 64, padded=True, additive=True),
+            Attention(4, 16, 2047, 64, holes="first keys and a window", additive=True),
+        ],
+    ),
+    "sharing": Suite(
+        "Beside a kernel that holds some SMs",
+        [Sharing(Attention(4, 16, 4096, 128, causal, cuda_peers=(CUDNN,))) for causal in _BOTH_WAYS],
+        cuda_path="",
     ),
     "flex": Suite("Sparse masks and score functions", [Flex(pattern) for pattern in (*MASKS, TABLE, LEARNED_TABLE)]),
     "mask-building": Suite("Building a mask, until the device is done", [*map(MaskBuilding, MASKS)], HOST_TIME),

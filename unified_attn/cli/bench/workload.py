@@ -7,6 +7,14 @@ import numpy as np
 
 from ...configs import AttentionConfig
 
+# Whether query i sees key j. Each sees itself.
+HOLES = {
+    "scattered keys": lambda i, j: (i == j) | ((i * 7919 + j * 104729 + i * j) % 1009 < 505),
+    "first keys and a window": lambda i, j: (j <= i) & ((j < 64) | (i - j < 512)),
+    "scattered blocks": lambda i, j: (i // 128 * 5 - j // 128 * 5) % 17 < 4,
+    "global tokens": lambda i, j: (i < 64) | (j < 64) | (abs(i - j) < 256),
+}
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -21,6 +29,8 @@ class Workload:
     name: str = ""
     layout: str = "bthd"  # of the memory. Every contender gets the same [B, H, T, D] views
     padded: bool = False  # a boolean mask hides the last 0, 1/8, 2/8 and 3/8 of the keys of successive sequences
+    holes: str = ""  # a key of `HOLES`: a dense boolean mask, which all heads and sequences share
+    additive: bool = False  # the mask is given as a bias of 0 and -inf
     bias: bool = False  # [1, H, Tq, Tk], with no gradient
     dropout: float = 0.0
     window: int = 0  # keys that a causal query sees
@@ -38,6 +48,8 @@ class Workload:
             "causal": self.causal,
             self.layout: self.layout != "bthd",
             "padded": self.padded,
+            f"mask of {self.holes}": self.holes,
+            "additive": self.additive,
             "bias": self.bias,
             f"dropout {self.dropout}": self.dropout,
             f"window {self.window}": self.window,

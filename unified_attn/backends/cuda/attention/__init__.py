@@ -10,11 +10,12 @@ from .common import kv_cache
 from .common.builder import AttentionBuilder, Summary
 from .decode import any_length, few_queries, short, wide
 from .decode.tiling import typical
-from .passes import gather, repack
+from .passes import dense_mask, gather, repack
 from .simt import kernels as simt
 from .sm80 import kernels as sm80
 from .sm90 import f16x2 as sm90_f16x2
 from .sm90 import kernels as sm90
+from .sm90.tiling import stages_bias
 
 
 class Family(Protocol):
@@ -51,11 +52,19 @@ def plan(given: AttentionProblem, device: Device) -> LaunchPlan:
     """Lengths and strides may be traced (`tracing.py`): treat them as ints, and keep none beyond the plan."""
     gathers = kv_cache.is_in(given) and not _family(given, device)
     problem = gather.gathered(given) if gathers else given
-    builder = AttentionBuilder(repack.in_vectors(problem), device)
+    readable = repack.in_vectors(problem)
+    family = _family(readable, device)
+    assert family
+    if family is sm90 and readable.operands.bias and not stages_bias(readable):
+        readable = repack.with_aligned_bias(readable)
+    if family in (sm90, sm80) and not readable.tiles:
+        readable = dense_mask.as_blocks(readable)
+
+    builder = AttentionBuilder(readable, device)
     if gathers:
         gather.add_gather(builder, given)
-    family = _family(builder.problem, device)
-    assert family
+    if readable.mask_block and given.operands.mask:
+        dense_mask.add_to_blocks(builder, given)
     with repack.copies_around(builder, problem):
         kernel, deterministic = family.build(builder)
     return builder.finish(kernel + ", gathered" * gathers, accumulator(problem.dtype), deterministic)

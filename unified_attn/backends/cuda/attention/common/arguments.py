@@ -14,6 +14,7 @@ BLOCK_MASK = Struct(
     bits="const u16*",  # [bit_blocks, 64, 4], or null
     table="Run*",  # [batch, heads, query_cells, key_cells]
     table_by_keys="Run*",  # its transpose, in a backward pass
+    **dict.fromkeys(("visits", "visits_by_keys"), "int*"),  # for each row of those, the cells that are not hidden
     **dict.fromkeys(("block_queries", "block_keys"), DIVISOR),
     **dict.fromkeys(("batch", "heads", "rows", "columns", "bit_blocks", "query_cells", "key_cells"), "int"),
 )
@@ -83,6 +84,7 @@ BLOCK_ORDER = Struct("BlockOrder", tiles="int", heads="int", together="int")
 
 SCHEDULE = Struct(
     "Schedule",
+    long_works="struct LongWorks*",  # or null
     works="u32",  # one for each split of each tile
     early_heads="u32",  # the heads of the batch, or of all packed sequences together, are these and then the tail
     tail_heads=DIVISOR,  # whose tiles go out together, longest first

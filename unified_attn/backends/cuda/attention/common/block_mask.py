@@ -10,6 +10,11 @@ from ...divisor import divisor
 _CELL = 64
 
 
+def blocks_are_cells(problem: AttentionProblem) -> bool:
+    """Whether each cell of the table lies in one block."""
+    return problem.mask_block is not None and not any(side % _CELL for side in problem.mask_block)
+
+
 def fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) -> dict[str, Any]:
     """The value of a `BlockMask`, but for its tables."""
     assert problem.mask_block

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .....dtypes import itemsize
+from .....dtypes import HALVES, itemsize
 from .....problems import KV_BITS, AttentionProblem, Spec
 from ...divisor import divisor
 from ...packets import strides_of
@@ -17,10 +17,18 @@ def is_in(problem: AttentionProblem) -> bool:
     return problem.paged or problem.kv_format is not None
 
 
+def is_in_runs(problem: AttentionProblem) -> bool:
+    """Whether it is quantized, for 16-bit elements, and each 32 codes are aligned vectors."""
+    is_whole = problem.head_dim % 32 == problem.value_dim % 32 == 0
+    return problem.kv_format is not None and problem.dtype in HALVES and is_whole and _is_aligned(problem, 16)
+
+
 def is_in_vectors(problem: AttentionProblem) -> bool:
     """Whether each 16 bytes of elements can be read at once: as they are, or from aligned words."""
-    alignment = 4 if problem.kv_format else 16
+    return _is_aligned(problem, 4 if problem.kv_format else 16)
 
+
+def _is_aligned(problem: AttentionProblem, alignment: int) -> bool:
     def fits(spec: Spec, dim: int) -> bool:
         *outer, last = strides_of(spec)
         is_aligned = (spec.aligned or itemsize(spec.dtype) == alignment) and not any(

@@ -47,6 +47,7 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "BOUND_RIGHT": right is not None,
         "MASK": operands.mask is not None,
         "SPARSE": problem.mask_block is not None,
+        "BLOCKS_ARE_CELLS": block_mask.blocks_are_cells(problem),
         "BIAS": operands.bias is not None,
         "BIAS_SPANS": spanned(problem) == "bias",
         "MASK_REPEATS": len(problem.mask_repeats),

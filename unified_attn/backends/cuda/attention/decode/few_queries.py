@@ -9,6 +9,7 @@ from dataclasses import replace
 from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
+from ..common import kv_cache
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import SPLIT_GROUP
 from . import kernels, short
@@ -27,6 +28,7 @@ from .tiling import (
 _DECODED_QUERIES = 8
 _FEW_QUERIES = 64
 _BLOCKS_PER_SM = 2  # one loads while the other computes
+_QUANTIZED = (4, 2)
 _BLOCK_BYTES = 113 * 1024  # two such fit in Hopper's shared memory
 _SATURATING_BYTES = 96 * 1024  # with so much under way, one block on each SM takes all that memory delivers
 _FULL = 0.9  # of the room for blocks
@@ -43,11 +45,16 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     # All keys would fall to the first warps anyway, so the bits are the same.
     if problem.kv_len <= _DECODED_QUERIES and not problem.packed:
         return ForwardTiling(row_warps, 1, 16, 1)
-    key_warps = 4 // row_warps
+    warps, blocks_per_sm = (
+        _QUANTIZED if kv_cache.is_in_runs(problem) and key_bytes(problem) <= 512 else (4, _BLOCKS_PER_SM)
+    )
+    key_warps = warps // row_warps
     most_keys = 32 if has_score_options(problem) else 64  # for the registers
-    warp_keys = min(64 // key_warps, most_keys)
+    warp_keys = min(16 * row_warps, most_keys)
     shapes = [(key_warps, warp_keys, 3), (key_warps, warp_keys, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
-    registers = 256 if key_bytes(problem) <= 512 else None  # told to take all, ptxas spills on wider heads
+    registers = (
+        2048 // (warps * blocks_per_sm) if key_bytes(problem) <= 512 else None
+    )  # told to take all, ptxas spills on wider heads
     tiling = next(
         tiling
         for tiling in (ForwardTiling(row_warps, *shape, registers) for shape in shapes)
@@ -55,7 +62,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     )
 
     row_tiles = tiling.row_tiles(problem)
-    teams, room = problem.batch * row_tiles, _BLOCKS_PER_SM * device.sms
+    teams, room = problem.batch * row_tiles, blocks_per_sm * device.sms
     if problem.q_len <= _DECODED_QUERIES:
         if tiling.shared_bytes(problem) >= _SATURATING_BYTES:
             room = device.sms

@@ -16,6 +16,7 @@ from ..passes.spans_and_delta import add_delta, add_walk_passes
 from .tiling import BackwardTiling, ForwardTiling, padded_dims, row_tiles_of_head
 
 _SUM_THREADS = 128
+_PREFETCHED_TILES = 3
 _LONE_WARPS = 4  # teams of one warp in a block
 
 
@@ -50,6 +51,8 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
         WARP_KEYS=tiling.warp_keys,
         STAGES=tiling.stages,
         SPLIT_KEYS=tiling.split_keys,
+        DEQUANTIZES_AHEAD=tiling.dequantizes_ahead(problem),
+        PREFETCHED_TILES=_PREFETCHED_TILES,
     )
     shape = 32 * warps * teams, teams * team_bytes
     add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams)

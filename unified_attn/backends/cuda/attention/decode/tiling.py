@@ -87,7 +87,13 @@ class ForwardTiling(NamedTuple):
         (head_dim, value_dim), rows = padded_dims(problem), 16 * self.row_warps
         traded_rows = rows * self.key_warps if self.key_warps > 1 else 0
         stage = max(self.key_warps * self.warp_keys * key_bytes(problem), 4 * traded_rows * value_dim)
-        return rows * head_dim * itemsize(problem.dtype) + self.stages * stage + 8 * traded_rows
+        stages = 1 if self.dequantizes_ahead(problem) else self.stages
+        return rows * head_dim * itemsize(problem.dtype) + stages * stage + 8 * traded_rows
+
+    def dequantizes_ahead(self, problem: AttentionProblem) -> bool:
+        """Whether the codes of a step fit in registers, as `DequantizingFeed` wants."""
+        is_small = self.warp_keys * key_bytes(problem) <= 2**13 * self.row_warps and problem.value_dim <= 128
+        return is_small and kv_cache.is_in_runs(problem)
 
     def row_tiles(self, problem: AttentionProblem) -> int:
         """Of one sequence."""

@@ -10,8 +10,8 @@ from .....dtypes import itemsize
 from .....integers import ceil_div
 from .....problems import AttentionProblem, Shape, Spec, dense_strides
 from ...compiler import Module
-from ...plan import View
-from ...structs import Argument, Struct, strided
+from ...plan import Address, View
+from ...structs import Argument, Struct, scalar, strided
 from ..common import kv_cache
 from ..common.builder import AttentionBuilder
 from ..common.params import result_shapes
@@ -19,7 +19,8 @@ from ..common.params import result_shapes
 _THREADS = 256
 _ROWS, _QUERY_ROWS = ("q", "k", "v", "dout", "out"), ("q", "dout", "out")
 _VIEW = strided("Element")
-_SIZES = Struct("Sizes", **dict.fromkeys(("batch", "heads", "tokens", "dim", "source_dim"), "i64"))
+_SIZES = Struct("Sizes", **dict.fromkeys(("outer", "middle", "inner", "dim", "source_dim"), "i64"))
+_MOST_BIAS_BYTES = 2**30
 
 
 def padded(dim: int, dtype: str) -> int:
@@ -54,19 +55,35 @@ def in_vectors(problem: AttentionProblem) -> AttentionProblem:
     return replace(problem, operands=problem.operands._replace(**copies), head_dim=dims[0], value_dim=dims[1])
 
 
+def with_aligned_bias(problem: AttentionProblem) -> AttentionProblem:
+    """With a bias whose rows start on vectors, so that Hopper's copy engine can fetch it."""
+    bias = problem.operands.bias
+    shape = (*bias.shape[:3], padded(bias.shape[3], bias.dtype))
+    if bias.dtype != problem.dtype or bias.shape[3] == 1 or math.prod(shape) * itemsize(bias.dtype) > _MOST_BIAS_BYTES:
+        return problem
+    return replace(problem, operands=problem.operands._replace(bias=Spec(bias.shape, bias.dtype, dense_strides(shape))))
+
+
 def module_for(dtype: str) -> Module:
-    return Module.of("attention/passes/repack.cu", _SIZES, Element=dtype)
+    return Module.of("attention/passes/repack.cu", _SIZES, Element=dtype, THREADS=_THREADS)
 
 
-def _add_copy(builder: AttentionBuilder, source: View, source_dim: int, target: View, shape: Shape) -> None:
-    blocks = min(ceil_div(math.prod(shape), _THREADS), 64 * builder.device.sms)
-    arguments = Argument(_VIEW, source), Argument(_VIEW, target), Argument(_SIZES, (*shape, source_dim))
-    builder.kernel(module_for(builder.problem.dtype), "repack", blocks, _THREADS, arguments)
+def _add_copy(builder: AttentionBuilder, source: View, source_dim: int, target: Address, shape: Shape) -> None:
+    """The target is dense."""
+    dtype = builder.problem.dtype
+    blocks = ceil_div(math.prod(shape) * itemsize(dtype), 16 * _THREADS)
+    arguments = Argument(_VIEW, source), scalar("Element*", target), Argument(_SIZES, (*shape, source_dim))
+    builder.kernel(module_for(dtype), "repack", blocks, _THREADS, arguments)
+
+
+def _in_memory_order(axes: Shape, token_major: bool) -> Shape:
+    return (axes[0], axes[2], axes[1], axes[3]) if token_major else axes
 
 
 def copies_around(builder: AttentionBuilder, given: AttentionProblem) -> contextlib.AbstractContextManager[None]:
     """The kernels that are added inside work on copies, wherever the builder's problem differs from `given`."""
-    pairs = {name: (getattr(given.operands, name), getattr(builder.problem.operands, name)) for name in _ROWS}
+    names = (*_ROWS, "bias")
+    pairs = {name: (getattr(given.operands, name), getattr(builder.problem.operands, name)) for name in names}
     shapes = result_shapes(given)
     return through_copies(
         builder, pairs, {name: (shapes[name], x) for name, x in result_shapes(builder.problem).items()}
@@ -80,22 +97,21 @@ def through_copies(
     """Each pair is an array as the caller has it, and as the kernels that are added inside do."""
     dtype, token_major = builder.problem.dtype, builder.problem.token_major
 
-    def move_to_workspace(name: str, shape: Shape, token_major: bool = False) -> View:
+    def move_to_workspace(name: str, shape: Shape) -> Address:
         workspace = builder.workspace(shape, dtype)
         builder.params[name] = builder.params[name]._replace(address=workspace)
-        return View(workspace, dense_strides(shape, token_major))
+        return workspace
 
     for name, (spec, copy) in operands.items():
         if copy is not spec:
-            source = View(builder.operand(name), spec.strides or ())
-            _add_copy(builder, source, spec.shape[3], move_to_workspace(name, copy.shape), copy.shape)
-    sources = {
-        name: move_to_workspace(name, wider, token_major)
-        for name, (shape, wider) in results.items()
-        if wider[3] != shape[3]
-    }
+            source, shape = (
+                View(builder.operand(name), spec.strides or ()),
+                (*copy.shape[:3], padded(copy.shape[3], dtype)),
+            )
+            _add_copy(builder, source, spec.shape[3], move_to_workspace(name, shape), shape)
+    sources = {name: move_to_workspace(name, wider) for name, (shape, wider) in results.items() if wider[3] != shape[3]}
     yield
-    for name, source in sources.items():
-        shape, wider = results[name]
-        target = View(builder.named_result(name, shape, dtype, token_major), dense_strides(shape, token_major))
-        _add_copy(builder, source, wider[3], target, shape)
+    for name, workspace in sources.items():
+        shape, wider = (_in_memory_order(x, token_major) for x in results[name])
+        target = builder.named_result(name, results[name][0], dtype, token_major)
+        _add_copy(builder, View(workspace, dense_strides(wider)), wider[3], target, shape)

@@ -16,7 +16,7 @@ from ..common.split_kv import add_merge, kv_splits
 from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
-from .schedule import Schedule, rows_map, schedules_for
+from .schedule import Schedule, add_long_works, rows_map, schedules_for
 from .tiling import FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
 
 _SUM_THREADS = 256  # as in backward.cu
@@ -31,12 +31,15 @@ def build(builder: AttentionBuilder) -> Summary:
     problem = builder.problem
     kernels = [(role, tiling_for(problem, role, builder.device)) for role in roles(problem)]
     schedules = schedules_for(builder, [(role.owns_keys, 64 * x.consumers, x.splits) for role, x in kernels])
+    modules = [_module(builder, *kernel) for kernel in kernels]
     add_walk_passes(builder)
+    for module, schedule in zip(modules, schedules, strict=True):
+        add_long_works(builder, module, schedule)
     if problem.backward:
         add_lse_residuals(builder)
         add_delta(builder)
-    added = [_add_kernel(builder, *kernel, schedule) for kernel, schedule in zip(kernels, schedules, strict=True)]
-    for (role, _), (module, results) in zip(kernels, added, strict=True):  # last, so that the kernels run side by side
+    added = [_add_kernel(builder, *x, *rest) for x, *rest in zip(kernels, modules, schedules, strict=True)]
+    for (role, _), module, results in zip(kernels, modules, added, strict=True):  # last, so that those run side by side
         if role == FORWARD:
             add_merge(builder, module, results)
         elif sums := [view for name in ("of_ds", "of_p") if (view := results.value.get(name))]:
@@ -61,8 +64,29 @@ def _gradient_parts(builder: AttentionBuilder, role: Role, count: int) -> Argume
     return parts
 
 
-def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, schedule: Schedule) -> tuple[Module, Argument]:
-    """Returns its module, and the argument that says where the results of splits go."""
+def _direction(role: Role) -> str:
+    return "forward" if role == FORWARD else "backward"
+
+
+def _module(builder: AttentionBuilder, role: Role, tiling: Tiling) -> Module:
+    problem = builder.problem
+    return builder.module(
+        f"sm90/{_direction(role)}.cu",
+        HEAD_DIM=ceil_div(problem.head_dim, 16) * 16,
+        VALUE_DIM=ceil_div(problem.value_dim, 16) * 16,
+        STAGED_BIAS=stages_bias(problem),
+        SPLIT_KV=tiling.splits > 1,
+        OWNS_KEYS=role.owns_keys,
+        WITH_DS=role.with_ds,
+        WITH_P=role.with_p,
+        FIRST=role == roles(problem)[0],
+        SHARED_BYTES=shared_bytes(problem, role, tiling),
+        **{name.upper(): value for name, value in tiling._asdict().items() if name != "splits"},
+    )
+
+
+def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, module: Module, schedule: Schedule) -> Argument:
+    """Returns the argument that says where the results of splits go."""
     problem, device, step = builder.problem, builder.device, tiling.step
     nbytes = shared_bytes(problem, role, tiling)
 
@@ -72,34 +96,21 @@ def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, schedule:
     if role == FORWARD:
         if problem.tiles:
             check_fit(problem.tiles, tiling.threads, nbytes, device.name, device.shared_bytes)
-        direction, maps = "forward", [map_of("q", 64), map_of("k", step), map_of("v", step)]
+        maps = [map_of("q", 64), map_of("k", step), map_of("v", step)]
     else:
         names = ("k", "v", "q", "dout") if role.owns_keys else ("q", "dout", "k", "v")
-        direction, maps = "backward", list(map(map_of, names, (64, 64, step, step)))
+        maps = list(map(map_of, names, (64, 64, step, step)))
     if stages_bias(problem):
         shape = (*problem.operands.bias.shape[:2], problem.q_len, problem.kv_len)
         maps.append(rows_map(builder.params["bias"], shape, 2, step if role.owns_keys else 64))
     else:
         maps.append(maps[0])  # never used
 
-    module = builder.module(
-        f"sm90/{direction}.cu",
-        HEAD_DIM=ceil_div(problem.head_dim, 16) * 16,
-        VALUE_DIM=ceil_div(problem.value_dim, 16) * 16,
-        STAGED_BIAS=stages_bias(problem),
-        SPLIT_KV=tiling.splits > 1,
-        OWNS_KEYS=role.owns_keys,
-        WITH_DS=role.with_ds,
-        WITH_P=role.with_p,
-        FIRST=role == roles(problem)[0],
-        SHARED_BYTES=nbytes,
-        **{name.upper(): value for name, value in tiling._asdict().items() if name != "splits"},
-    )
     if role == FORWARD:
         results = kv_splits(builder, most=tiling.splits, per_block=1, blocks=tiling.parts)
     else:
         results = _gradient_parts(builder, role, tiling.splits)
     arguments: list[Argument | TensorMap] = [schedule.argument, *maps, results]
-    name = f"attention_{direction}"
+    name = f"attention_{_direction(role)}"
     builder.with_params(module, name, schedule.blocks, tiling.threads, arguments, nbytes, early=True)
-    return module, results
+    return results

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .....dtypes import itemsize
 from .....integers import ceil_div
 from .....problems import AttentionProblem, Shape
+from ...compiler import Module
 from ...device import Device
 from ...divisor import divisor
 from ...plan import TensorMap, View
@@ -21,6 +22,8 @@ _TAIL_TILES_PER_SM = 3
 _COUNTERS = 3  # as in params.cuh. In the backward pass `find_delta` clears them
 _SHORT_HEAD = 1024  # keys
 _FEW_TILES = 12  # of a head. With more, enough of them run side by side to share what they stream
+_FLOPS_TO_SHARE = 5e10  # of a forward pass: about 80 µs, beside which clearing the counter is small
+_MOST_LONG_WORKS = 1024  # as in schedule.cuh
 
 
 class Schedule(NamedTuple):
@@ -48,7 +51,13 @@ def _is_uneven(problem: AttentionProblem) -> bool:
 
 
 def _needs_tile_counter(problem: AttentionProblem, device: Device, heads: int, tiles: int) -> bool:
-    """A counter must be cleared first. Without one, tiles are dealt to the blocks in turn, longest first."""
+    """A counter must be cleared first. Without one, tiles are dealt to the blocks in turn, longest first.
+
+    Then a block whose SM another kernel holds does its whole share late, which doubles the time.
+    """
+    flops = 2 * math.prod(problem.operands.q.shape[:3]) * problem.kv_len * (problem.head_dim + problem.value_dim)
+    if heads * tiles > 2 * device.sms and flops * (1 + 3 * problem.backward) >= _FLOPS_TO_SHARE:
+        return True
     if _is_uneven(problem):
         is_even_slope = not _is_ragged(problem) and problem.window[0] is None and tiles > _FEW_TILES
         return heads * tiles > (4 if is_even_slope else 2) * device.sms
@@ -81,6 +90,13 @@ def schedules_for(builder: AttentionBuilder, kernels: Sequence[tuple[bool, int, 
     if counts:
         builder.params["tile_counters"] = builder.workspace((_COUNTERS,), "int32", cleared=not problem.backward)
     return schedules
+
+
+def add_long_works(builder: AttentionBuilder, module: Module, schedule: Schedule) -> None:
+    """After `add_walk_passes`, and before all of the kernels of `schedules_for`."""
+    if builder.problem.mask_block and "tile_counters" in builder.params:
+        schedule.argument.value["long_works"] = builder.workspace((2 + _MOST_LONG_WORKS,), "int32")
+        builder.with_params(module, "list_long_works", 1, 1024, [schedule.argument], early=True)
 
 
 def rows_map(view: View, shape: Shape, element_bytes: int, box_rows: int) -> TensorMap:

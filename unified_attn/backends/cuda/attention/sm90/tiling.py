@@ -8,6 +8,7 @@ from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
 from ...tracing import search
+from ..common.block_mask import blocks_are_cells
 from ..common.score_mod import registers_per_score
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
@@ -94,7 +95,7 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
         per_score += 0.25 if stages_bias(problem) else 0.5
     per_score += registers_per_score(problem, role.with_ds)
     rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
-    rest += 12 * bool(problem.mask_block) + 16 * bool(problem.score_mod)
+    rest += (4 if blocks_are_cells(problem) else 12) * bool(problem.mask_block) + 16 * bool(problem.score_mod)
     return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
 
 
@@ -194,9 +195,12 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
 
 
 def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
-    """The products of the role's longest tile, and of all of its tiles, in units of one with a single row."""
+    """The products of the role's longest tile, and of all of its tiles, in units of one with a single row.
+
+    Packed sequences count as of average length, and a sparse mask as without holes.
+    """
     left, right = problem.window
-    other = problem.q_len if role.owns_keys else problem.kv_len
+    other = (problem.q_len if role.owns_keys else problem.kv_len) // (problem.batch if problem.packed else 1)
     seen = other if left is None or right is None else min(other, left + right + 128)
     longest = seen * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
     is_triangle = right is not None and left is None and 2 * problem.q_len > problem.kv_len
@@ -205,8 +209,6 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
 
 def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device) -> Tiling:
     """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that."""
-    if problem.packed or problem.mask_block:  # how long their tiles are is known only on the GPU
-        return tiling
     longest = _backward_work(problem, role)[0]
     fair_share = sum(_backward_work(problem, each)[1] for each in roles(problem)) // device.sms
     if longest < max(fair_share, 2 * _LEAST_PART):
