@@ -21,7 +21,7 @@ PRIMARY = 100  # of GPU 0; GPU 1 has the next
 class Context(NamedTuple):
     gpu: int = 0
     sms: int = 132
-    cluster: int = 8
+    cluster: int = 16
     id: int = 0
 
 

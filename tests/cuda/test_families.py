@@ -8,6 +8,8 @@ from tests.conformance import targets
 from tests.conformance.caches import packed, paged, quantized, running_sums, tokens_first
 from tests.conformance.checks import assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, option_values
+from unified_attn.backends.cuda.attention.decode import few_queries
+from unified_attn.dispatch import clear_plans
 
 TURING, MMA, HOPPER, PLAIN = "cuda-turing", "cuda-mma", "cuda-cupy", "cuda-plain"
 
@@ -59,6 +61,19 @@ def test_turing(shape, dtype, kernels):
 )
 def test_wide_heads(name, shape):
     check(name, shape.arrays(BFLOAT16), ("wide", "mma"), causal=True)
+
+
+@pytest.mark.parametrize("shape", [Shape(1, 4, 1, 1, 2700, 128), Shape(2, 3, 1, 5, 1700, 40)], ids=str)
+def test_a_cluster_merges_splits_into_the_bits_that_a_second_kernel_does(shape, monkeypatch):
+    arrays, options = shape.arrays(BFLOAT16)[:3], {"kv_lengths": int32([shape.keys - 9, 100][: shape.batch])}
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        if "cluster" not in ua.plan(ua.attention, *map(target.put, arrays), backend="cuda").kernel:
+            assert not target.is_stand_in
+            pytest.skip("this GPU has no such clusters")
+        in_cluster = check_attention(target, *arrays, **options)
+        monkeypatch.setattr(few_queries, "_CLUSTERS", ())
+        clear_plans()
+        assert_same_bits(run_attention(target, *arrays, **options), in_cluster)
 
 
 def test_wide_heads_with_every_option():

@@ -6,6 +6,8 @@ import pytest
 import unified_attn as ua
 from tests.conformance.checks import assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, int32
+from unified_attn.backends.cuda.attention.passes import dense_mask
+from unified_attn.backends.cuda.attention.sm90 import schedule
 
 pytestmark = [pytest.mark.cuda_stand_in, pytest.mark.every_path]
 
@@ -40,23 +42,24 @@ def test_scattered_blocks(cuda, shape, dtype):
         check_attention(cuda, *arrays, mask=chosen_blocks(cuda, shape, size, density), causal=True)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("keys", [1024, 1031])
-def test_a_dense_mask_becomes_blocks(cuda, keys, dim):
-    shape = Shape(2, 4, 2, 1030, keys, dim)
+@pytest.mark.parametrize(("keys", "dim"), [(336, 128), (331, 64), (331, 256)])
+def test_a_dense_mask_becomes_blocks(cuda, keys, dim, monkeypatch):
+    monkeypatch.setattr(dense_mask, "_LEAST_SCORES", 0)
+    shape = Shape(2, 2, 1, 270, keys, dim)
     mask = np.random.default_rng(0).random((2, 1, shape.queries, keys)) < 0.5
-    mask[0, :, 100:400, 200:700], mask[1, :, 500:, :300] = False, True
-    check_attention(cuda, *shape.arrays(BFLOAT16), mask=mask, kv_lengths=int32([keys, 900]))
+    mask[0, :, 100:, 120:270], mask[1, :, 120:, :200] = False, True
+    check_attention(cuda, *shape.arrays(BFLOAT16), mask=mask, kv_lengths=int32([keys, 300]))
 
 
-def test_global_tokens_among_many_short_tiles(cuda):
+def test_global_tokens_among_many_short_tiles(cuda, monkeypatch):
     """Hopper hands out their tiles first, and must then pass over them."""
-    shape = Shape(2, 10, 5, 3500, 3500, 16)
-    check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (i % 2000 < 3) | (j == 1700) | (i == j))
+    monkeypatch.setattr(schedule, "_needs_tile_counter", lambda *_: True)
+    shape = Shape(1, 2, 1, 1500, 1500, 16)
+    check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (i == 3) | (j == 700) | (i == j))
 
 
 def test_a_sparse_backward_pass_is_split_where_tiles_are_few(cuda):
-    shape = Shape(1, 8, 1, 1100, 300)
+    shape = Shape(1, 4, 1, 600, 200)
     check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (i // 200 + j // 70 + h) % 3 == 0)
 
 

@@ -15,7 +15,7 @@ from . import ptx
 
 _RUNTIME = Path(__file__).with_name("runtime")
 _FLAGS = ["-std=c++20", "-O2", "-march=x86-64-v3", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"]
-_INTEGERS = "mnemonic_count code_size constant_count register_count array_count x y z threads cluster shared failed_at"
+_INTEGERS = "mnemonic_count code_size constants_count registers array_count x y z threads along_y cluster shared failed"
 
 
 class KernelError(RuntimeError):
@@ -79,10 +79,11 @@ def run(call, arrays):
         *map(ctypes.addressof, (mnemonics, code, constants, is_shared, spans, counts)),
         *(start, start + kernel.parameter_bytes),
         *(len(mnemonics), len(code), len(constants), kernel.registers, len(arrays)),
-        *(*call.grid, call.block[0], kernel.cluster_blocks, kernel.static_shared_bytes + call.shared_bytes),
+        *(*call.grid, call.block[0], kernel.cluster[1] > 1, max(kernel.cluster)),
+        kernel.static_shared_bytes + call.shared_bytes,
     )
     _runtime().run(ctypes.byref(launch))
     if launch.error:
-        where = f", at `{kernel.lines[launch.failed_at][:200]}`" * (launch.failed_at >= 0)
+        where = f", at `{kernel.lines[launch.failed][:200]}`" * (launch.failed >= 0)
         raise KernelError(f"{call.kernel}: {launch.error.decode()}{where}")
     return Counter(dict(zip(kernel.mnemonics, counts, strict=True)))

@@ -21,7 +21,7 @@ class Kernel(NamedTuple):
     parameters: list[int]  # the offset of each
     parameter_bytes: int
     static_shared_bytes: int
-    cluster_blocks: int
+    cluster: tuple[int, int]  # its blocks along x and y, of which one is 1
 
 
 def _placed(variables, end=0):
@@ -69,7 +69,7 @@ def parse(ptx, name):
     shared, static_bytes = _placed(x for x in used if f"{x[3]}[]" not in ptx)
     static_bytes = aligned(static_bytes, 1024)
     shared |= {x[3]: static_bytes for x in used if x[3] not in shared}
-    cluster = re.search(r"\.reqnctapercluster (\d+)", head)
+    cluster = re.search(r"\.reqnctapercluster (\d+), (\d+)", head)
 
     statements = list(_statements(body))
     targets = {label: n for n, (labels, _) in enumerate(statements) for label in labels}
@@ -104,5 +104,5 @@ def parse(ptx, name):
         list(parameters.values()),
         parameter_bytes,
         static_bytes,
-        int(cluster[1]) if cluster else 1,
+        (int(cluster[1]), int(cluster[2])) if cluster else (1, 1),
     )

@@ -62,7 +62,8 @@ template <class T, class Scale> struct Dequantizer {
   // Of the lowest four bits of each half, which likewise become the last bits of a power of two.
   INLINE u32 of_nibbles(u32 codes) const {
     constexpr u32 BOTH = 0x10001, POWER = SAME<T, f16> ? 0x6400 : 0x4300, ONE = SAME<T, f16> ? 0x3c00 : 0x3f80;
-    const u32 exact = fma_of_pairs<T>(codes & 15 * BOTH | POWER * BOTH, ONE * BOTH, (POWER | 0x8000) * BOTH);
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(codes) : "r"(15 * BOTH), "r"(POWER * BOTH));  // a & b | c, at once
+    const u32 exact = fma_of_pairs<T>(codes, ONE * BOTH, (POWER | 0x8000) * BOTH);
     return fma_of_pairs<T>(exact, scale.bits * BOTH, bias.bits * BOTH);
   }
 };

@@ -23,14 +23,10 @@ struct StoredArray {
       if constexpr (IN_VECTORS) Vector<Element>::load(reinterpret_cast<const Element*>(row) + first).store(to);
       else to[0] = reinterpret_cast<const Element*>(row)[first * data.strides[3]];
     } else {
-      const auto group = dequantizer(at, head, first);
+      auto of_group = [&](const auto& x) { return x.row(at.page, head, at.row)[(first >> group_shift) * x.strides[3]]; };
+      const Dequantizer<Element, ScaleElement> group{of_group(scales), FP8 ? ScaleElement{} : of_group(biases)};
       UNROLL for (int n = 0; n < COUNT; ++n) to[n] = group.element(code_at<COUNT, IN_VECTORS>(row, first, n));
     }
-  }
-
-  INLINE Dequantizer<Element, ScaleElement> dequantizer(TokenPlace at, int head, int column) const {
-    auto of = [&](const auto& x) { return x.row(at.page, head, at.row)[(column >> group_shift) * x.strides[3]]; };
-    return {of(scales), FP8 ? ScaleElement{} : of(biases)};
   }
 
   template <int COUNT, bool IN_VECTORS, class Unit> INLINE u32 code_at(const Unit* row, u32 first, int n) const {

@@ -1,4 +1,4 @@
-// Merging results over KV splits, which are disjoint sets of a row's keys: between warps, between the two blocks of a
+// Merging results over KV splits, which are disjoint sets of a row's keys: between warps, between the blocks of a
 // cluster, and through global memory in a second kernel. A result keeps its maximum and its sum apart, as their lse
 // would lose the sum under a huge bias.
 #pragma once
@@ -83,34 +83,26 @@ struct PartialColumns {
   }
 };
 
-// The body of the second kernel. `blocks_of(head, i)` says how many blocks have left a result for a row; if one, that
-// block has stored the output itself.
-//
-// A warp takes columns of one row. Where blocks have left single splits, a small batch waits for this kernel, so four
+// A warp takes columns of one row. Where blocks have left single splits, a small batch waits for the merge, so four
 // strands of the warp each fetch and merge a group at the same time.
-template <class Softmax, int COLUMNS, int PER_BLOCK, class Count>
-INLINE void merge_splits(const Params& p, const KvSplits& splits, Count blocks_of) {
-  constexpr int PER_GROUP = SPLIT_GROUP / PER_BLOCK, STRANDS = PER_BLOCK == 1 ? 4 : 1, LANES = 32 / STRANDS;
-  constexpr int WARPS = ceil_div(COLUMNS, 4 * LANES);
-  const u32 warp = blockIdx.x * (MERGE_THREADS / 32) + warp_index(), row = warp / WARPS;
-  const int token = row % p.q_len, batch = row / p.q_len / p.heads;
-  if (batch >= (PACKED ? 1 : p.batch)) return;
-  const int index = PACKED ? last_sequence_up_to(p, token, [&](int b) { return p.cu_seqlens_q[b]; }) : batch;
-  const Head head{p, Sequence::of(p, index), int(row / p.q_len % p.heads)};
-  const int i = token - head.sequence.q_start;
-  const int blocks = !PACKED || u32(i) < head.sequence.q_rows ? blocks_of(head, i) : 1;
-  const int strand = lane_index() / LANES, lane = lane_index() % LANES, column = 4 * (warp % WARPS * LANES + lane);
-  const RowTotal* totals = splits.totals + i64(row) * splits.blocks;
-  const float* outs = splits.outs + i64(row) * splits.blocks * p.value_dim + min(column, p.value_dim - 4);
-  wait_for_earlier_grid();  // only the results come from it. Even without work, this grid must not end before it
-  if (blocks == 1) return;
+template <int PER_BLOCK> constexpr int MERGE_STRANDS = PER_BLOCK == 1 ? 4 : 1;
+template <int COLUMNS, int PER_BLOCK> constexpr int MERGE_WARPS = ceil_div(COLUMNS * MERGE_STRANDS<PER_BLOCK>, 128);
+
+// Number `part` of the warps for query i. The results of `blocks` lie `stride` floats apart.
+template <class Softmax, int PER_BLOCK>
+INLINE void merge_row(const Head& head, int i, int part, const RowTotal* totals, const float* outs, int stride,
+                      int blocks) {
+  constexpr int PER_GROUP = SPLIT_GROUP / PER_BLOCK, STRANDS = MERGE_STRANDS<PER_BLOCK>, LANES = 32 / STRANDS;
+  const Params& p = head.p;
+  const int strand = lane_index() / LANES, lane = lane_index() % LANES, column = 4 * (part * LANES + lane);
+  outs += min(column, p.value_dim - 4);
 
   PartialColumns all;
   NO_UNROLL for (int first = 0; first < blocks; first += STRANDS * PER_GROUP) {
     PartialColumns group[PER_GROUP];
     UNROLL for (int n = 0; n < PER_GROUP; ++n)
       if (const int block = first + strand * PER_GROUP + n; block < blocks)
-        group[n] = {totals[block], Vector<float>::load(outs + block * p.value_dim)};
+        group[n] = {totals[block], Vector<float>::load(outs + block * stride)};
     UNROLL for (int n = 1; n < PER_GROUP; ++n) group[0].merge(p, group[n]);
     UNROLL for (int n = 0; n < STRANDS; ++n) all.merge(p, STRANDS == 1 ? group[0] : group[0].of_lane(n * LANES + lane));
   }
@@ -120,5 +112,24 @@ INLINE void merge_splits(const Params& p, const KvSplits& splits, Count blocks_o
   struct alignas(4 * sizeof(Element)) Four { Element at[4]; } out;
   UNROLL for (int e = 0; e < 4; ++e) out.at[e] = narrow<Element>(end.factor == 0 ? 0 : all.out.at[e] * end.factor);
   *reinterpret_cast<Four*>(head.sequence.query_row(p.out, head.index, i) + column) = out;
-  if (column == 0 && p.lse) p.lse[row] = end.lse;
+  if (column == 0 && p.lse) p.lse[head.sequence.row_index(p, head.index, i)] = end.lse;
+}
+
+// The body of the second kernel. `blocks_of(head, i)` says how many blocks have left a result for a row; if one, that
+// block has stored the output itself.
+template <class Softmax, int COLUMNS, int PER_BLOCK, class Count>
+INLINE void merge_splits(const Params& p, const KvSplits& splits, Count blocks_of) {
+  constexpr int WARPS = MERGE_WARPS<COLUMNS, PER_BLOCK>;
+  const u32 warp = blockIdx.x * (MERGE_THREADS / 32) + warp_index(), row = warp / WARPS;
+  const int token = row % p.q_len, batch = row / p.q_len / p.heads;
+  if (batch >= (PACKED ? 1 : p.batch)) return;
+  const int index = PACKED ? last_sequence_up_to(p, token, [&](int b) { return p.cu_seqlens_q[b]; }) : batch;
+  const Head head{p, Sequence::of(p, index), int(row / p.q_len % p.heads)};
+  const int i = token - head.sequence.q_start;
+  const int blocks = !PACKED || u32(i) < head.sequence.q_rows ? blocks_of(head, i) : 1;
+  const i64 slot = i64(row) * splits.blocks;
+  wait_for_earlier_grid();  // only the results come from it. Even without work, this grid must not end before it
+  if (blocks == 1) return;
+  merge_row<Softmax, PER_BLOCK>(head, i, warp % WARPS, splits.totals + slot, splits.outs + slot * p.value_dim,
+                                p.value_dim, blocks);
 }

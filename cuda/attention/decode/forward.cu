@@ -6,11 +6,12 @@
 //
 // The keys that the rows see are cut into splits by their own number alone, and results are always merged in one order:
 // warps into a split, and splits as split_kv.cuh says. A team takes one split, or in a large batch a group of them or
-// the whole sequence; a second kernel merges what several teams have left. So a sequence's batch and its arrays'
-// capacity decide where an addition takes place, and never a bit of the result.
+// the whole sequence; a second kernel, or their cluster, merges what several teams have left. So a sequence's batch
+// and its arrays' capacity decide where an addition takes place, and never a bit of the result.
 //
 // Shared memory holds the queries and the stages of a feed (tile_feed.cuh). The warps' merge goes through the stage that
 // they have just used, between two barriers.
+#include "attention/decode/cluster_merge.cuh"
 #include "attention/decode/team.cuh"
 #include "attention/decode/tile_feed.cuh"
 
@@ -31,7 +32,7 @@ using Feed = TileFeed<Warps, Stage>;
 struct NoTotals {};
 struct Totals { RowTotal totals[KEY_WARPS * ROWS]; };  // by warp and row
 
-struct Shared : Choose<(KEY_WARPS > 1), Totals, NoTotals> {
+struct Shared : Choose<(KEY_WARPS > 1), Totals, NoTotals>, Choose<(CLUSTER > 1), ClusterMerge, NoClusterMerge> {
   SharedMatrix<Element, ROWS, HEAD_DIM> q;
   Stage stages[Feed::BUFFERS];
 };
@@ -65,7 +66,19 @@ INLINE Share merge_warps(const Params& p, const auto& own, auto& shared, Stage& 
   }
 }
 
-KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS)
+// These two are for more than one split.
+INLINE void open_merge(auto& shared, const GroupRows& rows, int split_count) {
+  if constexpr (CLUSTER > 1) shared.open(rows, split_count);
+}
+INLINE void merge_in_cluster(const Params& p, auto& shared, const GroupRows& rows, int split_count, const Share& share) {
+  if constexpr (CLUSTER > 1) {
+    wait_for_open_cluster();
+    if (blockIdx.y < split_count && Warps::warp() < SHARES) shared.hand_over(rows, share, Warps::warp() * SHARE);
+    shared.finish(p, rows, split_count, KEY_WARPS);
+  }
+}
+
+KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS) CLUSTER_DIMS
 decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Divisor row_tiles,
                const Divisor kv_heads) {
   if constexpr (SPLIT_KV) let_next_grid_start();
@@ -74,11 +87,13 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   if (rows.is_spare()) return;
   const Sequence& sequence = rows.sequence;
   const int split_count = rows.count_splits(splits), first_split = SPLIT_KV ? blockIdx.y * splits.per_block : 0;
-  if (first_split >= split_count) return;
+  Shared& shared = Warps::shared<Shared>();
+  const bool in_cluster = CLUSTER > 1 && split_count > 1;
+  if (in_cluster) open_merge(shared, rows, split_count);
+  if (first_split >= split_count) return in_cluster ? merge_in_cluster(p, shared, rows, split_count, {}) : void();
   const int end_split = min(first_split + splits.per_block, split_count);
   const Walk walk = SPLIT_KV ? rows.walk.splits(first_split, end_split, split_count) : rows.walk;
 
-  Shared& shared = Warps::shared<Shared>();
   const GroupKvSource kv{p, sequence, rows.kv_head};
   Feed feed{kv, shared.stages};
   rows.fetch_queries<Warps::THREADS>(p, shared.q, Warps::thread());
@@ -114,5 +129,7 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   wait_for_copies();  // the queries, if there were no keys
   if (!SPLIT_KV) share = merge_warps(p, own.result(), shared, shared.stages[0]);
   if (takes_all) earlier_groups.merge(p, share), share = earlier_groups;
-  if (key_warp < SHARES) own.store(p, splits, share, key_warp * SHARE, !SPLIT_KV || split_count <= splits.per_block);
+  if (in_cluster) return merge_in_cluster(p, shared, rows, split_count, share);
+  const bool is_complete = !SPLIT_KV || CLUSTER > 1 || split_count <= splits.per_block;
+  if (key_warp < SHARES) own.store(p, splits, share, key_warp * SHARE, is_complete);
 }

@@ -38,6 +38,7 @@ struct GroupRows {
     return of(p, Sequence::of(p, place.sequence), kv_heads.remainder(head), place.first);
   }
   INLINE bool is_spare() const { return PACKED && first >= sequence.q_rows * GROUP; }
+  INLINE int count() const { return min(sequence.q_rows * GROUP - first, ROWS); }
 
   INLINE int head(int row) const { return kv_head * GROUP + u32(first + row) % GROUP; }
   INLINE int query(int row) const { return u32(first + row) / GROUP; }

@@ -53,7 +53,10 @@ template <class Warps, int COLUMNS, int BITS = QUANTIZED_BITS> struct QuantizedR
       const TokenPlace at = from.place_of(row);
       UNROLL for (int part = 0; part < WORDS / 4; ++part)
         codes[n][part] = __builtin_bit_cast(Vector<u32>, __ldg(vectors_at(from, at, column) + part));
-      groups[n] = from.array.dequantizer(at, from.head, column);
+      auto of_group = [&](const Strided<const ScaleElement>& x) {
+        return *element_at(x, at, from.head, (column >> from.array.group_shift) * x.strides[3]);
+      };
+      groups[n] = {of_group(from.array.scales), FP8 ? ScaleElement{} : of_group(from.array.biases)};
     });
   }
 
@@ -67,7 +70,7 @@ template <class Warps, int COLUMNS, int BITS = QUANTIZED_BITS> struct QuantizedR
   INLINE void store(SharedMatrix<Element, KEYS, COLUMNS>& to) const {
     constexpr int PAIRS_IN_WORD = 16 / BITS;
     for_each_run([&](int n, int row, int column) {
-      const int swap = column / RUN & 2;
+      const int swap = u32(column) / RUN & 2;
       auto word = [&](int w) { return codes[n][w / 4].at[w % 4]; };
       UNROLL for (int v = 0; v < 4; ++v) {
         Vector<u32> pairs;
@@ -81,16 +84,24 @@ template <class Warps, int COLUMNS, int BITS = QUANTIZED_BITS> struct QuantizedR
   }
 
  private:
+  // The host has seen that what changes from step to step takes one multiplication of 32 bits.
+  template <class T> static INLINE const T* element_at(const Strided<const T>& x, TokenPlace at, int head, i64 column) {
+    auto bytes = [](u32 index, i64 stride) { return u64(index) * u32(stride * sizeof(T)); };
+    const u8* fixed = reinterpret_cast<const u8*>(x.row(PAGED ? 0 : at.page, head, 0) + column);
+    return reinterpret_cast<const T*>(fixed + bytes(PAGED ? at.page : 0, x.strides[0]) + bytes(at.row, x.strides[2]));
+  }
+
   static INLINE const uint4* vectors_at(const StoredRows& from, TokenPlace at, int column) {
-    return reinterpret_cast<const uint4*>(from.array.data.row(at.page, from.head, at.row)) + column * WORDS / 128;
+    const int unit = u32(column) * BITS / 8 / sizeof(StoredUnit);
+    return reinterpret_cast<const uint4*>(element_at(from.array.data, at, from.head, unit));
   }
 
   static INLINE void for_each_run(auto visit) {
     const u32 warp = Warps::warp(), thread = warp % ROW_WARPS * 32 + lane_index();
     UNROLL for (int n = 0; n < COUNT; ++n) {
-      const u32 run = n * SHARERS + thread;
+      const u32 run = n * SHARERS + thread, column = (SHARERS % IN_ROW ? run : thread) % IN_ROW * RUN;
       if ((n + 1) * SHARERS > WARP_KEYS * IN_ROW && run >= WARP_KEYS * IN_ROW) break;
-      visit(n, warp / ROW_WARPS * WARP_KEYS + run / IN_ROW, run % IN_ROW * RUN);
+      visit(n, warp / ROW_WARPS * WARP_KEYS + run / IN_ROW, column);
     }
   }
 };

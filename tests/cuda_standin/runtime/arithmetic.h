@@ -210,6 +210,12 @@ inline Execute arithmetic(Mnemonic m) {
     return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 c) { return fma_of_pairs<false>(a, b, c); });
   if (m.text == "fma.rn.bf16x2")
     return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 c) { return fma_of_pairs<true>(a, b, c); });
+  if (m.text == "lop3.b32")
+    return lanewise<u32, u32, u32, u32>([](u32 a, u32 b, u32 c, u32 table) {
+      u32 result = 0;
+      for (int n = 0; n < 8; ++n) result |= table >> n & 1 ? (n & 4 ? a : ~a) & (n & 2 ? b : ~b) & (n & 1 ? c : ~c) : 0;
+      return result;
+    });
   if (m.text == "shf.l.wrap.b32")
     return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 n) { return u32((u64(b) << 32 | a) << n % 32 >> 32); });
   if (m.starts("cvt")) return conversion(m);

@@ -91,7 +91,7 @@ struct Launch {
   i64* counts;  // by mnemonic
   Span parameters;
   int mnemonic_count, code_size, constant_count, register_count, array_count;
-  int grid[3], threads, cluster_blocks, shared_bytes;
+  int grid[3], threads, clusters_along_y, cluster_blocks, shared_bytes;
   int failed_at;
   char error[128];
 };
@@ -128,7 +128,8 @@ extern "C" void run(Launch& launch) {
         block = {std::vector<u8>(launch.shared_bytes, 0xff), {}, u32(32 * warps.size() / launch.cluster_blocks)};
       for (Warp& w : warps) {
         const i64 block = first + (w.block - cluster.blocks.data());
-        const i64 place[] = {block % x, block / x % y, block / x / y};
+        i64 place[] = {block % x, block / x % y, block / x / y};
+        if (launch.clusters_along_y) place[0] = block / y % x, place[1] = block % y;
         for (int axis = 0; axis < 3; ++axis)
           w.registers[BLOCK_X + axis].fill(place[axis]), w.registers[BLOCKS_X + axis].fill(launch.grid[axis]);
         w.paths = {{0, ~0u >> std::max(32 * (w.index + 1) - launch.threads, 0)}};

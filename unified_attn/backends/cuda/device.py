@@ -11,7 +11,7 @@ class Device:
     sms: int
     shared_bytes: int  # the most that one block can have
     l2_bytes: int
-    cluster_blocks: int = 8  # the most that a cluster can have, from sm_90 on
+    cluster_blocks: int = 16  # the most that a cluster can have, from sm_90 on
     has_tensor_cores: bool = True
 
     def multiplies(self, dtype: str) -> bool:

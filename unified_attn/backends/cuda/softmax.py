@@ -113,7 +113,7 @@ def choose(problem: SoftmaxProblem, device: Device) -> Layout:
     for items, threads in ((usual, 256), (usual, 512), (usual, _MAX_THREADS), (most_items, _MAX_THREADS)):
         layout = spread(items, power_of_two_from(ceil_div(packets * columns, items * threads)))
         fits = _stash_bytes(problem, layout) < device.shared_bytes
-        if fits and layout.pieces <= (device.cluster_blocks if device.arch >= 90 else 1):
+        if fits and layout.pieces <= (min(device.cluster_blocks, 8) if device.arch >= 90 else 1):
             return layout
     return spread(usual, ceil_div(packets * columns, usual * 256), two_pass=True)
 

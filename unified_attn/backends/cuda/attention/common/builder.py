@@ -50,7 +50,7 @@ class AttentionBuilder(PlanBuilder):
         return View(self.named_result(name, shape, dtype, token_major), strides)
 
     def module(self, source: str, **more: int | str) -> Module:
-        return Module.of(f"attention/{source}", self._params_struct, *AFTER_PARAMS, **self._constants, **more)
+        return Module.of(f"attention/{source}", self._params_struct, *AFTER_PARAMS, **self._constants | more)
 
     def with_params(
         self,

@@ -18,9 +18,12 @@ def is_in(problem: AttentionProblem) -> bool:
 
 
 def is_in_runs(problem: AttentionProblem) -> bool:
-    """Whether it is quantized, for 16-bit elements, and each 32 codes are aligned vectors."""
-    is_whole = problem.head_dim % 32 == problem.value_dim % 32 == 0
-    return problem.kv_format is not None and problem.dtype in HALVES and is_whole and _is_aligned(problem, 16)
+    """Whether it is quantized, for 16-bit elements, with each 32 codes in aligned vectors and strides of 32 bits."""
+    if not problem.kv_format or problem.dtype not in HALVES or problem.head_dim % 32 or problem.value_dim % 32:
+        return False
+    specs = (getattr(problem.operands, name + part) for name in "kv" for part in ("", "_scales", "_biases"))
+    strides = (strides_of(spec)[axis] for spec in specs if spec for axis in ((0, 2) if problem.paged else (2,)))
+    return _is_aligned(problem, 16) and all(0 <= stride < 2**30 for stride in strides)
 
 
 def is_in_vectors(problem: AttentionProblem) -> bool:

@@ -11,6 +11,7 @@ from .....problems import AttentionProblem
 from ...device import Device
 from ..common import kv_cache
 from ..common.builder import AttentionBuilder, Summary
+from ..common.small_calls import is_small
 from ..common.split_kv import SPLIT_GROUP
 from . import kernels, short
 from .tiling import (
@@ -35,6 +36,7 @@ _FULL = 0.9  # of the room for blocks
 _DECODED_SPLIT_KEYS = 512  # with 256, 8192 keys take 7% longer: twice the sums to write and add up
 _FEW_SPLIT_KEYS = 128  # 1500 keys of 8 heads then make a block for most SMs
 _MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
+_CLUSTERS = (4, 16)  # each is a kernel to compile
 _MOST_BLOCKS_IN_Y = 65535
 
 
@@ -76,7 +78,11 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
         per_team = most_splits
     else:
         per_team = SPLIT_GROUP if splits > 1 and teams * ceil_div(splits, SPLIT_GROUP) >= _FULL * room else 1
-    return tiling._replace(split_keys=split_keys, most_splits=most_splits, per_team=per_team)
+    tiling = tiling._replace(split_keys=split_keys, most_splits=most_splits, per_team=per_team)
+    if per_team > 1 or splits == 1 or row_warps > 1 or tiling.key_warps == 1 or problem.packed or device.arch != 90:
+        return tiling
+    fitting = (n for n in _CLUSTERS if splits <= n <= device.cluster_blocks and teams * n <= device.sms)
+    return tiling._replace(cluster=next(fitting, 1))
 
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
@@ -118,7 +124,8 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
     if not problem.backward:
         return idle or problem.q_len <= _FEW_QUERIES // 2  # a general kernel's tile would be mostly empty
     tiling = backward_tiling(problem, device)
-    return idle and tiling.key_warps == 8 and tiling.splits(problem) <= _MOST_BACKWARD_SPLITS
+    pays = idle and not is_small(problem, device)
+    return pays and tiling.key_warps == 8 and tiling.splits(problem) <= _MOST_BACKWARD_SPLITS
 
 
 def build(builder: AttentionBuilder) -> Summary:
@@ -128,4 +135,6 @@ def build(builder: AttentionBuilder) -> Summary:
         return Summary("decode")
     tiling = forward_tiling(problem, builder.device)
     kernels.add_forward(builder, tiling)
+    if tiling.cluster > 1:
+        return Summary("decode in a cluster")
     return Summary({1: "decode", SPLIT_GROUP: "decode in runs"}.get(tiling.per_team, "decode whole"))

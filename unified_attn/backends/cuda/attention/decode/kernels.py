@@ -3,7 +3,7 @@
 import math
 
 from .....integers import ceil_div
-from ...compiler import Module
+from ...compiler import Macro, Module
 from ...device import Device
 from ...divisor import DIVISOR, divisor
 from ...structs import Argument
@@ -52,6 +52,8 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
         STAGES=tiling.stages,
         SPLIT_KEYS=tiling.split_keys,
         DEQUANTIZES_AHEAD=tiling.dequantizes_ahead(problem),
+        CLUSTER=tiling.cluster,
+        CLUSTER_DIMS=Macro(f"__cluster_dims__(1, {tiling.cluster}, 1)" * (tiling.cluster > 1)),
         PREFETCHED_TILES=_PREFETCHED_TILES,
     )
     shape = 32 * warps * teams, teams * team_bytes
@@ -72,7 +74,8 @@ def add_by_group_rows(
     most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
     blocks, row_tiles = ceil_div(most, tiling.per_team), row_tiles_of_head(problem, 16 * tiling.row_warps)
     add_walk_passes(builder, by_groups=True)
-    splits = kv_splits(builder, most, tiling.per_team, blocks)
+    splits = kv_splits(builder, most, tiling.per_team, blocks if tiling.cluster == 1 else 1)
+    blocks = blocks if tiling.cluster == 1 else tiling.cluster
     grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
     builder.with_params(module, name, grid, threads, [splits, *divisors], nbytes)

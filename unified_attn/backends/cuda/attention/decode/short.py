@@ -4,6 +4,7 @@ from .....integers import ceil_div, power_of_two_from
 from .....problems import AttentionProblem
 from ...device import Device
 from ..common.builder import AttentionBuilder, Summary
+from ..common.small_calls import is_small
 from . import kernels
 from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, tile_for, typical
 
@@ -24,8 +25,10 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
     return 128 if width <= (128 if is_half and device.arch == 90 else 256) else 64
 
 
-def forward_tiling(problem: AttentionProblem) -> ForwardTiling:
+def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     """Four small blocks hide each other's loads better than two large ones. One tile needs no running softmax."""
+    if is_small(problem, device):
+        return ForwardTiling(4, 1, 64, 2)
     problem = typical(problem)
     row_warps = tile_for(ceil_div(problem.group * problem.q_len, 16), 4)
     roomy = problem.dtype != "float32" and problem.kv_len <= 128 and not has_score_options(problem)
@@ -34,8 +37,11 @@ def forward_tiling(problem: AttentionProblem) -> ForwardTiling:
     return ForwardTiling(row_warps, 1, keys, 2 if problem.packed else min(ceil_div(problem.kv_len, keys), 2), registers)
 
 
-def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
+def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
     """Steps are as long as 128 registers allow: each costs three barriers, and two blocks of 8 warps must fit an SM."""
+    if is_small(problem, device):
+        longest = _longest(problem, device)
+        problem = problem.with_lengths(problem.operands, longest, max(problem.kv_len, min(longest, 128)))
     key_warps = int(power_of_two_from(ceil_div(problem.kv_len, 16)))
     width = key_bytes(problem)
     lean = problem.dtype != "float32" and width <= 256 and not has_score_options(problem)
@@ -49,15 +55,17 @@ def backward_tiling(problem: AttentionProblem) -> BackwardTiling:
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     sizes, longest = typical(problem), _LONGEST_PACKED if problem.packed else _longest(problem, device)
-    if not fits(problem, device, _WIDEST) or max(sizes.q_len, sizes.kv_len) > longest:
+    is_short = max(sizes.q_len, sizes.kv_len) <= longest
+    is_short = is_short or (not problem.backward and is_small(problem, device) and problem.q_len <= 64)
+    if not fits(problem, device, _WIDEST) or not is_short:
         return False
-    tiling = backward_tiling(problem) if problem.backward else forward_tiling(problem)
+    tiling = (backward_tiling if problem.backward else forward_tiling)(problem, device)
     return tiling.shared_bytes(problem) <= device.shared_bytes
 
 
 def build(builder: AttentionBuilder) -> Summary:
     if builder.problem.backward:
-        kernels.add_backward(builder, backward_tiling(builder.problem))
+        kernels.add_backward(builder, backward_tiling(builder.problem, builder.device))
     else:
-        kernels.add_forward(builder, forward_tiling(builder.problem))
+        kernels.add_forward(builder, forward_tiling(builder.problem, builder.device))
     return Summary("short")

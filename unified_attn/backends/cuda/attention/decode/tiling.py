@@ -82,13 +82,15 @@ class ForwardTiling(NamedTuple):
     split_keys: int = 0  # a split is begun for every so many keys; 0 if the kernel never splits
     most_splits: int = 1
     per_team: int = 1  # splits that a team takes: one, a group or all
+    cluster: int = 1  # blocks that merge their splits among themselves
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         (head_dim, value_dim), rows = padded_dims(problem), 16 * self.row_warps
         traded_rows = rows * self.key_warps if self.key_warps > 1 else 0
         stage = max(self.key_warps * self.warp_keys * key_bytes(problem), 4 * traded_rows * value_dim)
         stages = 1 if self.dequantizes_ahead(problem) else self.stages
-        return rows * head_dim * itemsize(problem.dtype) + stages * stage + 8 * traded_rows
+        merged = 16 * (4 * value_dim + 8) + 128 if self.cluster > 1 else 0
+        return rows * head_dim * itemsize(problem.dtype) + stages * stage + 8 * traded_rows + merged
 
     def dequantizes_ahead(self, problem: AttentionProblem) -> bool:
         """Whether the codes of a step fit in registers, as `DequantizingFeed` wants."""

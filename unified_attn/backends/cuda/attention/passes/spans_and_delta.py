@@ -24,7 +24,8 @@ def _delta_lanes(builder: AttentionBuilder) -> int:
 
 
 def _module(builder: AttentionBuilder) -> Module:
-    return builder.module("passes/passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(builder))
+    unread = dict.fromkeys(("BOUND_LEFT", "BOUND_RIGHT", "MASK", "DROPOUT"), False)  # so that calls share the module
+    return builder.module("passes/passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(builder), **unread)
 
 
 def add_walk_passes(builder: AttentionBuilder, by_groups: bool = False) -> None:

@@ -10,6 +10,7 @@ from ...device import Device
 from ...tracing import search
 from ..common.block_mask import blocks_are_cells
 from ..common.score_mod import registers_per_score
+from ..common.small_calls import is_small
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
@@ -155,6 +156,8 @@ def _forward(problem: AttentionProblem, device: Device) -> Tiling:
     """Steps are as long as shared memory allows, up to 128: beyond that causal tiles waste what the others gain."""
     dim = max(problem.head_dim, problem.value_dim)
     tilings = [Tiling(2, 128, own_stages=2) if dim <= 128 else Tiling(2, 96 if dim <= 192 else 80)]
+    if is_small(problem, device):
+        return tilings[0]
     if (
         dim <= 64
         and not problem.mask_block
@@ -181,7 +184,8 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     dim = max(problem.head_dim, problem.value_dim)
     if dim <= 64:
         three = Tiling(3, 96, own_stages=2, stages=3, value_stages=3)
-        if role == DQ and not problem.mask_block and _fits_registers(problem, DQ, three):
+        may_be_tall = role == DQ and not problem.mask_block and not is_small(problem, device)
+        if may_be_tall and _fits_registers(problem, DQ, three):
             tall, short = (_tiles(problem, DQ, consumers) for consumers in (3, 2))
             all_at_once = tall <= device.sms - _tiles(problem, DK_DV, 2) < short  # beside the other kernel's blocks
             if all_at_once or 3 * ceil_div(tall, device.sms) < 2 * ceil_div(short, device.sms) * _THIRD_CONSUMER_GAIN:
