@@ -1,4 +1,4 @@
-"""Softmax on CUDA (`cuda/softmax.cu`): how a row is spread over threads."""
+"""Softmax on CUDA (`cuda/softmax.cu` and `softmax_staged.cu`): how a row is spread over threads."""
 
 from typing import Any, NamedTuple
 
@@ -17,6 +17,10 @@ _MAX_THREADS = 1024
 SMALL_BLOCK = 128  # for teams within a warp; 256 is no faster
 _LINE_BYTES = 128  # of the cache
 
+LONGEST_STAGED = 1024  # rows that go through shared memory; at most WARP * _STAGED_ITEMS, and 0 for none
+_STAGED_ITEMS = 32  # elements of a thread, at most. More than half as many keep enough bytes under way
+_ITEM_STEP = 4  # their number is a multiple of this, so that nearby lengths share a kernel
+
 WALK_FIELDS: dict[str, Any] = {  # those of `Params` that `cuda/row_walk.cuh` reads
     "x": strided("Element"),  # backward: the forward's result
     "dy": strided("Element"),
@@ -29,6 +33,7 @@ WALK_FIELDS: dict[str, Any] = {  # those of `Params` that `cuda/row_walk.cuh` re
     "alignment": "int",  # of ragged rows: packets of the result start at a multiple of this many elements
 }
 _PARAMS = Struct("Params", **WALK_FIELDS)
+_STAGED_PARAMS = Struct("Params", x="const Element*", dy="const Element*", out="Element*", rows="i64", length="int")
 
 
 class Layout(NamedTuple):
@@ -123,7 +128,32 @@ def _stash_bytes(problem: SoftmaxProblem, layout: Layout) -> int:
     return layout.threads * layout.items * 16 if problem.backward and layout.width > 1 and layout.items > 4 else 0
 
 
+def _is_staged(problem: SoftmaxProblem) -> bool:
+    """Whether rows are short, dense, and no whole packets. float64's accesses are wide enough one by one."""
+    x, size = problem.operands.x, itemsize(problem.dtype)
+    outer, length, inner = x.shape
+    dense = (length if outer > 1 else 0, 1, 0)
+    is_dense = all(strides_of(spec) == dense for spec in (x, problem.operands.dy, _destination(problem)) if spec)
+    return is_dense and inner == 1 and size < 8 and length * size % 16 != 0 and length <= LONGEST_STAGED
+
+
+def _staged_plan(problem: SoftmaxProblem, device: Device) -> LaunchPlan:
+    rows, length, _ = shape = problem.operands.x.shape
+    team = power_of_two_from(ceil_div(length, _STAGED_ITEMS))
+    items = ceil_div(length, team * _ITEM_STEP) * _ITEM_STEP
+    turns = _STAGED_ITEMS // items
+    layout = {"THREADS": SMALL_BLOCK, "TEAM": team, "ITEMS": items, "SURE_ITEMS": items - _ITEM_STEP, "TURNS": turns}
+    module = Module.of("softmax_staged.cu", _STAGED_PARAMS, Element=problem.dtype, BACKWARD=problem.backward, **layout)
+    builder = PlanBuilder(problem.operands, 1, device)
+    out = builder.destination(shape, problem.dtype)
+    params = _STAGED_PARAMS(x=builder.operand("x"), dy=builder.operand("dy"), out=out, rows=rows, length=length)
+    builder.kernel(module, "softmax_staged", ceil_div(rows, SMALL_BLOCK // team * turns), SMALL_BLOCK, [params])
+    return builder.finish("softmax_staged", accumulator(problem.dtype))
+
+
 def plan(problem: SoftmaxProblem, device: Device) -> LaunchPlan:
+    if _is_staged(problem):
+        return _staged_plan(problem, device)
     layout, specs, wide = choose(problem, device), problem.operands, accumulator(problem.dtype)
     outer, length, inner = specs.x.shape
     rows, threads, stash_bytes = outer * inner, layout.threads, _stash_bytes(problem, layout)

@@ -169,7 +169,7 @@ SUITES = {
         "Softmax of 2^27 elements",
         [
             Softmax(_ELEMENTS // length, length, dtype)
-            for dtype, length in product(_DTYPES, (32, 128, 1024, 4096, 32768, 50257, 262144))
+            for dtype, length in product(_DTYPES, (32, 49, 77, 128, 197, 577, 1024, 4096, 32768, 50257, 262144))
         ],
     ),
     "rope": Suite(
