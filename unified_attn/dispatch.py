@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from .arrays import Library, library_of, signature_of
 from .backends import NAMES, backend_named, linear_loss
-from .backends.base import Allocators, Launch, Run
+from .backends.base import Allocators, Backend, Launch, Run
 from .errors import BackendUnavailableError, UnsupportedError
 from .problems import SCALAR, LinearLossProblem, Problem, Shape, Spec
 
@@ -139,6 +139,14 @@ def resized(op: Plannable, key: Key | None, operands: Sequence[Any]) -> Run | No
                 plans.pop(_resized.popleft(), None)
             return run
     return None
+
+
+def planned(backend: Backend, problem: Problem, library: Library) -> Run:
+    """For a problem that comes from no op, and whose arrays the backend reads where they are."""
+    key = problem, (library,)
+    if (run := plans.get(key)) is None:
+        _store(plans, key, run := backend.prepare(problem, library).run)
+    return run
 
 
 def execute(op: Plannable, library: Library, operands: Sequence[Any], options: Any, backend: str | None) -> Results:

@@ -69,6 +69,14 @@ class Graph(NamedTuple):
         """Those of `INPUTS` that the nodes depend on."""
         return frozenset(self.nodes[index].op for index in self.needed_by(roots)).intersection(INPUTS)
 
+    def sides(self) -> dict[int, str]:
+        """For each node that the result needs, in order, which tokens it depends on: "", "i", "j" or "ij"."""
+        sides: dict[int, str] = {}
+        for index in self.needed_by([self.result]):
+            op, _, args, _ = self.nodes[index]
+            sides[index] = "".join(name for name in "ij" if op == name or any(name in sides[arg] for arg in args))
+        return sides
+
     def follows_distance(self, *roots: int) -> bool:
         """Whether the nodes provably depend on neither the score nor, except through `i - j`, on `i` and `j`."""
         rises: dict[int, int | None] = {}  # how much a node grows when i and j both grow by 1; None is unknown

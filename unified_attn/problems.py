@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from numpy.typing import NDArray
 
-from .expressions import MAX_CAPTURED, ScoreMod
+from .expressions import MAX_CAPTURED, Graph, ScoreMod
 from .tile_sizes import TileSizes
 
 Shape = tuple[int, ...]
@@ -451,6 +451,29 @@ class QuantizeProblem:
     group_size: int  # one of `GROUP_SIZES` that divides D. For "fp8" it is D, which is at most `MAX_HEAD_DIM`
 
 
+@dataclass(frozen=True)
+class MaskBuildingProblem:
+    """Makes `AttentionOperands.mask_blocks` and `mask_bits` of a mask function. Only the CUDA backend takes it.
+
+    A launch gets the arrays that the function reads, then its integers, and then its reals, rounded to float32.
+
+    - "count" returns `mask_blocks`, and int32 `[1]`: how many blocks have bits. Those are numbered in any order.
+    - "fill" also gets that `mask_blocks`, and a `mask_bits` of that many blocks, which it writes.
+    - "whole" returns both at once. `mask_bits` has room for every block, and only the partly visible ones are written.
+    """
+
+    operands: tuple[Spec, ...]  # of the arrays, which are dense
+    graph: Graph
+    integers: int  # how many
+    reals: int
+    q_len: int
+    kv_len: int
+    table: Shape  # of `mask_blocks`
+    stage: str
+    backward: bool = False
+    dtype: str = "float32"  # of the function's floats
+
+
 Problem = (
     AttentionProblem
     | TangentProblem
@@ -462,4 +485,5 @@ Problem = (
     | CrossEntropyProblem
     | LinearLossProblem
     | QuantizeProblem
+    | MaskBuildingProblem
 )

@@ -1,9 +1,11 @@
-"""The table and the bits of a traced mask function, with the array library's own operators, on its device.
+"""The table and the bits of a traced mask function, on the device of an array library.
 
+CUDA has kernels for it (`on_cuda.py`). Elsewhere, and for what those refuse, the library's own operators do the same.
 What depends on only the query or only the key is computed once for each token. Bounds on the rest decide most blocks
 whole, and only the others are computed score by score. Both steps go piece by piece, so that memory stays small.
 """
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from ..functions.evaluation import Evaluator
 from ..functions.structures import parse
 from ..functions.tracer import Trace
 from ..problems import BIT_BLOCK, Shape
+from . import on_cuda
 from .bounds import BlockBounds
 
 MAX_BLOCKS_WITHOUT_WAITING = 2**19  # their bits take 256 MB
@@ -48,8 +51,11 @@ def check_room_for_all(table: Shape) -> None:
         )
 
 
-def build(library: Library, trace: Trace, shape: Shape) -> tuple[Tables, bool]:
-    """Also whether the device could be waited for. If not, every block has room for bits."""
+def build(library: Library, trace: Trace, shape: Shape, has_room: bool = False) -> tuple[Tables, bool]:
+    """Also whether it waited for the device. If not, every block has room for bits.
+
+    A caller that makes such room anyway says `has_room`, and the kernels then have no reason to wait.
+    """
     graph = parse(trace.structure)
     table = table_shape(graph, shape)
     if 0 in table:
@@ -58,11 +64,14 @@ def build(library: Library, trace: Trace, shape: Shape) -> tuple[Tables, bool]:
         arrays = [brought_to(library, x) for x in trace.arrays]
         for x in arrays:
             check_readable(x)
+        if not (can_wait := library.can_wait_for(arrays)):
+            check_room_for_all(table)
+        if on_cuda.has_kernels(library):
+            with contextlib.suppress(UnsupportedError):
+                waits = can_wait and not has_room
+                return Tables(*on_cuda.build(library, graph, trace, arrays, shape, table, waits)), waits
         builder = _Builder(Evaluator(library, graph, trace.integers, trace.reals, arrays), shape, table)
-        if library.can_wait_for(arrays):
-            return builder.sparse(), True
-        check_room_for_all(table)
-        return builder.with_room_for_all(), False
+        return builder.sparse() if can_wait else builder.with_room_for_all(), can_wait
 
 
 class _Builder:
@@ -71,11 +80,8 @@ class _Builder:
         self._library = library = evaluator.library
         self._chunk = _FILLED_AT_ONCE_ON_A_CPU if library.device == "cpu" else _FILLED_AT_ONCE
         graph = evaluator.graph
-        sides: dict[int, frozenset[str]] = {}
-        for index in graph.needed_by([graph.result]):
-            node = graph.nodes[index]
-            sides[index] = frozenset({node.op} & {"i", "j"}).union(*(sides[arg] for arg in node.args))
-        mixed = [index for index, side in sides.items() if len(side) == 2]
+        sides = graph.sides()
+        mixed = [index for index, side in sides.items() if side == "ij"]
         border = {graph.result, *(arg for index in mixed for arg in graph.nodes[index].args)}.difference(mixed)
 
         inputs = {}
@@ -84,7 +90,7 @@ class _Builder:
                 inputs[name] = self._indices(axis, shape[axis])
         values = evaluator.run(border, inputs, {})
         # Each is `[B|1, H|1, blocks, 64]` if it depends on "i" or "j", and else broadcasts against `[B, H, 1, 1]`.
-        self._border = {index: ("".join(sides[index]), x) for index, x in values.items()}
+        self._border = {index: (sides[index], x) for index, x in values.items()}
         self._bounds = BlockBounds(evaluator, mixed, max(shape))
         self._weights = library.full((), 1, "int32") << library.arange(32)
 

@@ -40,11 +40,11 @@ def _room_for_bits(anchor: Tensor, table: Shape) -> Tensor:
 def _kernel(
     anchor: Tensor, arrays: Sequence[Tensor], structure: str, integers: Any, reals: Any, shape: Any
 ) -> tuple[Tensor, Tensor]:
-    """`anchor` gives the device. Unless a CUDA graph is captured, it still computes only the undecided blocks."""
+    """`anchor` gives the device. The library's operators still wait, so as to compute only the undecided blocks."""
     table = table_shape(parse(structure), shape)
     check_room_for_all(table)
     trace = Trace(structure, tuple(integers), tuple(map(float, reals.split())), tuple(arrays))
-    (blocks, bits), waited = build(on_device(anchor.device), trace, tuple(shape))
+    (blocks, bits), waited = build(on_device(anchor.device), trace, tuple(shape), has_room=True)
     if not waited:
         return blocks, bits
     room = _room_for_bits(anchor, table)
