@@ -1,8 +1,8 @@
 // Softmax and its gradient along short rows that follow each other in memory, but start on no 16-byte boundary.
 //
 // A block copies a run of whole rows to shared memory, 16 bytes at a time and without regard to where they begin. After
-// the first barrier a team of TEAM lanes takes a row there, ITEMS elements a lane, and overwrites it with its result. It
-// does so for TURNS rows. After the second barrier the run is copied out as it came in.
+// the first barrier a team of TEAM lanes takes a row there, ITEMS elements a lane, and overwrites it with its result.
+// It does so for TURNS rows. After the second barrier the run is copied out as it came in.
 #include "core/math.cuh"
 #include "core/mma.cuh"
 #include "core/packet.cuh"

@@ -141,7 +141,7 @@ def resized(op: Plannable, key: Key | None, operands: Sequence[Any]) -> Run | No
     return None
 
 
-def planned(backend: Backend, problem: Problem, library: Library) -> Run:
+def planned(backend: Backend, problem: Any, library: Library) -> Run:
     """For a problem that comes from no op, and whose arrays the backend reads where they are."""
     key = problem, (library,)
     if (run := plans.get(key)) is None:

@@ -453,25 +453,22 @@ class QuantizeProblem:
 
 @dataclass(frozen=True)
 class MaskBuildingProblem:
-    """Makes `AttentionOperands.mask_blocks` and `mask_bits` of a mask function. Only the CUDA backend takes it.
+    """Makes `AttentionOperands.mask_blocks` and `mask_bits` of a mask function. It is no op's, and only CUDA takes it.
 
-    A launch gets the arrays that the function reads, then its integers, and then its reals, rounded to float32.
+    A launch gets `q_len` and `kv_len`; each array that the function reads, followed by its sizes; the function's
+    integers; and its reals, rounded to float32. The arrays are dense, with fewer than 2^31 elements.
 
     - "count" returns `mask_blocks`, and int32 `[1]`: how many blocks have bits. Those are numbered in any order.
     - "fill" also gets that `mask_blocks`, and a `mask_bits` of that many blocks, which it writes.
     - "whole" returns both at once. `mask_bits` has room for every block, and only the partly visible ones are written.
     """
 
-    operands: tuple[Spec, ...]  # of the arrays, which are dense
+    arrays: tuple[tuple[str, int], ...]  # the dtype of each, and its number of axes
     graph: Graph
     integers: int  # how many
     reals: int
-    q_len: int
-    kv_len: int
     table: Shape  # of `mask_blocks`
     stage: str
-    backward: bool = False
-    dtype: str = "float32"  # of the function's floats
 
 
 Problem = (
@@ -485,5 +482,4 @@ Problem = (
     | CrossEntropyProblem
     | LinearLossProblem
     | QuantizeProblem
-    | MaskBuildingProblem
 )

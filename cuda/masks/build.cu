@@ -24,14 +24,14 @@ struct Place {
 INLINE int token(int block, int offset, int length) { return min(block * BLOCK + offset, length - 1); }
 
 // A few lanes take each of a tile's rows, or of its columns.
-template <bool OF_KEYS, int COUNT> INLINE void bound_terms(const Params& params, Place tile, Bounds (*to)[COUNT]) {
+template <int COUNT, class TermsOf>
+INLINE void bound_terms(Bounds (*to)[COUNT], int tile, int length, TermsOf terms_of) {
   constexpr int LANES = TILE / 2;
   const int line = threadIdx.x / LANES % TILE, member = threadIdx.x % LANES;
-  const int block = (OF_KEYS ? tile.column : tile.row) * TILE + line, length = OF_KEYS ? params.kv_len : params.q_len;
   Bounds own[COUNT];
   UNROLL for (Bounds& term : own) term = {bounds::MOST, bounds::LEAST};
   _Pragma("unroll 4") for (int step = 0; step < BLOCK / LANES; ++step) {
-    const auto terms = params.keep.terms<OF_KEYS>(tile.b, tile.h, token(block, step * LANES + member, length));
+    const auto terms = terms_of(token(tile * TILE + line, step * LANES + member, length));
     UNROLL for (int n = 0; n < COUNT; ++n) own[n] = bounds::either(own[n], bounds::exactly(terms.at[n]));
   }
   UNROLL for (int n = 0; n < COUNT; ++n) {
@@ -43,33 +43,44 @@ template <bool OF_KEYS, int COUNT> INLINE void bound_terms(const Params& params,
 KERNEL __launch_bounds__(TILE * TILE) bound_blocks(const Params params) {
   __shared__ Bounds of_rows[TILE][QUERY_TERMS], of_columns[TILE][KEY_TERMS];
   if (params.count && blockIdx.x == 0 && threadIdx.x == 0) *params.count = 0;
+  const MaskFunction& keep = params.keep;
   const Place tile = Place::of(blockIdx.x, params.heads, ceil_div(params.rows, TILE), ceil_div(params.columns, TILE));
-  if (threadIdx.x < TILE * TILE / 2) bound_terms<false>(params, tile, of_rows);
-  else bound_terms<true>(params, tile, of_columns);
+  if (threadIdx.x < TILE * TILE / 2)
+    bound_terms(of_rows, tile.row, keep.q_len, [&](int i) { return keep.query_terms(tile.b, tile.h, i); });
+  else
+    bound_terms(of_columns, tile.column, keep.kv_len, [&](int j) { return keep.key_terms(tile.b, tile.h, j); });
   __syncthreads();
 
   const int down = threadIdx.x / TILE, across = threadIdx.x % TILE;
   const int row = tile.row * TILE + down, column = tile.column * TILE + across;
   if (row >= params.rows || column >= params.columns) return;
-  const Bounds keep = params.keep.result_bounds(tile.b, tile.h, of_rows[down], of_columns[across]);
+  const Bounds result = keep.result_bounds(tile.b, tile.h, of_rows[down], of_columns[across]);
   const int index = ((tile.b * params.heads + tile.h) * params.rows + row) * params.columns + column;
-  params.blocks[index] = keep.low ? VISIBLE : keep.high ? UNDECIDED : HIDDEN;
+  params.blocks[index] = result.low ? VISIBLE : result.high ? UNDECIDED : HIDDEN;
 }
 
-// A lane's part of a block: 8 neighbouring keys of every fourth query, a byte for each query. The keys stay the same,
-// so the compiler finds their terms before the loop.
+// A lane's part of a block: 8 neighbouring keys of every fourth query, a byte for each query. Each lane finds the
+// terms of two queries and two keys for the whole warp.
 struct Patch {
   u64 upper = 0, lower = 0;  // the first 8 queries, and the last
 
-  INLINE Patch(const Params& params, Place place) {
-    NO_UNROLL for (int step = 0; step < 16; ++step) {
-      const int i = token(place.row, 4 * step + lane_index() / 8, params.q_len);
-      u32 byte = 0;
-      UNROLL for (int bit = 0; bit < 8; ++bit)
-        if (params.keep(place.b, place.h, i, token(place.column, lane_index() % 8 * 8 + bit, params.kv_len)))
-          byte |= 1 << bit;
-      upper = upper >> 8 | lower << 56;
-      lower = lower >> 8 | u64(byte) << 56;
+  INLINE Patch(const MaskFunction& keep, Place place) {
+    const auto [b, h, row, column] = place;
+    const int lane = lane_index();
+    KeyTerms keys[8];
+    UNROLL for (int odd = 0; odd < 2; ++odd) {
+      const KeyTerms own = keep.key_terms(b, h, token(column, 2 * lane + odd, keep.kv_len));
+      UNROLL for (int bit = odd; bit < 8; bit += 2) keys[bit] = own.of_lane(lane % 8 * 4 + bit / 2);
+    }
+    NO_UNROLL for (int half = 0; half < 2; ++half) {
+      const QueryTerms own = keep.query_terms(b, h, token(row, 32 * half + lane, keep.q_len));
+      upper = lower;
+      NO_UNROLL for (int step = 0; step < 8; ++step) {
+        const QueryTerms query = own.of_lane(4 * step + lane / 8);
+        u32 byte = 0;
+        UNROLL for (int bit = 0; bit < 8; ++bit) byte |= u32(keep(b, h, query.at, keys[bit].at)) << bit;
+        lower = lower >> 8 | u64(byte) << 56;
+      }
     }
   }
 
@@ -96,7 +107,7 @@ KERNEL __launch_bounds__(THREADS) evaluate_blocks(const Params params) {
   for (u32 left = __ballot_sync(ALL_LANES, own != HIDDEN && own != VISIBLE); left; left &= left - 1) {
     const int lane = __ffs(left) - 1;
     const u32 index = first + lane;
-    const Patch patch(params, Place::of(index, params.heads, params.rows, params.columns));
+    const Patch patch(params.keep, Place::of(index, params.heads, params.rows, params.columns));
     int entry = __shfl_sync(ALL_LANES, own, lane);
     if (entry == UNDECIDED) {
       if (patch.block_is_visible()) entry = VISIBLE;

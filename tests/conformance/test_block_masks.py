@@ -136,11 +136,13 @@ def test_autograd(target):
         assert_close(target.get(found), gradient, GRADIENT[FLOAT16])
 
 
-def test_a_new_mask_compiles_nothing(target):
+def test_a_new_mask_of_a_known_structure_compiles_nothing(target):
+    """And no mask compiles attention again."""
     arrays = SHAPE.arrays(FLOAT16)
     run_attention(target, *arrays, mask=PATTERNS["causal"])
+    ua.block_mask(PATTERNS["first-keys-and-window"], 70, 70, like=target.put(arrays[0]))
     before = target.kernels_built()
-    run_attention(target, *arrays, mask=PATTERNS["first-keys-and-window"])
+    run_attention(target, *arrays, mask=lambda b, h, i, j: (j < 9) | (abs(i + 20 - j) < 70))
     assert target.kernels_built() == before
 
 

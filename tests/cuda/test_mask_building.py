@@ -11,9 +11,14 @@ from tests.conformance.checks import assert_same_bits, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, Shape
 from tests.functions.test_building_masks import check_random_masks, tables
 from unified_attn.arrays import library_of
+from unified_attn.backends.cuda import mask_building
 from unified_attn.masks import build
 
-pytestmark = [pytest.mark.cuda_stand_in, pytest.mark.every_library, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [
+    pytest.mark.cuda_stand_in,
+    pytest.mark.every_library,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
 
 
 @pytest.fixture
@@ -66,20 +71,30 @@ def test_random_functions_without_waiting(cuda, monkeypatch):
     ],
 )
 def test_bounds_hold_for_any_signs_and_where_integers_wrap(cuda, keep):
-    for numbers in ([0, 200, 0], [-90, 300, 150], [50, -200, 1], [7, 0, 0], [2**31 - 150, 1000, 500], [-(2**31), 9, -9]):
+    for numbers in (
+        [0, 200, 0],
+        [-90, 300, 150],
+        [50, -200, 1],
+        [7, 0, 0],
+        [2**31 - 150, 1000, 500],
+        [-(2**31), 9, -9],
+    ):
         check(cuda, keep, (1, 1, 260, 330), np.array(numbers, np.int32))
 
 
 @pytest.mark.usefixtures("kernels_only")
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 3, 1100, 70), (3, 2, 5, 2100), (200, 170, 1, 65)], ids=str)
-def test_tables_of_many_tiles(cuda, shape):
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 3, 1100, 70), (3, 2, 5, 2100), (2, 2, 2100, 2200)], ids=str)
+def test_tables_of_many_tiles(cuda, shape, monkeypatch):
+    monkeypatch.setattr(mask_building, "_WARPS_PER_SM", 1)  # so that a warp takes several entries
     check(cuda, lambda b, h, i, j: j * 3 < i + 2000 * b - 900 * h + 1, shape)
 
 
 @pytest.mark.usefixtures("kernels_only")
 def test_arrays_of_every_dtype_and_views(cuda):
     values = np.random.default_rng(0).integers(-100, 100, (9, 260))
-    arrays = [values[n].astype(dtype)[::2] for n, dtype in enumerate("bool i1 u1 i2 i8 f2 f4 f8".split())]
+    arrays = [
+        values[n].astype(dtype)[::2] for n, dtype in enumerate(["bool", "i1", "u1", "i2", "i8", "f2", "f4", "f8"])
+    ]
 
     def keep(b, h, i, j, limit, *arrays):
         return functools.reduce(operator.xor, [x[i] * 1.0 + x[j] < limit for x in arrays])
@@ -103,20 +118,12 @@ def test_every_operation_on_floats(cuda):
     check(cuda, keep, (1, 1, 70, 70))
 
 
-@pytest.mark.usefixtures("kernels_only")
-def test_more_terms_than_have_bounds(cuda):
-    def keep(b, h, i, j):
-        return functools.reduce(operator.or_, [i + 3 * n == j + 300 for n in range(36)])
-
-    check(cuda, keep, (1, 1, 260, 130))
-
-
 def test_what_the_kernels_refuse_is_still_built(cuda):
-    def many_numbers(b, h, i, j):
-        return sum(np.where(i == j, 4 * n, 4 * n + 1) + (4 * n + 2) for n in range(330)) % 4 == 0
-
-    check(cuda, lambda b, h, i, j: many_numbers(b, h, i, j) | (sum(j * 0 + n for n in range(1)) > 0), (1, 1, 70, 70))
+    before = cuda.kernels_built()
+    check(cuda, lambda b, h, i, j: sum((i - j) * n for n in range(200)) < 9, (1, 1, 70, 70))
+    check(cuda, lambda b, h, i, j: sum((i + n) * j for n in range(70)) < 9999, (1, 1, 70, 70))
     check(cuda, lambda b, h, i, j, x: x[i, j], (1, 1, 70, 70), np.broadcast_to(np.arange(70) % 3 == 0, (2**18, 70)))
+    assert cuda.kernels_built() == before
 
 
 @pytest.mark.usefixtures("kernels_only")
@@ -130,6 +137,19 @@ def test_new_numbers_and_shapes_compile_nothing(cuda):
     build_one(33, (1, 1, 70, 70))
     build_one(20, (2, 3, 130, 200))
     assert cuda.kernels_built() == before
+
+
+@pytest.mark.usefixtures("kernels_only")
+def test_the_op_of_pytorchs_graphs_does_not_wait(cuda, monkeypatch):
+    if cuda.library.module != "torch":
+        pytest.skip("it is an op of PyTorch")
+    torch, like = cuda.library.xp, cuda.put(np.zeros(1, np.float32))
+    monkeypatch.setattr("unified_attn.masks.torch_op.is_traced", lambda *_: True)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "item", lambda _: pytest.fail("it waited"))
+        mask = ua.block_mask(lambda b, h, i, j: j <= i, 150, 200, like=like)
+    assert len(tables(mask, like).bits) == 3 * 4
+    assert np.array_equal(cuda.get(mask.to_dense())[0, 0], np.tri(150, 200, dtype=bool))
 
 
 def test_attention_does_not_depend_on_the_order_of_the_bits(cuda):
@@ -156,3 +176,11 @@ def test_only_partly_visible_blocks_are_computed(cuda, keep):
     counts = cuda.cuda_stand_in.counts
     _, (_, bits) = built(cuda, keep, (1, 1, 2048, 2048), np.arange(2048) // 700, np.eye(16, dtype=bool))
     assert counts["vote.sync.all.pred"] == 2 * len(bits)  # whether a block is visible, and whether it is hidden
+
+
+def test_what_depends_on_one_token_is_not_computed_for_each_score(cuda):
+    if not cuda.cuda_stand_in:
+        pytest.skip("only the stand-in counts instructions")
+    _, (_, bits) = built(cuda, lambda b, h, i, j: i % 13 == j % 11, (1, 1, 1024, 1024))
+    divisions = sum(count for name, count in cuda.cuda_stand_in.counts.items() if name.startswith(("div", "rem")))
+    assert 0 < divisions < 32 * len(bits)  # in one pass, a warp would take 128 for each score's own

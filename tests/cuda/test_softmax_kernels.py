@@ -19,7 +19,14 @@ def plan_of(arch, shape, dtype="bfloat16", backward=False):
 
 @pytest.mark.parametrize(
     ("arch", "length", "kernel"),
-    [(90, 32, "warp"), (90, 197, "staged"), (90, 4096, "block"), (90, 262144, "cluster"), (80, 262144, "split"), (90, 2**22, "split")],
+    [
+        (90, 32, "warp"),
+        (90, 197, "staged"),
+        (90, 4096, "block"),
+        (90, 262144, "cluster"),
+        (80, 262144, "split"),
+        (90, 2**22, "split"),
+    ],
 )
 def test_a_row_is_read_twice_only_if_it_does_not_fit_on_chip(arch, length, kernel):
     launch, _ = plan_of(arch, (64, length))
@@ -69,7 +76,9 @@ def test_growing_rows_and_batches_soon_compile_nothing_new():
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("shape", [(9, 32), (9, 1023), (9, 4096), (9, 50257), (9, 262144), (9, 2**22), (9, 1000, 64)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(9, 32), (9, 1023), (9, 4096), (9, 50257), (9, 262144), (9, 2**22), (9, 1000, 64)], ids=str
+)
 def test_nothing_spills_on_hopper(shape, dtype, backward):
     assert spilled_bytes(build(90, plan_of(90, shape, dtype, backward)[1][0].module).log) == 0
 

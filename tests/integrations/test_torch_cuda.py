@@ -43,6 +43,18 @@ def test_a_replay_reads_the_new_inputs():
         assert_equal(results, expected)
 
 
+def test_a_replay_builds_its_mask_anew():
+    qkv, document = [x.detach() for x in inputs()], torch.arange(300, device="cuda") // 100
+
+    def attend():
+        return ua.attention(*qkv, mask=lambda b, h, i, j: document[i] == document[j])
+
+    graph, out = captured(attend)
+    document.copy_(torch.arange(300, device="cuda") // 170)
+    graph.replay()
+    assert_equal(out, attend())
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_list_of_lengths_is_refused_during_a_capture():
     qkv = [x.detach() for x in inputs()]

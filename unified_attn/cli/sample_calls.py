@@ -9,11 +9,14 @@ import numpy as np
 import unified_attn as ua
 
 from ..dtypes import accumulator, numpy_dtype
+from ..functions.structures import parse
+from ..functions.tracer import trace_mask
 from ..plans import prepared
 from ..problems import (
     SCALAR,
     TANGENTS,
     AttentionProblem,
+    MaskBuildingProblem,
     Problem,
     Shape,
     SlopesProblem,
@@ -28,7 +31,7 @@ class Sample(NamedTuple):
     op: str
     dtype: str
     case: str
-    problem: Problem
+    problem: Problem | MaskBuildingProblem
 
 
 def _array(dtype: str, *shape: int) -> Any:
@@ -140,7 +143,13 @@ def _tangent_samples() -> Iterator[Sample]:
 def _other_samples() -> Iterator[Sample]:
     outs, lses = _array("float16", 3, 2, 4, 64, 64), _array("float32", 3, 2, 4, 64)
     yield _sample("float16", "3 parts", ua.merge_attention, outs, lses)
-    for dtype, length in (("float64", 32), ("float16", 4096), ("bfloat16", 50257), ("float32", 2**22)):
+    for dtype, length in (
+        ("float64", 32),
+        ("bfloat16", 197),
+        ("float16", 4096),
+        ("bfloat16", 50257),
+        ("float32", 2**22),
+    ):
         x, case = _array(dtype, 8, length), f"rows of {length}"
         yield _sample(dtype, case, ua.softmax, x)
         yield _sample(dtype, case, ua.softmax_backward, x, x)
@@ -157,5 +166,13 @@ def _other_samples() -> Iterator[Sample]:
         yield _sample(dtype, case, ua.cross_entropy_backward, 1.0, x, [0] * 8, **options)
 
 
+def _mask_sample() -> Sample:
+    document = ua.capture(_array("int32", 4096))
+    trace = trace_mask(lambda b, h, i, j: (document[i] == document[j]) & (abs(i // 64 - j // 64) < 2.5))
+    numbers = len(trace.integers), len(trace.reals)
+    problem = MaskBuildingProblem((("int32", 1),), parse(trace.structure), *numbers, (1, 1, 64, 64), "count")
+    return Sample("block_mask", "float32", "4096 x 4096, documents", problem)
+
+
 def samples() -> list[Sample]:
-    return [*_attention_samples(), *_tangent_samples(), *_other_samples()]
+    return [*_attention_samples(), *_tangent_samples(), *_other_samples(), _mask_sample()]

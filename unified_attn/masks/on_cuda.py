@@ -11,7 +11,7 @@ from ..dispatch import planned
 from ..errors import UnsupportedError
 from ..expressions import Graph
 from ..functions.tracer import Trace
-from ..problems import BIT_BLOCK, MaskBuildingProblem, Shape, Spec, dense_strides
+from ..problems import BIT_BLOCK, MaskBuildingProblem, Shape, dense_strides
 
 _MOST_COPIED = 2**24  # elements of a view, which may be broadcast from far fewer
 
@@ -24,13 +24,14 @@ def build(
     library: Library, graph: Graph, trace: Trace, arrays: Sequence[Any], shape: Shape, table: Shape, waits: bool
 ) -> tuple[Any, Any]:
     """Unless it `waits`, every block has room for bits. Raises `UnsupportedError` before it has started a kernel."""
-    arrays = [_dense(library, x) for x in arrays]
-    specs = tuple([Spec(tuple(x.shape), library.dtype(x)) for x in arrays])
-    reals = [ctypes.c_float(x).value for x in trace.reals]  # `struct` would refuse to round a float to infinity
+    kinds, operands = tuple([(library.dtype(x), x.ndim) for x in arrays]), list[Any](shape[2:])
+    for x in arrays:
+        operands += [_dense(library, x), *x.shape]
+    operands += [*trace.integers, *(ctypes.c_float(x).value for x in trace.reals)]  # `struct` would not round to inf
 
     def run(stage: str, *tables: Any) -> tuple[Any, ...]:
-        problem = MaskBuildingProblem(specs, graph, len(trace.integers), len(reals), shape[2], shape[3], table, stage)
-        return planned(cuda, problem, library)((*arrays, *trace.integers, *reals, *tables))
+        problem = MaskBuildingProblem(kinds, graph, len(trace.integers), len(trace.reals), table, stage)
+        return planned(cuda, problem, library)((*operands, *tables))
 
     blocks, second = run("count" if waits else "whole")
     if not waits:
@@ -46,8 +47,8 @@ def _dense(library: Library, x: Any) -> Any:
     if resolve := library.plain("a captured array", x):
         x = resolve(x)
     shape, _, strides, _ = library.spec(x)
-    if math.prod(shape) > _MOST_COPIED:
-        pairs = zip(shape, strides or (), dense_strides(shape), strict=True)
-        if any(size > 1 and stride != dense for size, stride, dense in pairs):
-            raise UnsupportedError("the kernels that build a mask read only dense arrays")
+    if (count := math.prod(shape)) > _MOST_COPIED:
+        axes = zip(shape, strides or (), dense_strides(shape), strict=True)
+        if count >= 2**31 or any(size > 1 and stride != dense for size, stride, dense in axes):
+            raise UnsupportedError("the kernels that build a mask read dense arrays of fewer than 2^31 elements")
     return library.dense(x)

@@ -40,7 +40,7 @@ def _room_for_bits(anchor: Tensor, table: Shape) -> Tensor:
 def _kernel(
     anchor: Tensor, arrays: Sequence[Tensor], structure: str, integers: Any, reals: Any, shape: Any
 ) -> tuple[Tensor, Tensor]:
-    """`anchor` gives the device. The library's operators still wait, so as to compute only the undecided blocks."""
+    """`anchor` gives the device. The library's operators still wait, to compute only undecided blocks."""
     table = table_shape(parse(structure), shape)
     check_room_for_all(table)
     trace = Trace(structure, tuple(integers), tuple(map(float, reals.split())), tuple(arrays))

@@ -4,13 +4,13 @@ import importlib
 import re
 
 from ...errors import UnsupportedError
-from ...problems import Problem
+from ...problems import MaskBuildingProblem, Problem
 from .detection import OLDEST_ARCH
 from .device import Device
 from .plan import LaunchPlan
 
 
-def plan_for(problem: Problem, device: Device) -> LaunchPlan:
+def plan_for(problem: Problem | MaskBuildingProblem, device: Device) -> LaunchPlan:
     if device.arch < OLDEST_ARCH:
         raise UnsupportedError(f"{device.name} is older than Turing (sm_75): use backend='cpu'")
     op = re.sub(r"(?<=.)(?=[A-Z])", "_", type(problem).__name__.removesuffix("Problem")).lower()

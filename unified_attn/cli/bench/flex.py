@@ -10,6 +10,7 @@ import numpy as np
 
 import unified_attn as ua
 
+from ...masks.on_cuda import has_kernels
 from ..accuracy import on_host, relative_error
 from . import peers
 from .contest import BOTH, FORWARD, OURS, Contest, Entry
@@ -204,4 +205,5 @@ class MaskBuilding:
         entries: dict[str, Entry] = {OURS: functools.partial(finished, _builder)}
         if machine.library.name == "torch":
             entries[peers.FLEX] = functools.partial(finished, _their_builder)
-        yield Contest("building", entries, (), error, lambda: f"{machine.library.name}'s operators")
+        kernel = "block_mask" if has_kernels(machine.library) else f"{machine.library.name}'s operators"
+        yield Contest("building", entries, (), error, lambda: kernel)

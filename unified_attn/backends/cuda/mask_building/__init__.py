@@ -18,7 +18,7 @@ _TILE = 16  # rows and columns of the table that a thread block bounds
 _THREADS = 128
 _WARPS_PER_SM = 256  # a few waves of them: undecided blocks lie side by side, and a warp takes its own one by one
 _MOST_ARGUMENT_BYTES = 4096
-_MOST_ELEMENTS = 2**31 - 2**10  # of an array, and of the table: offsets are ints
+_MOST_ENTRIES = 2**30  # of the table, whose offsets are ints
 
 
 @functools.lru_cache(256)  # modules compare their structs by identity
@@ -28,8 +28,6 @@ def _params(function: Struct) -> Struct:
         blocks="int*",
         bits="u8*",
         count="int*",  # of the partly visible blocks. Without it, each block has the bits of its own index
-        q_len="int",
-        kv_len="int",
         heads="int",  # this and the next three are the table's
         rows="int",
         columns="int",
@@ -39,44 +37,28 @@ def _params(function: Struct) -> Struct:
     )
 
 
-def _function_fields(problem: MaskBuildingProblem) -> tuple[Any, ...] | None:
-    arrays, numbers = len(problem.operands), problem.integers + problem.reals
-    fields = [field for slot, spec in enumerate(problem.operands) for field in (Operand(slot), spec.shape or None)]
-    return (*fields, *map(Scalar, range(arrays, arrays + numbers))) or None
-
-
 def plan(problem: MaskBuildingProblem, device: Device) -> LaunchPlan:
-    specs, (batch, heads, rows, columns) = problem.operands, problem.table
-    arrays, entries = tuple((spec.dtype, len(spec.shape)) for spec in specs), math.prod(problem.table)
-    function = generated(problem.graph, arrays, problem.integers, problem.reals)
+    (batch, heads, rows, columns), entries = problem.table, math.prod(problem.table)
+    function = generated(problem.graph, problem.arrays, problem.integers, problem.reals)
     struct = _params(function.struct)
-    largest = max([entries, *(math.prod(spec.shape) for spec in specs)])
-    if struct.size > _MOST_ARGUMENT_BYTES or largest > _MOST_ELEMENTS:
-        raise UnsupportedError("the mask, its function or an array that it reads is too large for the CUDA kernels")
+    if struct.size > _MOST_ARGUMENT_BYTES or entries > _MOST_ENTRIES:
+        raise UnsupportedError("the mask or its function is too large for the CUDA kernels")
 
-    builder = PlanBuilder(specs, 2, device)
+    builder = PlanBuilder(problem.arrays, 2, device)
+    keep = tuple(
+        (Operand if x.name.endswith("*") else Scalar)(n) for n, x in enumerate(function.struct.fields.values())
+    )
     tables: dict[str, Any]
     if problem.stage == "fill":
-        first = len(specs) + problem.integers + problem.reals
-        tables = {"blocks": Operand(first), "bits": Operand(first + 1)}
+        tables = {"blocks": Operand(len(keep)), "bits": Operand(len(keep) + 1)}
     else:
         name, shape = ("count", (1,)) if problem.stage == "count" else ("bits", (entries, BIT_BLOCK, 2))
         tables = {"blocks": builder.result(0, problem.table, "int32"), name: builder.result(1, shape, "int32")}
     per_warp = min(ceil_div(entries, device.sms * _WARPS_PER_SM), 32)
-    params = struct(
-        **tables,
-        q_len=problem.q_len,
-        kv_len=problem.kv_len,
-        heads=heads,
-        rows=rows,
-        columns=columns,
-        entries=entries,
-        per_warp=per_warp,
-        keep=_function_fields(problem),
-    )
+    params = struct(**tables, heads=heads, rows=rows, columns=columns, entries=entries, per_warp=per_warp, keep=keep)
     module = Module.of("masks/build.cu", struct, TILE=_TILE, THREADS=_THREADS, **function.constants)
     if problem.stage != "fill":
         tiles = batch * heads * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
         builder.kernel(module, "bound_blocks", tiles, _TILE**2, [params])
     builder.kernel(module, "evaluate_blocks", ceil_div(entries, per_warp * _THREADS // 32), _THREADS, [params])
-    return builder.finish("block_mask", problem.dtype)
+    return builder.finish("block_mask", "float32")
