@@ -11,7 +11,7 @@ from ...configs import PRESETS
 from ...dtypes import FLOATS
 from .. import info
 from ..output import with_progress
-from . import plot, runner, suites
+from . import plot, runner, suites, workers
 from .machines import Machine
 from .report import Report, Results
 
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
     parser.add_argument("--seed", type=int, default=0, help="from which the census draws its cases (default: 0)")
     parser.add_argument("--no-torch", action="store_true", help="use CuPy or NumPy arrays, and leave PyTorch out")
-    parser.add_argument("--warm", type=int, metavar="N", help="first fill the compile caches from N processes")
+    parser.add_argument("--warm", type=int, metavar="N", help="first compile and verify in N processes")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf")
     parser.add_argument("--load", type=Path, metavar="FILE", help="show saved results instead of measuring")
@@ -54,8 +54,14 @@ def _measured(arguments: argparse.Namespace) -> Report:
     processes = arguments.warm
     if processes is None and suites.CENSUS in chosen and machine.backend == "cuda":
         processes = min(os.cpu_count() or 1, _CENSUS_PROCESSES)
-    if processes:
-        runner.warm(list(chosen.values()), machine, processes)
+    runnable = [suite for suite in chosen.values() if not runner.why_not(suite, machine)]
+    with workers.started(runnable, machine, processes or 0) as started:
+        return _report(arguments, chosen, machine, started)
+
+
+def _report(
+    arguments: argparse.Namespace, chosen: dict[str, suites.Suite], machine: Machine, started: workers.Workers
+) -> Report:
     versions = info.versions()
     if machine.library.name == "torch" and machine.backend == "cuda":
         versions["cuDNN"] = str(machine.xp.backends.cudnn.version())
@@ -66,7 +72,7 @@ def _measured(arguments: argparse.Namespace) -> Report:
             print(f"\n## {name}: left out, as {reason}")
             continue
         start, cases = time.perf_counter(), with_progress(suite.cases, name)
-        rows = [row for case in cases for row in runner.rows_of(suite, case, machine, arguments.seconds)]
+        rows = [row for case in cases for row in started.rows_of(suite, case, arguments.seconds)]
         report.suites[name] = Results(suite.title, suite.measure, rows, time.perf_counter() - start)
         print(f"\n{report.section(name)}", flush=True)
         if arguments.json:  # after each suite, so that an interrupted run keeps what it has

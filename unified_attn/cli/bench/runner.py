@@ -16,7 +16,6 @@ from unittest import mock
 from ...dispatch import clear_plans
 from ...errors import UnsupportedError
 from ..accuracy import tolerance
-from .attention import Attention
 from .contest import FORWARD, OURS, Case, Contest
 from .machines import AtMost, Call, Machine
 from .suites import FIRST_CALL, HOST_TIME, PEAK_MEMORY, Suite
@@ -61,6 +60,11 @@ def _verified(contest: Contest, dtype: str, row: Row) -> dict[str, Call]:
     return calls
 
 
+def _again(contest: Contest, row: Row) -> dict[str, Call]:
+    entries = {name: entry for name, entry in contest.entries.items() if name not in row.absent}
+    return {name: functools.partial(entry(), *contest.arguments) for name, entry in entries.items()}
+
+
 @contextlib.contextmanager
 def _forced(path: str | None) -> Iterator[None]:
     with mock.patch.dict(os.environ, {"UNIFIED_ATTN_CUDA_PATH": path} if path else {}):
@@ -69,15 +73,20 @@ def _forced(path: str | None) -> Iterator[None]:
     clear_plans()
 
 
-def rows_of(suite: Suite, case: Case, machine: Machine, budget: float) -> list[Row]:
+def rows_of(suite: Suite, case: Case, machine: Machine, budget: float, verified: list[Row] | None = None) -> list[Row]:
+    """`verified` are the rows that this process has made before, without a budget."""
     if suite.measure == FIRST_CALL:
         return _first_calls(case, machine)
     rows = []
     with _forced(suite.cuda_path):
-        for contest in case.contests(machine):
-            row = Row(str(case), contest.direction, flops=contest.flops, bytes=contest.bytes)
-            calls = _verified(contest, case.dtype, row)
-            row.kernel = contest.kernel() if OURS in calls else ""
+        for number, contest in enumerate(case.contests(machine)):
+            if verified:
+                row = verified[number]
+                calls = _again(contest, row)
+            else:
+                row = Row(str(case), contest.direction, flops=contest.flops, bytes=contest.bytes)
+                calls = _verified(contest, case.dtype, row)
+                row.kernel = contest.kernel() if OURS in calls else ""
             if suite.measure == PEAK_MEMORY:
                 row.values = {name: machine.peak_bytes(call) for name, call in calls.items()}
             elif calls and budget and suite.measure == HOST_TIME:
@@ -103,30 +112,8 @@ def copy_bandwidth(machine: Machine, budget: float) -> float:
     return 8 * source.shape[0] / machine.times({"copy": copy}, budget)["copy"]
 
 
-def _new_processes(count: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
-
-
-@functools.cache
-def _machine(backend: str, with_torch: bool) -> Machine:
-    return Machine(backend, with_torch)
-
-
-def _warm_case(suite: Suite, case: Case, backend: str, with_torch: bool) -> None:
-    machine = _machine(backend, with_torch)
-    rows_of(suite, case, machine, budget=0)
-    if machine.library.name == "torch" and backend == "cuda":
-        machine.xp.cuda.empty_cache()
-
-
-def warm(suites: list[Suite], machine: Machine, processes: int) -> None:
-    """Fill the compilers' disk caches. What fails here, for want of memory say, is left to the run itself."""
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each process would start a pool of its own
-    jobs = [(suite, case) for suite in suites for case in suite.cases if suite.measure not in (FIRST_CALL, PEAK_MEMORY)]
-    jobs.sort(key=lambda job: isinstance(job[1], Attention) and not (job[1].padded or job[1].bias or job[1].window))
-    with _new_processes(processes) as pool:
-        for suite, case in jobs:  # those that wait for torch.compile first
-            pool.submit(_warm_case, suite, case, machine.backend, machine.library.name == "torch")
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def _time_first_calls(case: Case, cache: str) -> list[tuple[str, float, str]]:
@@ -144,7 +131,7 @@ def _first_calls(case: Case, machine: Machine) -> list[Row]:
     rows: dict[str, Row] = {}
     with tempfile.TemporaryDirectory() as cache:
         for name in (f"{OURS}, compiling", f"{OURS}, from the disk cache"):
-            with _new_processes(1) as pool:
+            with new_process() as pool:
                 found: Any = pool.submit(_time_first_calls, case, cache).result()
             for direction, seconds, kernel in found:
                 rows.setdefault(direction, Row(str(case), direction, kernel)).values[name] = seconds

@@ -31,6 +31,7 @@ class Suite(NamedTuple):
     cases: Sequence[Case]
     measure: str = TIME
     cuda_path: str | None = None  # a suite that has one is for CUDA alone. "" forces nothing
+    compiles_slowly: bool = False  # as FlexAttention does, so it is started first
 
 
 _BOTH_WAYS = (False, True)
@@ -94,6 +95,7 @@ SUITES = {
             _option(4, 16, 4096, 128, dropout=0.1, cuda_peers=(CUDNN, FLASH, EFFICIENT)),
             _option(2, 16, 8192, 128, True, window=1024),
         ],
+        compiles_slowly=True,
     ),
     "masks": Suite(
         "Dense masks with holes, and additive ones",
@@ -110,7 +112,11 @@ SUITES = {
         [Sharing(Attention(4, 16, 4096, 128, causal, cuda_peers=(CUDNN,))) for causal in _BOTH_WAYS],
         cuda_path="",
     ),
-    "flex": Suite("Sparse masks and score functions", [Flex(pattern) for pattern in (*MASKS, TABLE, LEARNED_TABLE)]),
+    "flex": Suite(
+        "Sparse masks and score functions",
+        [Flex(pattern) for pattern in (*MASKS, TABLE, LEARNED_TABLE)],
+        compiles_slowly=True,
+    ),
     "mask-building": Suite("Building a mask, until the device is done", [*map(MaskBuilding, MASKS)], HOST_TIME),
     "caches": Suite(
         "Paged and quantized caches, and invariance, beside our plain arrays",
