@@ -31,11 +31,20 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
   static constexpr int COUNT = ceil_div(COLUMNS, 64), PANEL_BYTES = ROWS * 128, BYTES = COUNT * PANEL_BYTES;
   u8 bytes[COUNT][PANEL_BYTES];
 
-  // These three are for a whole warp to call. `load` is one arrival on the barrier.
+  // These four are for a whole warp to call. `load` is one arrival on the barrier.
   INLINE void load(Barrier& barrier, const TileSource& source) {
     if (!elected()) return;
     barrier.arrive_expecting(BYTES);
     UNROLL for (int panel = 0; panel < COUNT; ++panel) source.copy_box(64 * panel, bytes[panel], barrier);
+  }
+  // The same from boxes of PART rows, which may lie anywhere. Lane n has the source of part n.
+  template <int PART> INLINE void load_in_parts(Barrier& barrier, const TileSource& source) {
+    if (elected()) barrier.arrive_expecting(BYTES);
+    __syncwarp();
+    if (lane_index() < ROWS / PART)
+      UNROLL for (int panel = 0; panel < COUNT; ++panel)
+        source.copy_box(64 * panel, bytes[panel] + lane_index() * PART * 128, barrier);
+    __syncwarp();
   }
   static INLINE void prefetch(const TileSource& source) {
     if (!elected()) return;

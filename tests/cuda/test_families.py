@@ -124,7 +124,7 @@ def test_packed_sequences(queries, keys, dim, kernel):
         (Shape(2, 8, 2, 1, 1300, 128), None, "decode"),
         (Shape(2, 8, 2, 1, 1300, 128), "int4", "decode"),
         (Shape(2, 4, 2, 100, 300), "fp8", "decode unsplit"),
-        (Shape(2, 2, 1, 300, 400), None, "gathered"),
+        (Shape(2, 2, 1, 300, 400), None, "hopper out 128x128"),
         (Shape(2, 2, 1, 300, 400), "int8", "gathered"),
         (Shape(2, 16, 1, 1, 600, 576, 512), "int8", "wide"),
     ],

@@ -132,7 +132,8 @@ def _offset(name: str, slot: int, indices: list[str], dialect: Dialect) -> list[
     for axis, index in enumerate(indices):
         size, wrapped = dialect.size(slot, axis), f"{name}_{axis}"
         lines.append(f"const int {wrapped} = {index} < 0 ? {index} + {size} : {index};")
-        clamped = f"({wrapped} < 0 ? 0 : {wrapped} < {size} ? {wrapped} : {size} - 1)"
+        lines.append(f"const int {wrapped}_capped = {wrapped} < {size} - 1 ? {wrapped} : {size} - 1;")
+        clamped = f"({wrapped}_capped < 0 ? 0 : {wrapped}_capped)"  # in this order, a minimum and a maximum
         offset = f"({offset} * {size} + {clamped})" if axis else clamped
     return [*lines, f"const int {name}_at = {offset};"]
 

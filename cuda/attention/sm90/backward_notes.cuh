@@ -48,7 +48,7 @@ INLINE void fetch_steps_with_notes(const Params& p, StepSource source, WorkQueue
       StepNotes& notes = notes_by_stage[writer.next.stage()];
       writer.fill([&](Tile& tile, Barrier& full) {
         ring.note(writer.next.stage(), step);
-        loader.load(tile, full, work, step);
+        loader.load(tile, full, work, step, loader.locate(work, step));
         UNROLL for (int n = 0; n < PER_LANE; ++n) {
           const int column = 32 * n + lane_index();
           if (column >= STEP) continue;

@@ -14,6 +14,13 @@ struct TmaKvSource {
   static INLINE int length(const Sequence& sequence) { return sequence.kv_len; }
 };
 
+// A tile of pages comes in parts of PAGE_ROWS keys, each within one page, and each lane looks up one of them.
+INLINE TileSource part_in_page(const Params& p, const TensorMap& map, const Sequence& sequence, int kv_head, int j) {
+  const int first = min(j + PAGE_ROWS * lane_index(), (sequence.kv_len - 1) & -PAGE_ROWS);
+  const TokenPlace place = p.cache->place(sequence.index, {}, first);
+  return {map, 0, place.row, kv_head, place.page};
+}
+
 struct TmaQuerySource {
   const TensorMap& map;
 

@@ -46,11 +46,22 @@ struct StepLoader {
   Barrier& landed;
   u32 phase = 0;
 
-  template <class Tile> INLINE void load(Tile& tile, Barrier& full, const Work& work, const Step& step) {
-    const TileSource from = source.at(work.sequence, source.head_for(p, head_of(work, step)), step.first);
+  // Before the wait for a slot, which then hides the look-up of pages.
+  INLINE TileSource locate(const Work& work, const Step& step) const {
+    const int head = source.head_for(p, head_of(work, step));
+    return PAGED ? part_in_page(p, source.map, work.sequence, head, step.first)
+                 : source.at(work.sequence, head, step.first);
+  }
+
+  template <class Tile>
+  INLINE void load(Tile& tile, Barrier& full, const Work& work, const Step& step, const TileSource& from) {
+    auto start = [&](Barrier& barrier) {
+      if constexpr (PAGED) tile.template load_in_parts<PAGE_ROWS>(barrier, from);
+      else tile.load(barrier, from);
+    };
     const int rows = source.length(work.sequence) - step.first;
-    if (!RAGGED || rows >= STEP) return tile.load(full, from);
-    tile.load(landed, from);
+    if (!RAGGED || rows >= STEP) return start(full);
+    start(landed);
     landed.wait(phase);
     phase ^= 1;
     tile.clear_from(rows);
@@ -69,9 +80,10 @@ INLINE void fetch_steps(const Params& p, StepSource source, WorkQueue& queue, St
   StepLoader loader{p, source, ring.landed};
   queue.for_each(p, [&](const Work& work) {
     for_each_step(work, [&](const Step& step) {
+      const TileSource from = loader.locate(work, step);
       writer.fill([&](Tile& tile, Barrier& full) {
         ring.note(writer.next.stage(), step);
-        loader.load(tile, full, work, step);
+        loader.load(tile, full, work, step, from);
       });
     });
   });

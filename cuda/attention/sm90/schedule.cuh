@@ -9,8 +9,9 @@
 
 constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, FETCHING_WARPS = 3;
 
-// Steps start on a multiple of this: a tile of the bias on a 16-byte boundary, and f16x2 where its descale changes.
-constexpr int STEP_ALIGNMENT = sizeof(Element) == 2 ? 8 : STEP;
+// Steps start on a multiple of this: a tile of the bias on a 16-byte boundary, a part of a page within it, and f16x2
+// where its descale changes.
+constexpr int STEP_ALIGNMENT = PAGED ? PAGE_ROWS : sizeof(Element) == 2 ? 8 : STEP;
 
 constexpr int MOST_LONG_WORKS = 1024;
 

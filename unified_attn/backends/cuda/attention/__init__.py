@@ -29,7 +29,7 @@ class Family(Protocol):
 # The most specialised first. The last serves anything.
 FAMILIES: tuple[Family, ...] = (few_queries, short, wide, sm90, sm90_f16x2, sm80, simt)
 _INVARIANT: tuple[Family, ...] = (any_length, wide, simt)
-_READING_CACHES: tuple[Family, ...] = (few_queries, short, wide, any_length)
+_READING_CACHES: tuple[Family, ...] = (few_queries, short, wide, sm90, any_length)
 
 _GATHERS_FROM = 256  # queries of a sequence, with which the general kernels should win back the copy
 _MOST_GATHERED = 2**30  # bytes

@@ -66,6 +66,7 @@ def _add_forward(builder: AttentionBuilder, stages: int, shared_bytes: int) -> N
         STEP=F16X2_TOKENS,
         OWNS_KEYS=False,
         SPLIT_KV=False,
+        PAGE_ROWS=0,
         SHARED_BYTES=shared_bytes,
     )
     threads, arguments = 128 * (_CONSUMERS + 1), (schedule.argument, inputs, *maps)

@@ -8,8 +8,10 @@ from .....problems import AttentionProblem, dense_strides
 from .....tile_sizes import check_fit
 from ...compiler import Module
 from ...device import Device
+from ...packets import strides_of
 from ...plan import TensorMap, View
 from ...structs import Argument
+from ..common import kv_cache
 from ..common.arguments import GRADIENT_PARTS
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import add_merge, kv_splits
@@ -24,7 +26,19 @@ _SUM_THREADS = 256  # as in backward.cu
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     fits = max(problem.head_dim, problem.value_dim) <= 256
-    return device.arch == 90 and problem.dtype in HALVES and fits and can_build(problem)
+    reads = not kv_cache.is_in(problem) or _reads_pages(problem)
+    return device.arch == 90 and problem.dtype in HALVES and fits and reads and can_build(problem)
+
+
+def _reads_pages(problem: AttentionProblem) -> bool:
+    """The copy engine converts nothing, and smaller parts of a tile would be too many for it."""
+    k, v = problem.operands[1:3]
+    return not problem.kv_format and k.shape[2] % 16 == 0 and min(*strides_of(k), *strides_of(v)) >= 0
+
+
+def _page_rows(problem: AttentionProblem, tiling: Tiling) -> int:
+    """Of one copy from a page: a power of two."""
+    return math.gcd(problem.operands.k.shape[2], tiling.step, 128) if problem.paged else 0
 
 
 def build(builder: AttentionBuilder) -> Summary:
@@ -74,6 +88,7 @@ def _module(builder: AttentionBuilder, role: Role, tiling: Tiling) -> Module:
         f"sm90/{_direction(role)}.cu",
         HEAD_DIM=ceil_div(problem.head_dim, 16) * 16,
         VALUE_DIM=ceil_div(problem.value_dim, 16) * 16,
+        PAGE_ROWS=_page_rows(problem, tiling),
         STAGED_BIAS=stages_bias(problem),
         SPLIT_KV=tiling.splits > 1,
         OWNS_KEYS=role.owns_keys,
@@ -96,7 +111,7 @@ def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, module: M
     if role == FORWARD:
         if problem.tiles:
             check_fit(problem.tiles, tiling.threads, nbytes, device.name, device.shared_bytes)
-        maps = [map_of("q", 64), map_of("k", step), map_of("v", step)]
+        maps = [map_of("q", 64), *(map_of(name, _page_rows(problem, tiling) or step) for name in "kv")]
     else:
         names = ("k", "v", "q", "dout") if role.owns_keys else ("q", "dout", "k", "v")
         maps = list(map(map_of, names, (64, 64, step, step)))
