@@ -1,13 +1,16 @@
 """The Hopper kernels, planned and compiled without a GPU."""
 
 import itertools
+import random
 
+import numpy as np
 import pytest
 
 pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
 import unified_attn as ua
-from tests.cuda.attention_calls import attention_call, both_passes
+from tests.conformance.inputs import Shape
+from tests.cuda.attention_calls import attention_call, both_passes, plan
 from tests.cuda.offline import DEVICES, build, planned, shaped, spilled_bytes
 
 
@@ -93,3 +96,16 @@ def test_requested_tiles_are_the_ones_built():
     launch, kernels = attention_call(90, False, "float16", 128, tiles=ua.TileConfig(64, 96))
     assert launch.kernel == "hopper out 64x96"
     assert build(90, *hopper_modules(kernels)).cubin  # the kernel asserts the size of its shared memory
+
+
+@pytest.mark.parametrize(("batch", "heads", "dim", "longest"), [(32, 8, 64, 200), (16, 8, 64, 512), (8, 16, 128, 400)])
+def test_training_a_seq2seq_model_on_changing_lengths_compiles_few_modules(batch, heads, dim, longest):
+    draw, modules = random.Random(0), set()
+    for _ in range(60):
+        source, target = draw.randint(9, longest), draw.randint(9, longest)
+        padding = {"mask": np.ones((batch, 1, 1, source), bool)}
+        layers = [(source, source, padding), (target, target, {"causal": True}), (target, source, padding)]
+        for (queries, keys, options), backward in itertools.product(layers, (False, True)):
+            _, kernels = plan(90, Shape(batch, heads, heads, queries, keys, dim), backward, **options)
+            modules.update(kernel.module for kernel in kernels)
+    assert len(modules) <= 12
