@@ -68,7 +68,7 @@ def test_keys_are_split_only_where_tiles_are_too_few():
     assert "split" in planned(90, ua.attention, shaped(1, 8, 256, 128), k, k)[0].kernel
     launch, _ = planned(90, ua.attention, k, k, k)
     assert "split" not in launch.kernel
-    assert launch.workspace_bytes == 0
+    assert launch.workspace_bytes == 12  # the tile counters
 
 
 @pytest.mark.parametrize(("keys", "step"), [(77, 80), (128, 128), (192, 96), (197, 112), (1500, 128)])
@@ -88,7 +88,7 @@ def test_a_pair_of_blocks_needs_neither_workspace_nor_a_second_kernel(dim):
 
 def test_the_backward_pass_needs_one_number_for_each_query():
     launch, _ = attention_call(90, True, "bfloat16", 128, tokens=131072)
-    assert launch.workspace_bytes == 2 * 4 * 131072 * 4
+    assert launch.workspace_bytes == 2 * 4 * 131072 * 4 + 256  # and the tile counters
     assert launch.deterministic
 
 
