@@ -76,6 +76,12 @@ def test_a_cluster_merges_splits_into_the_bits_that_a_second_kernel_does(shape, 
         assert_same_bits(run_attention(target, *arrays, **options), in_cluster)
 
 
+@pytest.mark.parametrize("name", [HOPPER, MMA])
+def test_splits_of_wide_heads_are_merged_where_the_values_are_padded(name):
+    with targets.opened(name, may_stand_in=True) as target:
+        check_attention(target, *Shape(1, 8, 1, 1, 600, 328).arrays(FLOAT16)[:3])
+
+
 def test_wide_heads_with_every_option():
     shape = Shape(2, 4, 2, 70, 300, 320)
     with targets.opened(HOPPER, may_stand_in=True) as target:

@@ -28,5 +28,6 @@ def add_merge(builder: AttentionBuilder, module: Module, splits: Argument) -> No
         return
     problem = builder.problem
     name, warp_columns = ("merge_split_groups", 128) if splits.value["per_block"] > 1 else ("merge_single_splits", 32)
-    warps = math.prod(problem.operands.q.shape[:3]) * ceil_div(problem.value_dim, warp_columns)
+    columns = int(dict(module.constants)["VALUE_DIM"])  # the kernel counts a row's warps by the padded width
+    warps = math.prod(problem.operands.q.shape[:3]) * ceil_div(columns, warp_columns)
     builder.with_params(module, name, ceil_div(warps, _MERGE_THREADS // 32), _MERGE_THREADS, [splits], early=True)
