@@ -11,7 +11,7 @@ import pytest
 import unified_attn as ua
 from tests.conformance import targets
 from unified_attn.cli import main
-from unified_attn.cli.bench import caches, derivatives, flex, peers, runner, suites
+from unified_attn.cli.bench import caches, derivatives, flex, latent, peers, runner, suites
 from unified_attn.cli.bench.attention import Attention
 from unified_attn.cli.bench.contest import BACKWARD, BOTH, FORWARD
 from unified_attn.cli.bench.host import NewLength, TrainingStep
@@ -256,7 +256,7 @@ def test_masks_and_score_functions_are_checked_against_the_oracle(with_torch, mo
 def test_caches_and_derivatives_are_checked_against_the_oracle(with_torch):
     machine, sizes = Machine("cpu", with_torch), {"heads": 4, "kv_heads": 2, "dim": 64, "dtype": "float32"}
     cases = [caches.Cached(2, 3, 64, *kind, **sizes) for kind in [(16,), (None, "int4"), (8, "fp8", True)]]
-    for case in [*cases, derivatives.Derivatives(2, 2, 40, 8, "float32")]:
+    for case in [*cases, latent.Latent(2, 4, 40, 24, 16, "float32"), derivatives.Derivatives(2, 2, 40, 8, "float32")]:
         for row in runner.rows_of(suites.Suite("", [case]), case, machine, 0):
             assert not row.failed and all(error < 5e-6 for error in row.errors.values()), row
             assert not row.absent or machine.library.name != "torch"

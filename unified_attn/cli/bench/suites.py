@@ -15,6 +15,7 @@ from .contest import BACKWARD, BOTH, FORWARD, Case
 from .derivatives import SECOND, TANGENT, Derivatives
 from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
 from .host import NewLength, TrainingStep
+from .latent import Latent
 from .losses import CrossEntropy, LinearLoss
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
 from .sharing import Sharing
@@ -175,6 +176,20 @@ SUITES = {
         [
             _decode(batch, q_len=rows, kv_len=keys, cuda_peers=(CUDNN, FLASH))
             for (batch, keys), rows in product(((1, 8192), (1, 131072), (32, 4096)), (1, 4, 8))
+        ],
+    ),
+    "wide": Suite(
+        "Wide heads",
+        [
+            *(Latent(batch, heads, 4096) for batch, heads in ((32, 128), (32, 16), (1, 128))),
+            *(
+                Attention(1, 1, tokens, 512, dtype=dtype, name="VAE", cuda_peers=(CUDNN, EFFICIENT, MATH))
+                for dtype, tokens in product(_DTYPES, (4096, 9216, 16384))
+            ),
+            *(
+                _decode(batch, heads=16, kv_heads=4, q_len=1, kv_len=4096, dim=dim, cuda_peers=(CUDNN, FLASH, MATH))
+                for dim, batch in product((256, 512), (1, 32))
+            ),
         ],
     ),
     "whisper": Suite(
