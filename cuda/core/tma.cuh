@@ -61,6 +61,14 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
     return shared_address(this) + column / 64 * PANEL_BYTES + row * 128 + ((column / 8 ^ row) % 8) * 16;
   }
 
+  // Fills a warp's 16 rows from `first_row`.
+  INLINE void store(int first_row, const HalfFragment<COLUMNS>& fragment) {
+    UNROLL for (int r = 0; r < fragment.SIZE; ++r) {
+      const u32 at = address(first_row + lane_row_offset() + r % 2 * 8, r / 2 * 8) - shared_address(this);
+      *reinterpret_cast<u32*>(bytes[0] + at + 2 * lane_column_offset()) = fragment.at[r];
+    }
+  }
+
   // A warp's 16 rows from `first_row`; if TRANSPOSED, its 16 columns from there, as rows.
   template <int N, bool TRANSPOSED = false> INLINE HalfFragment<N> fragment(int first_row) const {
     HalfFragment<N> fragment;

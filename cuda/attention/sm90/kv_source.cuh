@@ -21,6 +21,13 @@ INLINE TileSource part_in_page(const Params& p, const TensorMap& map, const Sequ
   return {map, 0, place.row, kv_head, place.page};
 }
 
+// Whether v is a view of k's first columns, as in latent attention.
+INLINE bool values_are_in_keys(const Params& p) {
+  bool same = p.v.row(0, 0, 0) == p.k.row(0, 0, 0) && p.value_dim <= p.head_dim;
+  UNROLL for (int axis = 0; axis < 3; ++axis) same &= p.v.strides[axis] == p.k.strides[axis];
+  return same;
+}
+
 struct TmaQuerySource {
   const TensorMap& map;
 

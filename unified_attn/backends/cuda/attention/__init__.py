@@ -15,6 +15,7 @@ from .simt import kernels as simt
 from .sm80 import kernels as sm80
 from .sm90 import f16x2 as sm90_f16x2
 from .sm90 import kernels as sm90
+from .sm90 import wide as sm90_wide
 from .sm90.tiling import stages_bias
 
 
@@ -27,9 +28,9 @@ class Family(Protocol):
 
 
 # The most specialised first. The last serves anything.
-FAMILIES: tuple[Family, ...] = (few_queries, short, wide, sm90, sm90_f16x2, sm80, simt)
+FAMILIES: tuple[Family, ...] = (few_queries, short, sm90_wide, wide, sm90, sm90_f16x2, sm80, simt)
 _INVARIANT: tuple[Family, ...] = (any_length, wide, simt)
-_READING_CACHES: tuple[Family, ...] = (few_queries, short, wide, sm90, any_length)
+_READING_CACHES: tuple[Family, ...] = (few_queries, short, sm90_wide, wide, sm90, any_length)
 
 _GATHERS_FROM = 256  # queries of a sequence, with which the general kernels should win back the copy
 _MOST_GATHERED = 2**30  # bytes

@@ -1,11 +1,13 @@
 """Adds the kernels of `cuda/attention/decode/` to a plan, in the shapes that `few_queries.py` or `short.py` chose."""
 
 import math
+from collections.abc import Sequence
 
 from .....integers import ceil_div
 from ...compiler import Macro, Module
 from ...device import Device
 from ...divisor import DIVISOR, divisor
+from ...plan import TensorMap
 from ...structs import Argument
 from ..common.arguments import DQ_SPLITS
 from ..common.builder import AttentionBuilder
@@ -68,6 +70,7 @@ def add_by_group_rows(
     threads: int,
     nbytes: int,
     teams: int = 1,
+    maps: Sequence[TensorMap] = (),
 ) -> None:
     """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it."""
     problem = builder.problem
@@ -78,7 +81,7 @@ def add_by_group_rows(
     blocks = blocks if tiling.cluster == 1 else tiling.cluster
     grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
-    builder.with_params(module, name, grid, threads, [splits, *divisors], nbytes)
+    builder.with_params(module, name, grid, threads, [splits, *divisors, *maps], nbytes)
     add_merge(builder, module, splits)
 
 

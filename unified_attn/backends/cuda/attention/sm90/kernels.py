@@ -26,11 +26,11 @@ _SUM_THREADS = 256  # as in backward.cu
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     fits = max(problem.head_dim, problem.value_dim) <= 256
-    reads = not kv_cache.is_in(problem) or _reads_pages(problem)
+    reads = not kv_cache.is_in(problem) or reads_pages(problem)
     return device.arch == 90 and problem.dtype in HALVES and fits and reads and can_build(problem)
 
 
-def _reads_pages(problem: AttentionProblem) -> bool:
+def reads_pages(problem: AttentionProblem) -> bool:
     """The copy engine converts nothing, and smaller parts of a tile would be too many for it."""
     k, v = problem.operands[1:3]
     return not problem.kv_format and k.shape[2] % 16 == 0 and min(*strides_of(k), *strides_of(v)) >= 0
