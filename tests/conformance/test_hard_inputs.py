@@ -37,7 +37,8 @@ FAMILIES = [
             (Shape(2, 8, 8, 2, 1100, 128), False),  # decoding, too wide for a whole head's gradients in a block
             (Shape(4, 2, 2, 100, 100, 32), False),  # short, forward
             (Shape(1, 2, 2, 300, 300, 256), True),
-            (Shape(4, 2, 2, 130, 130, 320), False),  # wide; in float32, without tensor cores
+            (Shape(4, 2, 2, 130, 130, 320), False),  # wide
+            (Shape(4, 4, 4, 4, 600, 256), False),  # decoding, in float32 by panels
         ]
     ),
 ]

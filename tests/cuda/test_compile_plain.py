@@ -11,7 +11,7 @@ from tests.cuda.offline import DEVICES, build, spilled_bytes
 @both_passes
 @pytest.mark.parametrize("arch", DEVICES)
 def test_float64_and_wide_heads_are_served_on_every_gpu(arch, backward):
-    for dtype, head_dim, value_dim in [("float64", 64, 64), ("bfloat16", 1024, 1024), ("float32", 64, 264)]:
+    for dtype, head_dim, value_dim in [("float64", 64, 64), ("bfloat16", 1024, 1024), ("float32", 64, 520)]:
         assert attention_call(arch, backward, dtype, head_dim, value_dim)[0].kernel == "plain"
 
 
@@ -21,7 +21,7 @@ def test_float64_and_wide_heads_are_served_on_every_gpu(arch, backward):
         (75, "bfloat16", 64, False),
         (75, "float32", 256, True),
         (80, "float64", 1024, False),
-        (120, "float32", 512, False),
+        (120, "float32", 640, False),
     ],
 )
 def test_kernels_do_not_spill(arch, dtype, head_dim, backward):

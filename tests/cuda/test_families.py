@@ -54,7 +54,7 @@ def test_turing(shape, dtype, kernels):
 @pytest.mark.parametrize("name", [HOPPER, MMA])
 @pytest.mark.parametrize(
     "shape",
-    [Shape(1, 1, 1, 150, 200, 512), Shape(2, 128, 1, 1, 600, 576, 512), Shape(1, 4, 2, 3, 70, 320, 72)],
+    [Shape(1, 1, 1, 150, 200, 512), Shape(2, 128, 1, 1, 600, 576, 512), Shape(1, 4, 2, 3, 300, 320, 72)],
     ids=["vae", "latent", "odd"],
 )
 def test_wide_heads(name, shape):

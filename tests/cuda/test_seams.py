@@ -7,7 +7,7 @@ import pytest
 from unified_attn.sources import KERNELS
 
 FILES = sorted((KERNELS / "cuda").rglob("*.cu*"))
-FAMILIES = ("sm80", "sm90", "simt", "decode", "tangents")
+FAMILIES = ("sm80", "sm90", "simt", "decode", "panels", "tangents")
 SEAMS = ("score_function.cuh", "kv_source.cuh")
 KERNEL_FILES = [path for path in FILES if path.parent.name in FAMILIES and path.name not in SEAMS]
 

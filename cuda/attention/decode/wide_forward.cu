@@ -9,7 +9,7 @@
 // hands over the logits.
 #include "attention/decode/group_rows.cuh"
 
-constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS, SHARE = VALUE_DIM / COLUMN_WARPS;
+constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS;
 static_assert(KEY_WARPS <= COLUMN_WARPS);
 
 struct Shared {

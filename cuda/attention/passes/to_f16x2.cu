@@ -1,7 +1,8 @@
 // Converts float32 q, k, v and dout to the parts and descales that common/f16x2.cuh describes.
 //
 // A block takes SCALE_TOKENS tokens of one head of one array, and holds them in registers while it finds their descale.
-// What lies past the lengths is neither read nor written.
+// Heads wider than 256 do not fit there, and are read twice, in portions. What lies past the lengths is neither read
+// nor written.
 //
 // If one descale cannot serve a tile, that is noted for its head, and the SIMT kernels do the head again. Both passes
 // judge q, k and v alike, so that they round the logits alike.
@@ -65,25 +66,38 @@ enum class Role { OPERAND, GRADIENT, JUDGED_ONLY };
 template <int DIM>
 INLINE bool convert_tile(Rows<float> from, Rows<Half> parts, Rows<TokenNote> notes, Role role,
                          float* largest_by_channels, Range used = {0, SCALE_TOKENS}) {
-  constexpr int VECTORS = part_columns(DIM) / 4, TURNS = ceil_div(SCALE_TOKENS * VECTORS, THREADS);
+  constexpr int VECTORS = part_columns(DIM) / 4, ALL_TURNS = ceil_div(SCALE_TOKENS * VECTORS, THREADS);
+  constexpr int PORTIONS = ALL_TURNS <= 16 ? 1 : ceil_div(ALL_TURNS, 8), TURNS = ceil_div(ALL_TURNS, PORTIONS);
   const int rows = min(from.count, SCALE_TOKENS);
-  auto each = [&](auto visit) {
+  auto each_in = [&](int portion, auto visit) {
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      const int n = turn * THREADS + threadIdx.x;
+      const int n = (portion * TURNS + turn) * THREADS + threadIdx.x;
       if (n / VECTORS < rows) visit(turn, n / VECTORS, n % VECTORS * 4);
     }
   };
-  Vector<float> values[TURNS] = {};
-  each([&](int turn, int row, int d) {
-    if (d < DIM && row >= used.begin && row < used.end) values[turn] = Vector<float>::load(from[row] + d);
-  });
+  Vector<float> values[TURNS];
+  auto load = [&](int portion) {
+    UNROLL for (Vector<float>& vector : values) vector = {};
+    each_in(portion, [&](int turn, int row, int d) {
+      if (d < DIM && row >= used.begin && row < used.end) values[turn] = Vector<float>::load(from[row] + d);
+    });
+  };
+  auto each = [&](auto visit) {
+    NO_UNROLL for (int portion = 0; portion < PORTIONS; ++portion) {
+      if constexpr (PORTIONS > 1) load(portion);
+      each_in(portion, visit);
+    }
+  };
 
   __shared__ Census tokens[SCALE_TOKENS];
   __shared__ float by_thread[NOTES_CHANNELS ? THREADS : 1];
   if (threadIdx.x < SCALE_TOKENS) tokens[threadIdx.x] = {};
   float largest = 0;
-  UNROLL for (const Vector<float>& vector : values)
-    UNROLL for (float x : vector.at) largest = larger_finite(largest, x);
+  NO_UNROLL for (int portion = 0; portion < PORTIONS; ++portion) {
+    load(portion);
+    UNROLL for (const Vector<float>& vector : values)
+      UNROLL for (float x : vector.at) largest = larger_finite(largest, x);
+  }
   if constexpr (NOTES_CHANNELS) by_thread[threadIdx.x] = largest;
   largest = reduce_block<THREADS>(largest, Max());
   if constexpr (NOTES_CHANNELS)

@@ -10,6 +10,7 @@ from .common import kv_cache
 from .common.builder import AttentionBuilder, Summary
 from .decode import any_length, few_queries, short, wide
 from .decode.tiling import typical
+from .panels import kernels as panels
 from .passes import gather, repack
 from .simt import kernels as simt
 from .sm80 import kernels as sm80
@@ -26,9 +27,9 @@ class Family(Protocol):
 
 
 # The most specialised first. The last serves anything.
-FAMILIES: tuple[Family, ...] = (few_queries, short, wide, sm90, sm90_f16x2, sm80, simt)
+FAMILIES: tuple[Family, ...] = (few_queries, short, wide, panels, sm90, sm90_f16x2, sm80, simt)
 _INVARIANT: tuple[Family, ...] = (any_length, wide, simt)
-_READING_CACHES: tuple[Family, ...] = (few_queries, short, wide, any_length)
+_READING_CACHES: tuple[Family, ...] = (few_queries, short, wide, panels, any_length)
 
 _GATHERS_FROM = 256  # queries of a sequence, with which the general kernels should win back the copy
 _MOST_GATHERED = 2**30  # bytes

@@ -12,8 +12,10 @@ _WIDEST_HEAD, _WIDEST_VALUE = 576, 512  # DeepSeek's latent attention
 def on_tensor_cores(problem: AttentionProblem, device: Device) -> bool:
     """Both passes agree on it, so that they round the logits alike. Beyond these sizes their tiles would not fit."""
     widest = max(problem.head_dim, problem.value_dim)
-    if problem.dtype == "float32":
-        return device.multiplies("float16") and widest <= (WIDEST_WHOLE_HEAD if device.arch >= 80 else 128)
+    if problem.dtype == "float32" and device.arch < 80:
+        return device.multiplies("float16") and widest <= 128
+    if problem.dtype == "float32" and widest > WIDEST_WHOLE_HEAD and (problem.invariant or problem.tiles):
+        return False
     if widest > WIDEST_WHOLE_HEAD and (device.arch < 80 or problem.head_dim > _WIDEST_HEAD):
         return False
     return device.multiplies(problem.dtype) and problem.value_dim <= _WIDEST_VALUE

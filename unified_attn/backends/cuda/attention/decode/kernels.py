@@ -1,6 +1,7 @@
 """Adds the kernels of `cuda/attention/decode/` to a plan, in the shapes that `few_queries.py` or `short.py` chose."""
 
 import math
+from collections.abc import Callable
 
 from .....integers import ceil_div
 from ...compiler import Module
@@ -63,8 +64,12 @@ def add_by_group_rows(
     threads: int,
     nbytes: int,
     teams: int = 1,
+    add_operands: Callable[[AttentionBuilder], Argument] | None = None,
 ) -> None:
-    """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it."""
+    """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it.
+
+    `add_operands` adds one more pass, and returns the kernel's last argument.
+    """
     problem = builder.problem
     most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
     blocks, row_tiles = ceil_div(most, tiling.per_team), row_tiles_of_head(problem, 16 * tiling.row_warps)
@@ -72,7 +77,8 @@ def add_by_group_rows(
     splits = kv_splits(builder, most, tiling.per_team, blocks)
     grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
-    builder.with_params(module, name, grid, threads, [splits, *divisors], nbytes)
+    operands = [add_operands(builder)] if add_operands else []
+    builder.with_params(module, name, grid, threads, [splits, *divisors, *operands], nbytes)
     add_merge(builder, module, splits)
 
 

@@ -13,7 +13,7 @@ _SPLIT_KEYS = 256  # writing a split's float32 sums and reading them again moves
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_WHOLE_HEAD
+    is_wide = max(problem.head_dim, problem.value_dim) > WIDEST_WHOLE_HEAD and problem.dtype != "float32"
     return is_wide and not problem.backward and on_tensor_cores(problem, device) and fits(problem, device, MAX_HEAD_DIM)
 
 
@@ -53,7 +53,8 @@ def build(builder: AttentionBuilder) -> Summary:
     module = builder.module(
         "decode/wide_forward.cu",
         HEAD_DIM=head,
-        VALUE_DIM=value,
+        VALUE_DIM=ceil_div(problem.value_dim, 32) * 32,  # the merge's grid is for so many
+        SHARE=value * tiling.row_warps // _WARPS,
         SHARED_BYTES=nbytes,
         GROUP=problem.group,
         ROW_WARPS=tiling.row_warps,

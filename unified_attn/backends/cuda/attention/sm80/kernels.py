@@ -19,7 +19,7 @@ from .tiling import BackwardTiling, Tiles, backward_tiling, choose, needs_wide_b
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     whole = max(problem.head_dim, problem.value_dim) <= WIDEST_WHOLE_HEAD
-    return on_tensor_cores(problem, device) and (whole or problem.backward)
+    return on_tensor_cores(problem, device) and (whole or (problem.backward and problem.dtype != "float32"))
 
 
 def build(builder: AttentionBuilder) -> Summary:

@@ -1,0 +1,1 @@
+"""The kernels for wide float32 heads, whose warps each own a panel of the columns."""

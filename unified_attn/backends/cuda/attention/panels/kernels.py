@@ -1,0 +1,112 @@
+"""Wide float32 heads: above 256 for any number of queries, and above 128 for few."""
+
+import math
+
+from .....integers import ceil_div
+from .....problems import AttentionProblem, dense_strides
+from ...compiler import Module
+from ...device import Device
+from ...plan import View
+from ...structs import Argument, scalar
+from ..common import kv_cache
+from ..common.arguments import F16X2_INPUTS, GRADIENT_PARTS
+from ..common.blocks import key_order, query_order
+from ..common.builder import AttentionBuilder, Summary
+from ..common.f16x2 import WIDEST_WHOLE_HEAD, on_tensor_cores
+from ..decode.kernels import add_by_group_rows
+from ..decode.tiling import query_rows, widest_forward
+from ..passes.lse_residuals import add_lse_residuals
+from ..passes.score_gradients import add_score_gradients
+from ..passes.spans_and_delta import add_delta, add_walk_passes
+from ..passes.to_f16x2 import add_to_f16x2
+from ..simt import kernels as simt
+from .tiling import STEP, WARPS, Tiling, backward_blocks, backward_tiling, forward_splits, forward_tiling, in_tf32
+
+_THREADS = 32 * WARPS
+
+
+def serves(problem: AttentionProblem, device: Device) -> bool:
+    """Both passes or neither, so that they round the logits alike. Only 3xTF32 reads a cache where it is."""
+    widest = max(problem.head_dim, problem.value_dim)
+    if problem.dtype != "float32" or widest <= widest_forward(problem) or not on_tensor_cores(problem, device):
+        return False
+    if problem.tiles or query_rows(problem) >= 2**31:
+        return False
+    return in_tf32(problem) or (widest > WIDEST_WHOLE_HEAD and not kv_cache.is_in(problem))
+
+
+def build(builder: AttentionBuilder) -> Summary:
+    problem = builder.problem
+    tiling = (backward_tiling if problem.backward else forward_tiling)(problem, builder.device)
+    (_add_backward if problem.backward else _add_forward)(builder, tiling)
+    if not in_tf32(problem):
+        simt.add_kernel(builder, after_f16x2=True)
+    return Summary(f"panels {'3xtf32' if in_tf32(problem) else 'f16x2'} {tiling.rows}x{STEP}")
+
+
+def _module(builder: AttentionBuilder, source: str, tiling: Tiling, **more: int) -> Module:
+    problem = builder.problem
+    return builder.module(
+        source,
+        HEAD_DIM=problem.head_dim,
+        VALUE_DIM=problem.value_dim,
+        IN_TF32=bool(in_tf32(problem)),
+        OWN_ROWS=tiling.rows,
+        OWN_IN_REGISTERS=tiling.in_registers,
+        BLOCKS_PER_SM=tiling.blocks_per_sm,
+        SHARED_BYTES=tiling.shared_bytes(problem),
+        **more,
+    )
+
+
+def _add_operands(builder: AttentionBuilder) -> Argument:
+    return F16X2_INPUTS() if in_tf32(builder.problem) else add_to_f16x2(builder)
+
+
+def _add_forward(builder: AttentionBuilder, tiling: Tiling) -> None:
+    problem, splits = builder.problem, forward_splits(builder.problem, builder.device, tiling)
+    module = _module(
+        builder,
+        "panels/forward.cu",
+        tiling,
+        GROUP=problem.group,
+        ROW_WARPS=splits.row_warps,
+        KEY_WARPS=splits.key_warps,
+        WARP_KEYS=splits.warp_keys,
+        SPLIT_KEYS=splits.split_keys,
+    )
+    shape = _THREADS, tiling.shared_bytes(problem)
+    add_by_group_rows(builder, module, "panels_forward", splits, *shape, add_operands=_add_operands)
+
+
+def _add_backward(builder: AttentionBuilder, tiling: Tiling) -> None:
+    problem, device = builder.problem, builder.device
+    add_walk_passes(builder)
+    inputs = _add_operands(builder)
+    add_lse_residuals(builder)
+    add_delta(builder)
+    add_score_gradients(builder)
+    by_key, by_query = key_order(problem, device, tiling.rows), query_order(problem, device, tiling.rows)
+    of_keys, of_queries = backward_blocks(problem, device, tiling)
+    key_parts = _gradient_parts(builder, of_keys.splits, of_ds="k", of_p="v")
+    query_parts = _gradient_parts(builder, of_queries.splits, of_ds="q")
+    key_blocks = of_keys.count * of_keys.splits
+    first_number = scalar("int", 0 if of_keys.work >= of_queries.work else key_blocks)
+    arguments = [by_key.argument, by_query.argument, first_number, key_parts, query_parts, inputs]
+    module, blocks = _module(builder, "panels/backward.cu", tiling), key_blocks + of_queries.count * of_queries.splits
+    builder.with_params(module, "panels_backward", blocks, _THREADS, arguments, tiling.shared_bytes(problem))
+    for parts, names in ((key_parts, "kv"), (query_parts, "q")):
+        if parts.value["count"] > 1:
+            elements = max(math.prod(getattr(problem.operands, name).shape) for name in names)
+            builder.with_params(module, "sum_parts", (ceil_div(elements, 4 * _THREADS), len(names)), _THREADS, [parts])
+
+
+def _gradient_parts(builder: AttentionBuilder, count: int, **operands: str) -> Argument:
+    """Where `count` splits leave the gradients of these operands."""
+    parts = GRADIENT_PARTS(count=count)
+    for field, name in operands.items():
+        parts.value[field], shape = builder.params[f"d{name}"], getattr(builder.problem.operands, name).shape
+        if count > 1:
+            strides = (*dense_strides(shape)[:3], math.prod(shape))
+            parts.value[field] = View(builder.workspace((count, *shape), "float32"), strides)
+    return parts
