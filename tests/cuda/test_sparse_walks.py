@@ -30,6 +30,7 @@ def chosen_blocks(cuda, shape, size, density, by_head=True):
         (Shape(1, 1, 1, 130, 6000), FLOAT16),  # Hopper splits the keys
         (Shape(1, 2, 1, 300, 600, 256), BFLOAT16),
         (Shape(1, 2, 1, 300, 600), FLOAT32),
+        (Shape(1, 2, 1, 300, 400, 260), FLOAT32),  # both passes split their walks
     ],
     ids=str,
 )

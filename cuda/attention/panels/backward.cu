@@ -1,15 +1,15 @@
 // The gradients of wide float32 heads.
 //
 // Some blocks own OWN_ROWS keys and sum their dk and dv, while STEP queries pass at a time. The others own queries and
-// sum their dq, while keys pass. That is seven products and not five, but a single head has twice the blocks, none waits
-// for another, and no gradient is added to in memory. Warps own panels of columns (panel.cuh), and share the work on the
-// scores (exchange.cuh, which has the three barriers of a step). q·k has the bits that it has in forward.cu.
+// sum their dq, while keys pass. That is seven products and not five, but a single head has twice the blocks, none
+// waits for another, and no gradient is added to in memory. Warps own panels of columns (panel.cuh), and share the work
+// on the scores (exchange.cuh, which has the three barriers of a step). q·k has the bits that it has in forward.cu.
 //
 // Shared memory has one step of the passing tokens, and the own ones unless registers do. There is no room for a second
-// step, so a warp moves one of its two passing panels to registers, and fetches the next while the scores are worked on.
+// step, so a warp moves one of its two passing panels to registers, and fetches the next during the work on the scores.
 //
-// Where one walk is more than an SM's share of the work, several blocks each take a split of it, and `sum_parts` adds up
-// their results in order.
+// Where one walk is more than an SM's share of the work, several blocks each take a split of it, and `sum_parts` adds
+// up their results in order.
 #include "attention/common/backward_weights.cuh"
 #include "attention/common/transposed_walk.cuh"
 #include "attention/panels/exchange.cuh"
@@ -36,9 +36,18 @@ struct Split {
     return all;
   }
 
-  template <class Walk> INLINE auto of_queries(const Params& p, const Walk& walk) const {
-    if constexpr (WALKS_HAVE_HOLES) return walk;  // the host knows
-    else return TransposedSplit<STEP>::of(p, walk, number, parts.count);
+  INLINE auto keys_for(const Head& head, int i) const {
+    return TileWalk<STEP>::of(head, i, OWN_ROWS).splits(number, number + 1, parts.count);
+  }
+
+  INLINE auto queries_for(const Params& p, const Block& block) const {
+    const auto& [sequence, head, j, earlier] = block;
+    if constexpr (WALKS_HAVE_HOLES) {
+      return SparseQueryTile<STEP>::of<STEP>(p, sequence, head, j, OWN_ROWS, number, parts.count);
+    } else {
+      const auto all = TransposedIntervalWalk<STEP>::of<STEP>(p, sequence, head, j, OWN_ROWS);
+      return TransposedSplit<STEP>::of(p, all, number, parts.count);
+    }
   }
 };
 
@@ -57,13 +66,15 @@ struct QueryTerms {
 struct ScoreGradient {
   float weight = 0, dscore = 0;
 
-  static INLINE ScoreGradient of(const Head& head, int i, int j, QueryTerms query, KeyNotes key, float qk, float dout_v) {
+  static INLINE ScoreGradient of(const Head& head, int i, int j, QueryTerms query, KeyNotes key, float qk,
+                                 float dout_v) {
     const Params& p = head.p;
     const auto score_function = ScoreFunction::of(head);
     float derivative, logit = score_function.logit(qk * (query.q.descale() * key.k.descale()), i, j, derivative);
     if (needs_rebase(query.lse)) logit = Rebase::of(p, head.sequence.row_index(p, head.index, i))(p, logit);
     const float weight = weight_of(p, logit, weight_shift(query.lse));
-    const float dlogit = score_function.dlogit(weight, dout_v * (query.dout.descale() * key.v.descale()), query.delta, i, j);
+    const float dweight = dout_v * (query.dout.descale() * key.v.descale());
+    const float dlogit = score_function.dlogit(weight, dweight, query.delta, i, j);
     return {score_function.final_weight(weight, i, j), score_function.dscore(dlogit, derivative)};
   }
 };
@@ -71,8 +82,7 @@ struct ScoreGradient {
 INLINE void sum_dk_and_dv(const Params& p, const F16x2Inputs& in, const Block& block, Split split, Shared& shared) {
   const Sequence& sequence = block.sequence;
   if (block.first >= sequence.kv_rows) return;
-  const auto walk =
-      split.of_queries(p, TransposedTileWalk<STEP>::of<STEP>(p, sequence, block.head, block.first, OWN_ROWS));
+  const auto walk = split.queries_for(p, block);
   PanelSums<HEAD_DIM> dk;
   PanelSums<VALUE_DIM> dv;
 
@@ -99,7 +109,8 @@ INLINE void sum_dk_and_dv(const Params& p, const F16x2Inputs& in, const Block& b
       wait_for_panel<1>();
       v.multiply_passing<true>(shared.dweights, [&] { held_dout.read(v.shared.passing()), fetch(v, dout, next); });
       QueryTerms queries[2];
-      UNROLL for (int e = 0; e < 2; ++e) queries[e] = QueryTerms::of(p, q, dout, tile.head, tile.first + pair.column(e));
+      UNROLL for (int e = 0; e < 2; ++e)
+        queries[e] = QueryTerms::of(p, q, dout, tile.head, tile.first + pair.column(e));
       wait_for_panel<1>();
       k.multiply_passing<true>(shared.scores, [] {});
       __syncthreads();
@@ -135,7 +146,7 @@ INLINE void sum_dq(const Params& p, const F16x2Inputs& in, const Block& block, S
   const Sequence& sequence = block.sequence;
   if (block.first >= sequence.q_rows) return;
   const Head head{p, sequence, block.head};
-  const auto walk = TileWalk<STEP>::of(head, block.first, OWN_ROWS).splits(split.number, split.number + 1, split.parts.count);
+  const auto walk = split.keys_for(head, block.first);
   PanelSums<HEAD_DIM> dq;
 
   if (!walk.is_empty()) {

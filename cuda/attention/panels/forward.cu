@@ -4,8 +4,8 @@
 // time. Each warp finds its panel's terms of their scores and sums its panel of the result (panel.cuh). In between, the
 // block's threads share the softmax, a pair of scores each (exchange.cuh, which has the three barriers of a step).
 //
-// Shared memory has one step of keys and of values, and the queries unless registers do. A warp fetches its next keys as
-// soon as it has its terms, and its next values as soon as it has added these.
+// Shared memory has one step of keys and of values, and the queries unless registers do. A warp fetches its next keys
+// as soon as it has its terms, and its next values as soon as it has added these.
 #include "attention/decode/group_rows.cuh"
 #include "attention/panels/exchange.cuh"
 
@@ -125,6 +125,7 @@ panels_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   UNROLL for (int s = 0; s < FRAGMENTS; ++s) {
     const PartialOutput<Softmax, out.WIDTH> share{{shared.totals[own_row(s, 0)], shared.totals[own_row(s, 1)]},
                                                   out.fragments[s]};
-    LaneRows<out.WIDTH>::of(p, rows, 16 * s).store(p, splits, share, Panel<VALUE_DIM>::first_column(), split_count == 1);
+    const auto own = LaneRows<out.WIDTH>::of(p, rows, 16 * s);
+    own.store(p, splits, share, Panel<VALUE_DIM>::first_column(), split_count == 1);
   }
 }

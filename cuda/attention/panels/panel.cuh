@@ -1,5 +1,5 @@
-// A wide float32 head is cut into WARPS panels of columns. A warp fetches its own panel of every operand and is the only
-// one to read it, so copies need no barrier of the block, and no element is loaded into registers by two warps.
+// A wide float32 head is cut into WARPS panels of columns. A warp fetches its own panel of every operand and is the
+// only one to read it, so copies need no barrier of the block, and no element is loaded into registers by two warps.
 //
 // Products are in 3xTF32 if IN_TF32, and otherwise in f16x2.
 #pragma once
@@ -86,7 +86,7 @@ template <int DIM> struct HeldPanel {
   INLINE Square transposed(int n) const { return squares[n]; }
 };
 
-// One warp's shared memory for the operands that have DIM columns. The block's own rows are here unless OWN_IN_REGISTERS.
+// One warp's shared memory for the operands with DIM columns. The block's own rows are here unless OWN_IN_REGISTERS.
 template <int DIM> struct WarpPanels {
   Panel<DIM> panels[1 + (OWN_IN_REGISTERS ? 0 : FRAGMENTS)];
 

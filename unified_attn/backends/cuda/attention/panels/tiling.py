@@ -117,7 +117,7 @@ def backward_blocks(problem: AttentionProblem, device: Device, tiling: Tiling) -
     share = ceil_div(of_keys.count * of_keys.work + of_queries.count * of_queries.work, device.sms)
 
     def split(blocks: Blocks) -> Blocks:
-        if problem.mask_block or 2 * blocks.work <= 3 * share:
+        if 2 * blocks.work <= 3 * share:
             return blocks
         return blocks._replace(splits=max(min(2 * blocks.work // share, blocks.steps // _SPLIT_STEPS), 1))
 
