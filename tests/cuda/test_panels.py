@@ -130,3 +130,11 @@ def test_a_huge_value_leaves_the_other_columns_alone(gpu, shape):
     v[..., 100, -1] = 1e12
     actual, expected = (run_attention(side, q, k, v, causal=True).out for side in (gpu, None))
     assert_close(actual[..., :-1], expected[..., :-1], 2e-6, "out")
+
+
+def test_with_few_queries_a_key_with_all_the_weight_leaves_no_gradient(gpu):
+    """dout·v and dout·out must cancel exactly."""
+    q, k, v, dout = DECODING.arrays(FLOAT32)
+    q[..., 0], k[..., 77, 0] = 100, 100
+    result = run_attention(gpu, q, k, v, dout, causal=True)
+    assert result.dv.any() and not result.dq.any() and not result.dk.any()

@@ -20,7 +20,17 @@ from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
 from ..passes.to_f16x2 import add_to_f16x2
 from ..simt import kernels as simt
-from .tiling import STEP, WARPS, Tiling, backward_blocks, backward_tiling, forward_splits, forward_tiling, in_tf32
+from .tiling import (
+    STEP,
+    WARPS,
+    Tiling,
+    backward_blocks,
+    backward_tiling,
+    delta_shared_bytes,
+    forward_splits,
+    forward_tiling,
+    in_tf32,
+)
 
 _THREADS = 32 * WARPS
 
@@ -44,7 +54,7 @@ def build(builder: AttentionBuilder) -> Summary:
     return Summary(f"panels {'3xtf32' if in_tf32(problem) else 'f16x2'} {tiling.rows}x{STEP}")
 
 
-def _module(builder: AttentionBuilder, source: str, tiling: Tiling, **more: int) -> Module:
+def _module(builder: AttentionBuilder, source: str, tiling: Tiling, nbytes: int, **more: int) -> Module:
     problem = builder.problem
     return builder.module(
         source,
@@ -54,7 +64,7 @@ def _module(builder: AttentionBuilder, source: str, tiling: Tiling, **more: int)
         OWN_ROWS=tiling.rows,
         OWN_IN_REGISTERS=tiling.in_registers,
         BLOCKS_PER_SM=tiling.blocks_per_sm,
-        SHARED_BYTES=tiling.shared_bytes(problem),
+        SHARED_BYTES=nbytes,
         **more,
     )
 
@@ -69,6 +79,7 @@ def _add_forward(builder: AttentionBuilder, tiling: Tiling) -> None:
         builder,
         "panels/forward.cu",
         tiling,
+        tiling.shared_bytes(problem),
         GROUP=problem.group,
         ROW_WARPS=splits.row_warps,
         KEY_WARPS=splits.key_warps,
@@ -86,6 +97,8 @@ def _add_backward(builder: AttentionBuilder, tiling: Tiling) -> None:
     add_lse_residuals(builder)
     add_delta(builder)
     add_score_gradients(builder)
+    if in_tf32(problem):
+        _add_matching_delta(builder)
     by_key, by_query = key_order(problem, device, tiling.rows), query_order(problem, device, tiling.rows)
     of_keys, of_queries = backward_blocks(problem, device, tiling)
     key_parts = _gradient_parts(builder, of_keys.splits, of_ds="k", of_p="v")
@@ -93,12 +106,19 @@ def _add_backward(builder: AttentionBuilder, tiling: Tiling) -> None:
     key_blocks = of_keys.count * of_keys.splits
     first_number = scalar("int", 0 if of_keys.work >= of_queries.work else key_blocks)
     arguments = [by_key.argument, by_query.argument, first_number, key_parts, query_parts, inputs]
-    module, blocks = _module(builder, "panels/backward.cu", tiling), key_blocks + of_queries.count * of_queries.splits
-    builder.with_params(module, "panels_backward", blocks, _THREADS, arguments, tiling.shared_bytes(problem))
+    blocks, nbytes = key_blocks + of_queries.count * of_queries.splits, tiling.shared_bytes(problem)
+    module = _module(builder, "panels/backward.cu", tiling, nbytes)
+    builder.with_params(module, "panels_backward", blocks, _THREADS, arguments, nbytes)
     for parts, names in ((key_parts, "kv"), (query_parts, "q")):
         if parts.value["count"] > 1:
             elements = max(math.prod(getattr(problem.operands, name).shape) for name in names)
             builder.with_params(module, "sum_parts", (ceil_div(elements, 4 * _THREADS), len(names)), _THREADS, [parts])
+
+
+def _add_matching_delta(builder: AttentionBuilder) -> None:
+    problem, nbytes = builder.problem, delta_shared_bytes(builder.problem)
+    module = _module(builder, "panels/delta.cu", Tiling(STEP, False), nbytes)
+    builder.with_params(module, "match_delta", ceil_div(query_rows(problem), STEP), _THREADS, shared_bytes=nbytes)
 
 
 def _gradient_parts(builder: AttentionBuilder, count: int, **operands: str) -> Argument:

@@ -30,12 +30,23 @@ class Tiling(NamedTuple):
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         """As `Shared` in forward.cu and backward.cu."""
-        head, value = (4 * 16 * WARPS * ceil_div(dim, 16 * WARPS) for dim in (problem.head_dim, problem.value_dim))
+        head, value, exchange = _row_bytes(problem.head_dim), _row_bytes(problem.value_dim), _exchange_bytes(self.rows)
         own = 0 if self.in_registers else self.rows
-        exchange = 4 * WARPS * self.rows * STEP + _in_lines(4 * self.rows)
         if problem.backward:
             return (own + STEP) * (head + value) + 2 * exchange
         return own * head + STEP * (head + value) + exchange + _in_lines(12 * self.rows)
+
+
+def delta_shared_bytes(problem: AttentionProblem) -> int:
+    return 2 * STEP * _row_bytes(problem.value_dim) + _exchange_bytes(STEP)
+
+
+def _row_bytes(dim: int) -> int:
+    return 4 * 16 * WARPS * ceil_div(dim, 16 * WARPS)
+
+
+def _exchange_bytes(rows: int) -> int:
+    return 4 * WARPS * rows * STEP + _in_lines(4 * rows)
 
 
 def _in_lines(nbytes: int) -> int:
