@@ -103,10 +103,10 @@ def _add_backward(builder: AttentionBuilder, tiling: Tiling) -> None:
     of_keys, of_queries = backward_blocks(problem, device, tiling)
     key_parts = _gradient_parts(builder, of_keys.splits, of_ds="k", of_p="v")
     query_parts = _gradient_parts(builder, of_queries.splits, of_ds="q")
-    key_blocks = of_keys.count * of_keys.splits
+    key_blocks = of_keys.tiles * of_keys.splits
     first_number = scalar("int", 0 if of_keys.work >= of_queries.work else key_blocks)
     arguments = [by_key.argument, by_query.argument, first_number, key_parts, query_parts, inputs]
-    blocks, nbytes = key_blocks + of_queries.count * of_queries.splits, tiling.shared_bytes(problem)
+    blocks, nbytes = key_blocks + of_queries.tiles * of_queries.splits, tiling.shared_bytes(problem)
     module = _module(builder, "panels/backward.cu", tiling, nbytes)
     builder.with_params(module, "panels_backward", blocks, _THREADS, arguments, nbytes)
     for parts, names in ((key_parts, "kv"), (query_parts, "q")):

@@ -93,7 +93,7 @@ def _filling_splits(room: int, tiles: int) -> int:
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> Tiling:
     """32 rows halve what L2 must deliver, but are worth it only if they still fill the GPU."""
-    fills = 2 * sum(x.count for x in _blocks(problem, 32)) > device.sms
+    fills = 2 * sum(x.tiles for x in _blocks(problem, 32)) > device.sms
     spills = in_tf32(problem) and max(problem.head_dim, problem.value_dim) > WIDEST_WHOLE_HEAD
     most = _MOST_BACKWARD_ROWS if fills and not spills else 16
     return _first_fitting(problem, device, most, Tiling(32, False), Tiling(16, True))
@@ -102,7 +102,7 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> Tiling:
 class Blocks(NamedTuple):
     """Those of the backward pass that own keys, or those that own queries."""
 
-    count: int  # before their walks are split
+    tiles: int  # a block for each, unless their walks are split
     steps: int  # of a walk
     products: int  # in a step
     splits: int = 1
@@ -125,7 +125,7 @@ def _blocks(problem: AttentionProblem, rows: int) -> tuple[Blocks, Blocks]:
 def backward_blocks(problem: AttentionProblem, device: Device, tiling: Tiling) -> tuple[Blocks, Blocks]:
     """Those that own keys, and those that own queries. A walk well beyond an SM's share is cut into halves of that."""
     of_keys, of_queries = _blocks(problem, tiling.rows)
-    share = ceil_div(of_keys.count * of_keys.work + of_queries.count * of_queries.work, device.sms)
+    share = ceil_div(of_keys.tiles * of_keys.work + of_queries.tiles * of_queries.work, device.sms)
 
     def split(blocks: Blocks) -> Blocks:
         if 2 * blocks.work <= 3 * share:
