@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from numpy.typing import NDArray
 
-from .expressions import MAX_CAPTURED, ScoreMod
+from .expressions import MAX_CAPTURED, Graph, ScoreMod
 from .tile_sizes import TileSizes
 
 Shape = tuple[int, ...]
@@ -449,6 +449,26 @@ class QuantizeProblem:
     dtype: str  # of x: float16, bfloat16 or float32
     format: str  # a key of `KV_BITS`
     group_size: int  # one of `GROUP_SIZES` that divides D. For "fp8" it is D, which is at most `MAX_HEAD_DIM`
+
+
+@dataclass(frozen=True)
+class MaskBuildingProblem:
+    """Makes `AttentionOperands.mask_blocks` and `mask_bits` of a mask function. It is no op's, and only CUDA takes it.
+
+    A launch gets `q_len` and `kv_len`; each array that the function reads, followed by its sizes; the function's
+    integers; and its reals, rounded to float32. The arrays are dense, with fewer than 2^31 elements.
+
+    - "count" returns `mask_blocks`, and int32 `[1]`: how many blocks have bits. Those are numbered in any order.
+    - "fill" also gets that `mask_blocks`, and a `mask_bits` of that many blocks, which it writes.
+    - "whole" returns both at once. `mask_bits` has room for every block, and only the partly visible ones are written.
+    """
+
+    arrays: tuple[tuple[str, int], ...]  # the dtype of each, and its number of axes
+    graph: Graph
+    integers: int  # how many
+    reals: int
+    table: Shape  # of `mask_blocks`
+    stage: str
 
 
 Problem = (
