@@ -12,6 +12,7 @@ INLINE KeySpan visible_keys(const Head& head, int i, int count) {
   const Range upper = sequence.keys_of(i), lower = sequence.keys_of(bottom);
   KeySpan span{max(upper.begin, 0), lower.end, lower.begin, upper.end};
   if constexpr (SPANS) {
+    if (!p.mask_spans) return {span.begin, span.end};  // keys so few that the pass would not pay
     const int entry = MASK ? head.mask_entry : head.bias_entry;
     const KeySpan* spans = p.mask_spans + entry * p.span_batch_stride + head.index * p.span_head_stride;
     const bool by_query = (MASK ? p.mask.strides[2] : p.bias.strides[2]) != 0;
@@ -61,8 +62,25 @@ struct Mask {
     UNROLL for (int e = 0; e < scores.SIZE; ++e) {
       const Range range = columns[scores.half_of(e)];
       bool seen = scores.column_of(e) < range.end && (!BOUND_BEGIN || scores.column_of(e) >= range.begin);
-      if (MASK && seen) seen = mask_rows[scores.half_of(e)][scores.column_of(e) * mask_step];
+      if (MASK && !MASK_OF_KEYS && seen) seen = mask_rows[scores.half_of(e)][scores.column_of(e) * mask_step];
       if (!seen) scores.at[e] = hidden;
+    }
+    if constexpr (MASK_OF_KEYS) hide_by_keys(head, scores, place, hidden);
+  }
+
+  // A mask that all queries share is read once for each key. Where keys are columns, each lane reads one of 32.
+  template <int N, bool KEYS_ON_ROWS>
+  static INLINE void hide_by_keys(const Head& head, Fragment<N>& scores, FragmentPlace<KEYS_ON_ROWS> place,
+                                  float hidden) {
+    auto shows_key = [&](int j) { return head.element_of(head.p.mask, head.mask_entry, 0, j) != 0; };
+    u32 shown[KEYS_ON_ROWS ? 2 : ceil_div(N, 32)];
+    const int first = KEYS_ON_ROWS ? place.row : place.column - lane_column_offset() + lane_index();
+    UNROLL for (int n = 0; n < sizeof shown / 4; ++n) shown[n] = shows_key(first + (KEYS_ON_ROWS ? 8 : 32) * n);
+    if constexpr (!KEYS_ON_ROWS)
+      UNROLL for (u32& word : shown) word = __ballot_sync(ALL_LANES, word) >> lane_column_offset();
+    UNROLL for (int e = 0; e < scores.SIZE; ++e) {
+      const int column = scores.column_of(e);
+      if (!(KEYS_ON_ROWS ? shown[scores.half_of(e)] : shown[column / 32] >> column % 32 & 1)) scores.at[e] = hidden;
     }
   }
 

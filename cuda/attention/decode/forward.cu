@@ -81,6 +81,7 @@ INLINE void merge_in_cluster(const Params& p, auto& shared, const GroupRows& row
 KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS) CLUSTER_DIMS
 decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Divisor row_tiles,
                const Divisor kv_heads) {
+  wait_for_earlier_grid();
   if constexpr (SPLIT_KV) let_next_grid_start();
   if (TEAMS > 1 && !GroupRows::exists(p, row_tiles, kv_heads, Warps::index())) return;
   const auto rows = GroupRows::numbered(p, row_tiles, kv_heads, Warps::index());

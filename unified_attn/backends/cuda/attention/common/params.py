@@ -46,6 +46,7 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "BOUND_LEFT": left is not None,
         "BOUND_RIGHT": right is not None,
         "MASK": operands.mask is not None,
+        "MASK_OF_KEYS": operands.mask is not None and operands.mask.shape[2] == 1,
         "SPARSE": problem.mask_block is not None,
         "BLOCKS_ARE_CELLS": block_mask.blocks_are_cells(problem),
         "BIAS": operands.bias is not None,

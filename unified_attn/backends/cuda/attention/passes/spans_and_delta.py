@@ -9,6 +9,7 @@ from ...structs import scalar
 from ..common.builder import AttentionBuilder
 from ..common.f16x2 import on_tensor_cores
 from ..common.params import spanned
+from ..common.small_calls import is_small
 from .block_mask_table import add_block_mask_table
 
 _THREADS = 256
@@ -24,8 +25,15 @@ def _delta_lanes(builder: AttentionBuilder) -> int:
 
 
 def _module(builder: AttentionBuilder) -> Module:
-    unread = dict.fromkeys(("BOUND_LEFT", "BOUND_RIGHT", "MASK", "DROPOUT"), False)  # so that calls share the module
+    """Without the options that it does not read, so that more calls share it."""
+    unread = dict.fromkeys(("BOUND_LEFT", "BOUND_RIGHT", "MASK", "MASK_OF_KEYS", "DROPOUT"), False)
     return builder.module("passes/passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(builder), **unread)
+
+
+def _is_one_step(builder: AttentionBuilder) -> bool:
+    """Then spans could skip next to nothing. Decoding keeps them, as its bits must not depend on a cache's capacity."""
+    problem = builder.problem
+    return is_small(problem, builder.device) and problem.kv_len <= 128 and problem.q_len > 8
 
 
 def add_walk_passes(builder: AttentionBuilder, by_groups: bool = False) -> None:
@@ -35,7 +43,7 @@ def add_walk_passes(builder: AttentionBuilder, by_groups: bool = False) -> None:
     """
     if builder.problem.mask_block:
         add_block_mask_table(builder, by_groups)
-    if name := spanned(builder.problem):
+    if (name := spanned(builder.problem)) and not _is_one_step(builder):
         batch, heads, queries, _ = getattr(builder.problem.operands, name).shape
         blocks = ceil_div(queries, _SPAN_ROWS)
         builder.params.update(
