@@ -19,6 +19,7 @@ from unified_attn.cli.bench.losses import CrossEntropy, LinearLoss
 from unified_attn.cli.bench.machines import AtMost, Machine, times_by_events
 from unified_attn.cli.bench.report import Report, Results
 from unified_attn.cli.bench.streaming import Mse, Rope, Softmax
+from unified_attn.cli.bench.training import QWEN3_06B, Qwen3Step
 
 QUICK = ["--backend", "cpu", "--seconds", "0.001"]
 TINY = "cross_attention:9,33,2,16"
@@ -260,6 +261,20 @@ def test_caches_and_derivatives_are_checked_against_the_oracle(with_torch):
         for row in runner.rows_of(suites.Suite("", [case]), case, machine, 0):
             assert not row.failed and all(error < 5e-6 for error in row.errors.values()), row
             assert not row.absent or machine.library.name != "torch"
+
+
+def test_a_training_step_is_checked_against_the_stock_model(monkeypatch):
+    pytest.importorskip("transformers")
+    from unified_attn.transformers import loss
+
+    sizes = tuple((name, 32 if size > 100 else 2) for name, size in QWEN3_06B)
+    case, machine = Qwen3Step("tiny", sizes, 2, 8), Machine("cpu")
+    (row,) = rows_of(case, machine, 0.001)
+    assert not row.failed and {"ours", "stock"} <= set(row.values)
+    monkeypatch.setattr(loss, "linear_cross_entropy", lambda *x, **y: 1.1 * ua.linear_cross_entropy(*x, **y))
+    assert rows_of(case, machine)[0].failed
+    (row,) = rows_of(case, Machine("cpu", with_torch=False))
+    assert not row.failed and "needs PyTorch" in row.absent["ours"]
 
 
 def test_cases_of_a_suite_have_different_names():

@@ -1,7 +1,7 @@
 """Cross-entropy and its linear form as a benchmark's cases."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,9 @@ from ...arrays import library_of
 from ...dtypes import accumulator, itemsize
 from ...integers import ceil_div
 from ..accuracy import on_host, relative_error
-from .contest import BACKWARD, BOTH, FORWARD, Contest
+from .contest import BACKWARD, BOTH, FORWARD, OURS, Contest, Entry
 from .machines import Machine
-from .peers import plain_softmax
+from .peers import PYTORCH, compiled, plain_softmax
 from .streaming import entries_for, kernel_of
 
 _SAMPLED_LOGITS = 2**20  # the oracle gets some rows only
@@ -73,6 +73,25 @@ class CrossEntropy:
         yield contest(BACKWARD, "cross_entropy_backward", _dlogits, dloss)
 
 
+def _under_autograd(machine: Machine, arrays: tuple[Any, ...], is_frozen: bool) -> dict[str, Entry]:
+    """As a PyTorch model calls them."""
+    torch, target = machine.xp, arrays[2]
+    hidden, weight = arrays[0].detach().requires_grad_(), arrays[1].detach().requires_grad_(not is_frozen)
+
+    def plain(hidden: Any, weight: Any, target: Any) -> Any:
+        return torch.nn.functional.cross_entropy((hidden @ weight.T).float(), target, reduction="sum")
+
+    def both(forward: Callable[..., Any]) -> list[Any]:
+        loss = forward(hidden, weight, target)
+        return [loss, *torch.autograd.grad(loss, [hidden] if is_frozen else [hidden, weight])]
+
+    ours = functools.partial(ua.linear_cross_entropy, reduction="sum", backend=machine.backend)
+    entries: dict[str, Entry] = {OURS: lambda: lambda: both(ours), PYTORCH: lambda: lambda: both(plain)}
+    if machine.backend == "cuda":
+        entries["torch.compile"] = lambda: functools.partial(both, compiled(plain))
+    return entries
+
+
 @dataclass(frozen=True)
 class LinearLoss:
     """Both passes. A peer makes the logits once, and holds all of them."""
@@ -111,9 +130,10 @@ class LinearLoss:
         part = np.s_[:: ceil_div(self.rows * self.classes, _SAMPLED_LOGITS)]
         sample = on_host(hidden[part]), on_host(weight), on_host(target[part])
         expected = ua.oracle.linear_cross_entropy_backward(1.0, *sample, weight_grad=False, reduction="sum").dhidden
+        is_torch = library.name == "torch"
         yield Contest(
             BOTH,
-            entries_for(machine, ours, formula, arrays),
+            _under_autograd(machine, arrays, is_frozen) if is_torch else entries_for(machine, ours, formula, arrays),
             (),
             lambda name, call: relative_error([call()[1][part]], [expected]),
             lambda: kernel_of(backward),

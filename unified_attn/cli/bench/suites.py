@@ -18,6 +18,7 @@ from .host import NewLength, TrainingStep
 from .losses import CrossEntropy, LinearLoss
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
 from .streaming import Mse, Rope, Softmax
+from .training import QWEN3_06B, Qwen3Step
 
 TIME, HOST_TIME, PEAK_MEMORY, FIRST_CALL = "time", "host time", "peak memory", "first call"
 
@@ -38,6 +39,8 @@ _UNORDERED = (("deterministic", False),)
 _MIXED_LENGTHS = (4096, 64, 1500, 333, 2900, 128, 777, 4000, 200, 1024, 3100, 90, 2048, 512, 3500, 640, 1900, 1870)
 _CACHES: list[tuple[Any, ...]] = [(16,), (None, "fp8"), (None, "int8"), (None, "int4"), (None, None, True)]
 _EQUAL_LENGTH = 3072  # the average token of the mixed batch is in a sequence of about 2800
+_LAST_LAYERS = [LinearLoss(8192, 1024, 151936, "bfloat16", frozen) for frozen in _BOTH_WAYS]
+_STEPS = [Qwen3Step("Qwen3-0.6B", QWEN3_06B, 4, 2048)]
 
 _tuned = partial(Attention, variants=_UNORDERED, cuda_peers=(CUDNN, FLASH))
 _model = partial(_tuned, directions=(FORWARD, BACKWARD, BOTH))
@@ -183,10 +186,10 @@ SUITES = {
             for dtype, classes in product(_DTYPES, (256, 4096, 32000, 50257, 151936, 262144))
         ],
     ),
-    "linear-loss": Suite(
-        "The last layer and its loss",
-        [LinearLoss(8192, 1024, 151936, "bfloat16", frozen) for frozen in (False, True)],
-    ),
+    "linear-loss": Suite("The last layer and its loss", _LAST_LAYERS),
+    "linear-loss-memory": Suite("The last layer and its loss, inputs included", _LAST_LAYERS, PEAK_MEMORY),
+    "step": Suite("A training step with fused AdamW", _STEPS),
+    "step-memory": Suite("A training step, with the weights and AdamW's state", _STEPS, PEAK_MEMORY),
     "host": Suite(
         "Host time of small calls",
         [
