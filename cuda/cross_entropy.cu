@@ -2,6 +2,8 @@
 //
 // The gradient is a softmax with another last step, so it reads the logits as often as softmax does and needs nothing
 // from the forward pass. The loss needs only the summaries, and reads them once at any length.
+// A thread writes the gradient only where it has read the logits, so it may overwrite them. WITH_LOSS, the thread that
+// holds the target's logit then writes the row's loss too.
 #include "row_walk.cuh"
 
 constexpr Wide NOT_A_NUMBER = __builtin_bit_cast(float, 0x7fc00000);
@@ -41,12 +43,16 @@ INLINE Wide smoothing_of_piece(const Params& params, Share& share) {
   return over_team({0, sum}).total;          // under equal peaks, totals just add up
 }
 
+INLINE Wide loss_of(const Params& params, const Target& target, Wide logit, Summary whole, Wide smoothing) {
+  const Wide log_total = log(whole.total), lse = whole.peak + log_total;
+  Wide loss = (whole.peak - logit) + log_total + smoothing;
+  if (params.z_loss != 0) loss += Wide(params.z_loss) * lse * lse;
+  return target.is_valid ? loss : target.is_counted ? NOT_A_NUMBER : 0;
+}
+
 INLINE void store_loss(const Params& params, i64 row, Summary whole, Wide smoothing) {
   const Target target(params, row);
-  const Wide log_total = log(whole.total), lse = whole.peak + log_total;
-  Wide loss = (whole.peak - target.logit(params, row)) + log_total + smoothing;
-  if (params.z_loss != 0) loss += Wide(params.z_loss) * lse * lse;
-  params.losses[row] = target.is_valid ? loss : target.is_counted ? NOT_A_NUMBER : 0;
+  params.losses[row] = loss_of(params, target, target.logit(params, row), whole, smoothing);
 }
 
 INLINE void store_gradient(const Params& params, Share& share, Summary whole) {
@@ -56,11 +62,15 @@ INLINE void store_gradient(const Params& params, Share& share, Summary whole) {
   const Wide weight = target.is_valid ? dloss : NOT_A_NUMBER;
   const Wide of_z = params.z_loss != 0 ? 2 * Wide(params.z_loss) * (whole.peak + log(whole.total)) : 0;
   const Wide scale = (1 + of_z) / whole.total, elsewhere = params.uniform, at_target = params.at_target;
+  bool holds_target = false;
+  Wide target_logit = 0;
   share.store([&](Wide x, Wide, int position) {
     const Wide u = capped(params, x), ratio = u * Wide(params.inverse_softcap);
+    if (WITH_LOSS && position == target.position) holds_target = true, target_logit = u;
     const Wide du = (fast_exp(u - whole.peak) * scale - (position == target.position ? at_target : elsewhere)) * weight;
     return !target.is_counted ? 0 : SOFTCAP ? du * (1 - ratio * ratio) : du;
   });
+  if (holds_target) params.losses[share.row] = loss_of(params, target, target_logit, whole, 0);
 }
 
 KERNEL __launch_bounds__(MAX_THREADS) cross_entropy(const Params params) {

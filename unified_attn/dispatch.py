@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from .arrays import Library, library_of, signature_of
-from .backends import NAMES, backend_named, linear_loss
+from .backends import NAMES, backend_named
 from .backends.base import Allocators, Launch, Run
 from .errors import BackendUnavailableError, UnsupportedError
-from .problems import SCALAR, LinearLossProblem, Problem, Shape, Spec
+from .problems import SCALAR, Problem, Shape, Spec
 
 Step = Callable[[Any], Any]
 Results = tuple[Any, ...]
@@ -39,6 +39,7 @@ class Form(NamedTuple):
     trivial: Callable[[Any], Results] | None = None  # stands in for the launch when an array is empty
     check: Callable[[Sequence[Any]], None] | None = None  # what must be validated anew in each call
     only_views: bool = False  # `finish` makes nothing but views, so results may be allocated in the caller's form
+    composed: Callable[[str, Any, Library], Launch] | None = None  # prepares it from a named backend's other kernels
 
     def canonical(self, operands: Sequence[Any]) -> Any:
         if self.check:
@@ -221,10 +222,9 @@ def _launch(name: str, library: Library, form: Form, problem: Problem) -> Launch
     if form.trivial:
         return Launch(form.trivial, kernel="none", accumulator="none")
     backend = backend_named(name)
-    is_chunked = isinstance(problem, LinearLossProblem)
-    prepare_on: Any = functools.partial(linear_loss.prepare, backend) if is_chunked else backend.prepare
+    prepare_on = functools.partial(form.composed, name) if form.composed else backend.prepare
     if backend.works_on(library):
-        return cast(Launch, prepare_on(problem, library))
+        return prepare_on(problem, library)
 
     home = backend.home()
     specs: Any = problem.operands

@@ -387,6 +387,9 @@ class CrossEntropyProblem:
     backward: bool
     dtype: str
     terms: LossTerms
+    # CUDA's backward pass only, not reduced: the gradient overwrites the logits. It returns `(loss,)`, or with label
+    # smoothing `(None,)`.
+    in_place: bool = False
 
 
 class LinearLossOperands(NamedTuple):

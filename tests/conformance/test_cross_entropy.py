@@ -192,6 +192,24 @@ def test_linear_in_one_chunk_with_a_frozen_weight(target):
     check_linear(target, FLOAT32, (21,), has_bias=False, weight_grad=False)
 
 
+@pytest.mark.autograd
+@pytest.mark.cuda_stand_in
+@pytest.mark.parametrize(
+    ("classes", "terms"), [(256, ALL_TERMS), (2051, {"softcap": 3.0, "z_loss": 0.01}), (151_936, {})], ids=str
+)
+def test_a_loss_that_is_computed_with_its_gradients(target, classes, terms):
+    hidden, weight = normal(FLOAT32, (4, 2), (classes, 2))
+    labels = labels_for(4, classes)
+    if target.library.module != "torch":
+        pytest.skip("only PyTorch computes them together")
+    leaves = [target.put(x).requires_grad_() for x in (hidden, weight)]
+    loss = ua.linear_cross_entropy(*leaves, labels, backend=target.backend, **terms)
+    loss.backward()
+    assert_close(loss.item(), oracle.linear_cross_entropy(hidden, weight, labels, **terms), FORWARD[FLOAT32])
+    expected = oracle.linear_cross_entropy_backward(1.0, hidden, weight, labels, **terms)
+    assert_close(leaves[1].grad.cpu().numpy(), expected.dweight, GRADIENT[FLOAT32])
+
+
 def test_the_weights_gradient_is_summed_in_float32(target, small_chunks):
     """In bfloat16, a sum stops growing once its terms are 1/256 of it: here the first chunk is 1,024 times another."""
     hidden, weight = np.ones((8 * 33, 16), BFLOAT16), np.zeros((256, 16), BFLOAT16)

@@ -1,11 +1,14 @@
 """Cross-entropy's kernels, planned and compiled without a GPU."""
 
+from dataclasses import replace
+
 import pytest
 
 pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
 import unified_attn as ua
-from tests.cuda.offline import build, planned, shaped, spilled_bytes
+from tests.cuda.offline import DEVICES, build, planned, problem_of, shaped, spilled_bytes
+from unified_attn.backends.cuda.planning import plan_for
 
 
 @pytest.mark.parametrize(
@@ -24,3 +27,11 @@ def test_the_gradient_reads_a_row_once_where_it_fits_and_nothing_spills(arch, cl
     _, forward = planned(arch, ua.cross_entropy, *arrays)
     assert [kernel.name for kernel in backward] == kernels
     assert [spilled_bytes(build(arch, x[0].module).log) for x in (forward, backward)] == [0, 0]
+
+
+@pytest.mark.parametrize("classes", [50_257, 151_936, 262_144])
+def test_a_gradient_in_place_allocates_only_the_losses_and_does_not_spill(classes):
+    problem = problem_of(ua.cross_entropy_backward, 1.0, shaped(8, classes), [0] * 8, reduction="none")
+    plan = plan_for(replace(problem, in_place=True), DEVICES[90])
+    assert [x.shape for x in plan.results] == [(8,)]
+    assert spilled_bytes(build(90, plan.kernels[0].module).log) == 0

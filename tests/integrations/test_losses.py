@@ -9,7 +9,7 @@ import unified_attn as ua
 from tests.conformance import targets
 from tests.conformance.test_cross_entropy import ALL_TERMS, small_chunks  # noqa: F401
 from unified_attn.api import DESCRIPTIONS
-from unified_attn.arrays import NUMPY
+from unified_attn.arrays import NUMPY, library_of
 from unified_attn.backends import linear_loss
 
 from .tensors import assert_close, on_each_device, randn, torch
@@ -75,7 +75,12 @@ def test_the_formula_that_onnx_gets(reduction):
 def products(monkeypatch):
     """The shapes of the sums over chunks that were begun: one for each gradient of a weight or a bias."""
     shapes, add = set(), linear_loss._Chunks._add
-    monkeypatch.setattr(linear_loss._Chunks, "_add", lambda *args: shapes.add(tuple(args[-1].shape)) or add(*args))
+
+    def counted(chunks, sums, slot, a, b):
+        shapes.add((a.shape[0], b.shape[1]))
+        add(chunks, sums, slot, a, b)
+
+    monkeypatch.setattr(linear_loss._Chunks, "_add", counted)
     return shapes
 
 
@@ -137,3 +142,14 @@ def test_only_a_few_chunks_of_logits_are_alive_in_mlx(compiles, small_chunks):  
         before = mx.get_active_memory()
         mx.eval((mx.compile(step) if compiles else step)(*arrays))
         assert mx.get_peak_memory() - before < ALL_LOGITS / 4
+
+
+@on_each_device
+def test_products_are_added_up_in_float32(device):
+    """On a GPU, the terms are not rounded either."""
+    a, b = randn((16, 8), (8, 24), dtype=torch.bfloat16, device=device, grad=False)
+    library = library_of(a)
+    total = library.add_product(library.add_product(None, a, b), a, b)
+    assert total.dtype == torch.float32
+    is_fused = device == "cuda" and torch.__version__ >= "2.11" and torch.cuda.get_device_capability() >= (8, 0)
+    assert_close(total, 2 * a.double() @ b.double(), 2e-6 if is_fused else 5e-3)

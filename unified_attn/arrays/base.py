@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import itemsize, numpy_dtype
+from ..dtypes import accumulator, itemsize, numpy_dtype
 from ..problems import Shape, Spec, dense_strides
 
 
@@ -120,6 +120,20 @@ class Library(ABC):
     def matmul(self, a: Any, b: Any) -> Any:
         """In the dtype of both."""
         return a @ b
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        """`x @ weight.T`, plus the bias if there is one."""
+        product = self.matmul(x, weight.T)
+        if bias is not None:
+            product += bias
+        return product
+
+    def add_product(self, total: Any, a: Any, b: Any) -> Any:
+        """`total + a @ b` in the accumulator's dtype. `total` may be overwritten, and is None for the first term."""
+        if total is None:
+            return self.astype(self.matmul(a, b), accumulator(self.dtype(a)))
+        total += self.matmul(a, b)
+        return total
 
     def is_differentiating(self) -> bool:
         """Whether what is computed now may get a derivative."""

@@ -109,6 +109,23 @@ class TorchTensors(StridedLibrary):
         with torch.autocast(self.device, enabled=False):
             return a @ b
 
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        with torch.autocast(self.device, enabled=False):
+            return torch.nn.functional.linear(x, weight, bias)
+
+    def add_product(self, total: Any, a: Any, b: Any) -> Any:
+        """The product adds itself to `total`, which saves two passes over an array of that size."""
+        with torch.autocast(self.device, enabled=False):
+            if a.element_size() > 2:
+                return a @ b if total is None else total.addmm_(a, b)
+            if self.device == "cuda" and len(a) > 1:  # a single row could be taken for a bias of the inputs' dtype
+                # Older releases, older GPUs and TunableOp refuse it, before anything is written.
+                with contextlib.suppress(TypeError, RuntimeError):
+                    if total is None:
+                        return torch.mm(a, b, out_dtype=torch.float32)
+                    return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+        return super().add_product(total, a, b)
+
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
         with torch.inference_mode(False), torch.no_grad():  # autograd cannot save an inference tensor

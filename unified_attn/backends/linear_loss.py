@@ -6,10 +6,12 @@ from ..arrays import Library
 from ..dtypes import accumulator, itemsize
 from ..integers import ceil_div
 from ..problems import CrossEntropyOperands, CrossEntropyProblem, LinearLossOperands, LinearLossProblem, Spec
-from .base import Backend, Launch
+from . import backend_named
+from .base import Launch
 
-# Logits in a chunk. Each chunk also passes over the weight and its gradient, so a GPU with the room takes more.
-CHUNK_ELEMENTS = {"cuda": 2**27, "other": 2**24}
+# Logits in a chunk. Each chunk also passes over the weight and its gradient, so a GPU with the room takes more:
+# 2,048 rows of 152,000 classes, from which on an H100's products take longer than their reads and writes.
+CHUNK_ELEMENTS = {"cuda": 5 * 2**26, "other": 2**24}
 _ROW_MULTIPLE = 8  # chunks start on 16-byte boundaries
 
 
@@ -34,49 +36,50 @@ class _Results:
 
 
 class _Chunks:
-    def __init__(self, backend: Backend, problem: LinearLossProblem, library: Library) -> None:
+    def __init__(self, backend: str, problem: LinearLossProblem, library: Library) -> None:
         self.problem, self.library = problem, library
         self.dtype, self.wide = library.product_dtype(problem.dtype), accumulator(problem.dtype)
         classes, target = problem.operands.weight.shape[0], problem.operands.target
         self.spans = chunks(library, target.shape[0], classes)
         terms = problem.terms._replace(reduction="none")
+        self.in_place = backend == "cuda"
 
         def launch(rows: int, backward: bool) -> Launch:
             logits = library.dense_spec(Spec((rows, classes), self.dtype))
             dloss = library.dense_spec(Spec((rows,), self.wide)) if backward else None
             specs = CrossEntropyOperands(logits, target._replace(shape=(rows,)), dloss)
-            return backend.prepare(CrossEntropyProblem(specs, backward, self.dtype, terms), library)
+            of_chunk = CrossEntropyProblem(specs, backward, self.dtype, terms, in_place=backward and self.in_place)
+            return backend_named(backend).prepare(of_chunk, library)
 
         sizes = {span.stop - span.start for span in self.spans}
-        directions = [False] * (not problem.backward) + [True] * any(problem.wanted)
+        loss_comes_along = self.in_place and any(problem.wanted) and not terms.label_smoothing
+        directions = [False] * (not problem.backward and not loss_comes_along) + [True] * any(problem.wanted)
         self.launches = {(rows, backward): launch(rows, backward) for rows in sizes for backward in directions}
 
     def _add_chunk(self, operands: LinearLossOperands, span: slice, results: _Results) -> None:
         """Its logits are local to this method, so they are gone before the next chunk's are made."""
         library, wanted, rows = self.library, self.problem.wanted, span.stop - span.start
         hidden = library.astype(library.after(operands.hidden[span], results.latest()), self.dtype)
-        logits = library.dense(library.matmul(hidden, operands.weight.T))
-        if operands.bias is not None:
-            logits += operands.bias
-        target = operands.target[span]
-        if not self.problem.backward:
+        logits, target = library.dense(library.linear(hidden, operands.weight, operands.bias)), operands.target[span]
+        if (rows, False) in self.launches:
             results.losses += self.launches[rows, False].run(CrossEntropyOperands(logits, target))
         if not any(wanted):
             return
         (dlogits,) = self.launches[rows, True].run(CrossEntropyOperands(logits, target, operands.dloss[span]))
+        if self.in_place:
+            losses, dlogits = dlogits, logits
+            results.losses += [] if losses is None else [losses]
         del logits
         if wanted[0]:
             results.dhidden.append(library.astype(library.matmul(dlogits, operands.weight), self.problem.dtype))
         if wanted[1]:
-            self._add(results.sums, 1, library.matmul(dlogits.T, hidden))
+            self._add(results.sums, 1, dlogits.T, hidden)
         if wanted[2]:
-            self._add(results.sums, 2, library.matmul(library.full((1, rows), 1, self.dtype), dlogits)[0])
+            self._add(results.sums, 2, library.full((1, rows), 1, self.dtype), dlogits)
 
-    def _add(self, sums: dict[int, Any], slot: int, term: Any) -> None:
-        if slot in sums:
-            sums[slot] += term
-        else:
-            sums[slot] = self.library.astype(term, self.wide) if len(self.spans) > 1 else term
+    def _add(self, sums: dict[int, Any], slot: int, a: Any, b: Any) -> None:
+        is_whole = len(self.spans) == 1
+        sums[slot] = self.library.matmul(a, b) if is_whole else self.library.add_product(sums.get(slot), a, b)
 
     def run(self, operands: LinearLossOperands) -> tuple[Any, ...]:
         library, problem, terms, target = self.library, self.problem, self.problem.terms, operands.target
@@ -94,25 +97,26 @@ class _Chunks:
 
         dhidden = library.xp.concatenate(results.dhidden) if results.dhidden else None
         sums = {slot: library.astype(x, problem.dtype) for slot, x in results.sums.items()}
+        dbias = sums[2][0] if 2 in sums else None
         if problem.backward:
-            return dhidden, sums.get(1), sums.get(2)
+            return dhidden, sums.get(1), dbias
         loss = library.xp.concatenate(results.losses)
         if terms.reduction != "none":
             loss = library.reshape(loss.sum(0, keepdims=True) / divisor, ())
-        return loss, dhidden, sums.get(1), sums.get(2)
+        return loss, dhidden, sums.get(1), dbias
 
     def workspace_bytes(self) -> int:
-        """A chunk's logits and their gradient, the weight's gradient with a term of it, and a widened weight."""
+        """A chunk's logits and any second array for their gradient, the weight's with a term, and a widened weight."""
         (classes, width), (rows, backward) = self.problem.operands.weight.shape, max(self.launches)
         size = itemsize(self.dtype)
         of_weight = size if self.dtype != self.problem.dtype else 0
         if self.problem.wanted[1] and len(self.spans) > 1:
             of_weight += size + itemsize(self.wide)
-        own = classes * (rows * size * (1 + backward) + width * of_weight)
+        own = classes * (rows * size * (1 + (backward and not self.in_place)) + width * of_weight)
         return int(own + self.launches[rows, backward].workspace_bytes)
 
 
-def prepare(backend: Backend, problem: LinearLossProblem, library: Library) -> Launch:
+def prepare(backend: str, problem: LinearLossProblem, library: Library) -> Launch:
     work = _Chunks(backend, problem, library)
     kernel = f"linear_{work.launches[max(work.launches)].kernel}"
     return Launch(work.run, kernel, work.wide, work.workspace_bytes())

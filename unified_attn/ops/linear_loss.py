@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays import Library, library_of
-from ..backends.linear_loss import chunks
+from ..backends.linear_loss import chunks, prepare
 from ..dispatch import Form, Layout, Results
 from ..dtypes import accumulator
 from ..problems import LinearLossOperands, LinearLossProblem
@@ -108,7 +108,7 @@ def _analyse(library: Library, given: Sequence[Any], options: LinearLossOptions)
 
     return operands.form(
         lambda specs: LinearLossProblem(specs, backward, dtype, terms, wanted), finish, zeros if 0 in flat else None
-    )
+    )._replace(composed=prepare)
 
 
 def _wanted(dtype: str, options: LinearLossOptions) -> tuple[bool, bool, bool]:
@@ -169,7 +169,7 @@ def _chunks_along(saved: Saved, dloss: Any, tangents: Mapping[int, Any]) -> Iter
     def part(x: Any, span: slice) -> Any:
         return x if x is None or span == slice(0, x.shape[0]) else x[span]
 
-    for span in chunks(library, int(hidden.shape[0]), int(classes)):
+    for span in chunks(library, int(hidden.shape[0]), 2 * int(classes)):  # the logits and their tangent
         rows, trows = part(hidden, span), part(thidden, span)
         logits = library.matmul(rows, weight.T)
         logits = logits if bias is None else logits + bias

@@ -48,6 +48,7 @@ def plan(problem: CrossEntropyProblem, device: Device) -> LaunchPlan:
     layout, specs, terms, backward = choose(problem, device), problem.operands, problem.terms, problem.backward
     (rows, length), wide = specs.logits.shape, accumulator(problem.dtype)
     smooths = terms.label_smoothing > 0 and not backward
+    with_loss = problem.in_place and not terms.label_smoothing
     module = Module.of(
         "cross_entropy.cu",
         _PARAMS,
@@ -57,12 +58,16 @@ def plan(problem: CrossEntropyProblem, device: Device) -> LaunchPlan:
         GRADIENT=backward,
         SOFTCAP=terms.softcap is not None,
         SMOOTHS=smooths,
+        WITH_LOSS=with_loss,
     )
     builder = PlanBuilder(specs, 1, device)
     x = View(builder.operand("logits"), (*strides_of(specs.logits), 0, 0))
     arrays: dict[str, Any] = {"x": x, "dy": x, "out": x, "target": builder.operand("target")}
     if backward:
-        arrays["out"] = View(builder.result(0, (rows, length), problem.dtype), (length if rows > 1 else 0, 1, 0, 0))
+        if not problem.in_place:
+            arrays["out"] = View(builder.result(0, (rows, length), problem.dtype), (length if rows > 1 else 0, 1, 0, 0))
+        elif with_loss:
+            arrays["losses"] = builder.result(0, (rows,), wide)
         arrays |= {"dloss": builder.operand("dloss"), "dloss_stride": strides_of(specs.dloss)[0]}
         if terms.reduction == "mean":
             arrays["reduced"] = builder.workspace((), wide)
