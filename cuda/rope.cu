@@ -3,69 +3,12 @@
 // A thread owns a chunk of one token: a packet of interleaved pairs, or a packet from each half. It finds the chunk's
 // angles once, and turns that chunk in a group of HEADS heads. Chunks past the rotary part are copied. No thread reads
 // what another writes, so the result may be the input, and there is no shared memory and no barrier.
-#include "core/packet.cuh"
-
-using Wide = WideOf<Element>;
-using Item = Packet<Element, WIDTH>;
-
-constexpr float PI = 3.14159265f;
-constexpr int PACKETS = INTERLEAVED && WIDTH > 1 ? 1 : 2;
-constexpr int PAIRS = PACKETS * WIDTH / 2;
-
-// Turns per position, as a 128-bit fraction (see angles.py).
-struct Turns { u64 high, low; };
+#include "rope_angles.cuh"
 
 struct Params { PARAMS_FIELDS };
 
-// The chunks that a launch covers, and from the first of them on, the turns that come from `base`.
+// Those that a launch covers. The turns that come from `base` start with the first of them.
 struct Chunks { CHUNKS_FIELDS };
-struct BaseTurns { Turns of_pair[BASE_PAIRS]; };
-
-struct Rotation { Wide cos, sin; };
-
-INLINE Rotation by_half_turns(Wide angle) {
-  Rotation rotation;
-  if constexpr (sizeof(Element) == 2) rotation = {__cosf(angle * PI), __sinf(angle * PI)};  // within 1e-6
-  else sincospi(angle, &rotation.sin, &rotation.cos);
-  return rotation;
-}
-
-// Whole turns drop out as the product wraps around.
-INLINE Rotation rotation_at(i64 position, const Turns& turns) {
-  const u64 fraction = position * turns.high;
-  if constexpr (SAME<Wide, float>) {
-    const u64 rough_carry = (position >> 32) * (turns.low >> 32);  // it shows from positions of 2^40 on
-    return by_half_turns(int((fraction + rough_carry) >> 32) * 0x1p-31f);
-  }
-  const u64 carry = __umul64hi(position, turns.low) - (position < 0 ? turns.low : 0);
-  return by_half_turns(i64(fraction + carry) * 0x1p-63);
-}
-
-// Each product is kept with its rounding error, which is all that matters once the whole turns are gone.
-INLINE Rotation rotation_at(i64 position, double radians) {
-  constexpr double TURNS_PER_RADIAN = 0x1.45f306dc9c883p-3, ITS_ERROR = -0x1.6b01ec5417056p-57;
-  const double rate = __dmul_rn(radians, TURNS_PER_RADIAN), turns = __dmul_rn(position, rate);
-  const double rate_error = fma(radians, ITS_ERROR, fma(radians, TURNS_PER_RADIAN, -rate));
-  const double error = fma(double(position), rate_error, fma(double(position), rate, -turns));
-  const double fraction = (turns - rint(turns)) + error;  // beyond 2^53 turns, the error has whole turns too
-  return by_half_turns(2 * (fraction - rint(fraction)));
-}
-
-template <class T>
-INLINE Rotation rotation_of(const Params& params, const Turns& base, i64 batch, i64 token, int pair) {
-  if constexpr (TABLES) {
-    const auto read = [&](const Strided<T>& table) {
-      return Wide(widen(table.row(batch, 0, token)[pair * table.strides[3]]));
-    };
-    return {read(params.cos), read(params.sin)};
-  } else {
-    const i64 position = (params.positions ? params.positions[batch * params.position_batch_stride + token] : token) +
-                         (params.offsets ? params.offsets[batch] : params.offset);
-    using Frequency = Choose<SAME<T, i64>, Turns, T>;
-    if constexpr (FREQS) return rotation_at(position, static_cast<const Frequency*>(params.freqs)[pair]);
-    else return rotation_at(position, base);
-  }
-}
 
 // Splits the fastest digit off a mixed-radix number.
 INLINE i64 take_digit(i64& number, i64 radix) {
@@ -104,19 +47,11 @@ rope(const Params params, const Chunks chunks, const __grid_constant__ BaseTurns
   if (!turns)
     return for_packets(params.out, [&](int h, int packet, Element* to) { if (packet == 0) x[h][0].store(to); });
 
-  Rotation rotations[PAIRS];
-  UNROLL for (int p = 0; p < PAIRS; ++p) {
-    const Turns& of_base = base.of_pair[(chunk - chunks.first) * PAIRS + p];
-    rotations[p] = rotation_of<Source>(params, of_base, batch, token, first_pair + p);
-    if (params.backward) rotations[p].sin = -rotations[p].sin;
-  }
+  Rotations rotations;
+  rotations.find(params.angles, base.of_pair + (chunk - chunks.first) * PAIRS, batch, group, token, first_pair);
+  if (params.backward) rotations.transpose();
   for_packets(params.out, [&](int h, int packet, Element* to) {
-    const auto turned = [&](int e) {
-      const auto [cos, sin] = rotations[PACKETS == 1 ? e / 2 : e];
-      const Wide own = x[h][packet][e], other = PACKETS == 1 ? x[h][0][e ^ 1] : x[h][PACKETS - 1 - packet][e];
-      const bool is_second = PACKETS == 1 ? e % 2 : packet;
-      return fma(own, cos, other * (is_second ? sin : -sin));
-    };
-    Item::of(turned).store(to);
+    const auto value = [&](int packet, int e) { return x[h][packet][e]; };
+    Item::of([&](int e) { return rotations.turned(packet, e, value); }).store(to);
   });
 }

@@ -17,6 +17,7 @@ from unified_attn.cli.bench.contest import BACKWARD, BOTH, FORWARD
 from unified_attn.cli.bench.host import NewLength, TrainingStep
 from unified_attn.cli.bench.losses import CrossEntropy, LinearLoss
 from unified_attn.cli.bench.machines import AtMost, Machine, times_by_events
+from unified_attn.cli.bench.model_rope import ModelRope
 from unified_attn.cli.bench.report import Report, Results
 from unified_attn.cli.bench.streaming import Mse, Rope, Softmax
 from unified_attn.cli.bench.training import QWEN3_06B, Qwen3Step
@@ -62,12 +63,12 @@ runpy.run_module("unified_attn", run_name="__main__")
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "| NumPy" in output
-    assert output.endswith("All 72 checks passed\n")
+    assert output.endswith("All 80 checks passed\n")
 
 
 def test_check_passes_on_each_backend(target, capsys):
     assert main(["check", "--backend", target.backend, "--dtype", "float16"]) == 0
-    assert capsys.readouterr().out.count(f"| {target.backend} ") == 18
+    assert capsys.readouterr().out.count(f"| {target.backend} ") == 20
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_check_fails_on_a_broken_op(monkeypatch, capsys, change):
     assert main(["check", "--backend", "cpu", "--dtype", "float32"]) == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert "softmax " in failed[0]
-    assert failed[1:] == ["1 of 18 checks FAILED"]
+    assert failed[1:] == ["1 of 20 checks FAILED"]
 
 
 def test_info_says_how_to_get_what_is_missing(capsys):
@@ -261,6 +262,14 @@ def test_caches_and_derivatives_are_checked_against_the_oracle(with_torch):
         for row in runner.rows_of(suites.Suite("", [case]), case, machine, 0):
             assert not row.failed and all(error < 5e-6 for error in row.errors.values()), row
             assert not row.absent or machine.library.name != "torch"
+
+
+@pytest.mark.parametrize("name", ["cpu-numpy", "cpu-torch", "cuda-torch"])
+@pytest.mark.parametrize(("dtype", "has_norm"), [("bfloat16", True), ("float32", True), ("float32", False)])
+def test_a_models_rope_is_checked_against_the_oracle(name, dtype, has_norm):
+    with targets.opened(name) as target:
+        rows = rows_of(ModelRope((2, 3, 5, 16), dtype, has_norm), Machine(target.backend, name.endswith("torch")))
+    assert [(row.absent, len(row.errors)) for row in rows] == [({}, 1 + name.endswith("torch"))] * (1 + has_norm)
 
 
 def test_a_training_step_is_checked_against_the_stock_model(monkeypatch):

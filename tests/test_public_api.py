@@ -8,8 +8,8 @@ import pytest
 import unified_attn as ua
 
 ROPE = (
-    "positions=None, *, base=10000.0, interleaved=True, offset=0, rotary_dim=None, freqs=None, cos=None, sin=None, "
-    "layout='bhtd', out=None, backend=None"
+    "base=10000.0, interleaved=True, offset=0, rotary_dim=None, freqs=None, cos=None, sin=None, "
+    "layout='bhtd', norm_eps=None, norm_weight=None, out=None, backend=None"
 )
 LOSS = "reduction='mean', ignore_index=-100, label_smoothing=0.0, softcap=None, z_loss=0.0, backend=None"
 SIGNATURES = {
@@ -27,8 +27,8 @@ SIGNATURES = {
     "merge_attention": "outs, lses, *, layout='bhtd', backend=None",
     "softmax": "x, axis=-1, *, out=None, backend=None",
     "softmax_backward": "dy, y, axis=-1, *, backend=None",
-    "rope": f"x, {ROPE}",
-    "rope_backward": f"dy, {ROPE}",
+    "rope": f"x, positions=None, *, {ROPE}",
+    "rope_backward": f"dy, positions=None, *, x=None, {ROPE}",
     "mse_loss": "pred, target, *, reduction='mean', backend=None",
     "mse_loss_backward": "dloss, pred, target, *, reduction='mean', backend=None",
     "cross_entropy": f"logits, target, *, {LOSS}",

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from decimal import Context, Decimal, localcontext
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,7 +155,7 @@ def _angles(positions: _Array, base: float, rotary_dim: int, freqs: Any) -> _Arr
     """position * frequency modulo 2 pi, as [..., pairs], within 1e-15 at any position.
 
     In float64 that product is off by 1e-9 at position 10^7. So each frequency is worked out to 50 digits and held as
-    a whole number of 2^-128 turns; Python's integers multiply it exactly, and whole turns are dropped before rounding.
+    a whole number of 2^-128 turns; Python's fractions multiply it exactly, and whole turns are dropped before rounding.
     """
     with localcontext(Context(prec=50)):
         if freqs is None:
@@ -162,7 +163,25 @@ def _angles(positions: _Array, base: float, rotary_dim: int, freqs: Any) -> _Arr
         else:
             exact = [Decimal(frequency) for frequency in _float64(freqs).tolist()]
         steps = np.array([int(frequency / _TWO_PI * _TURN) for frequency in exact], dtype=object)
-    return (positions.astype(object)[..., None] * steps % _TURN / _TURN).astype(np.float64) * math.tau
+    return (positions[..., None] * steps % _TURN / _TURN).astype(np.float64) * math.tau
+
+
+def _exactly(x: Any) -> _Array:
+    """As Python's numbers."""
+    x = np.asarray(x)
+    return x.astype(object) if x.dtype.kind in "iu" else np.vectorize(Fraction, [object])(_float64(x))
+
+
+def _table_rows(table: Any, x: _Array, ndim: int, layout: str, rows: _Array) -> _Array:
+    """[..., H or 1, T, width] for `x`, which is [..., H, T, D] and came with `ndim` axes. A missing row is NaN."""
+    table, batch_shape = _float64(table), x.shape[:-3]
+    has_heads = table.ndim == ndim > 2 and table.shape[:-1] != (1, x.shape[-2])
+    table = _heads_first(table, layout) if has_heads else table[..., None, :, :]
+    table = _per_sequence(table, batch_shape, table.shape[-3:])
+    table = np.broadcast_to(table, (*batch_shape, *table.shape[-3:]))
+    rows = np.broadcast_to(rows[..., None], (*batch_shape, 1, x.shape[-2], 1))
+    present = rows.clip(0, table.shape[-2] - 1)
+    return np.where(rows == present, np.take_along_axis(table, present, -2), np.nan)
 
 
 def _rotate(
@@ -185,13 +204,15 @@ def _rotate(
     batch_shape, (tokens, head_dim) = heads.shape[:-3], heads.shape[-2:]
     rotary_dim = head_dim if rotary_dim is None else rotary_dim
     pairs = rotary_dim // 2
+    positions = _per_sequence(_exactly(np.arange(tokens) if positions is None else positions), batch_shape, (1, tokens))
+    positions = positions + _per_sequence(_int64(offset), batch_shape, (1, 1)).astype(object)
     if cos is None:
-        positions = np.arange(tokens) if positions is None else _int64(positions)
-        positions = _per_sequence(positions, batch_shape, (1, tokens))
-        angles = _angles(positions + _per_sequence(_int64(offset), batch_shape, (1, 1)), base, rotary_dim, freqs)
+        angles = _angles(positions, base, rotary_dim, freqs)
         cos, sin = np.cos(angles), np.sin(angles)
     else:
-        cos, sin = (_per_sequence(_float64(table), batch_shape, (1, tokens, pairs)) for table in (cos, sin))
+        cos, sin = (_table_rows(table, heads, np.ndim(x), layout, _int64(positions)) for table in (cos, sin))
+        if cos.shape[-1] != pairs:  # each angle twice
+            cos, sin = (table[..., ::2] if interleaved else table[..., :pairs] for table in (cos, sin))
     first = np.arange(pairs) * (2 if interleaved else 1)
     second = first + (1 if interleaved else pairs)
     turned = heads.copy()
@@ -200,14 +221,42 @@ def _rotate(
     return _deliver(_in_layout(turned, layout, np.ndim(x)), out)
 
 
-def rope(x: Any, positions: Any = None, **options: Any) -> _Array:
-    """Turns pair i of the token at position p by p * base ** (-2i / rotary_dim)."""
+def _root_mean_square(x: _Array, eps: float) -> _Array:
+    return np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps)
+
+
+def rope(
+    x: Any, positions: Any = None, *, norm_eps: float | None = None, norm_weight: Any = None, **options: Any
+) -> _Array:
+    """Turns pair i of the token at position p by p * base ** (-2i / rotary_dim), after any RMS norm of each head."""
+    if norm_eps is not None:
+        x = _float64(x) / _root_mean_square(_float64(x), norm_eps) * _float64(1 if norm_weight is None else norm_weight)
     return _rotate(x, positions, 1, **options)
 
 
-def rope_backward(dy: Any, positions: Any = None, **options: Any) -> _Array:
-    """The transpose of `rope`."""
-    return _rotate(dy, positions, -1, **options)
+class _RopeGradients(NamedTuple):
+    dx: _Array
+    dnorm_weight: _Array | None
+
+
+def rope_backward(
+    dy: Any,
+    positions: Any = None,
+    *,
+    x: Any = None,
+    norm_eps: float | None = None,
+    norm_weight: Any = None,
+    **options: Any,
+) -> Any:
+    """The transpose of `rope`, or with a norm the gradients of `x` and `norm_weight`."""
+    dnormed = _rotate(dy, positions, -1, **options)
+    if norm_eps is None:
+        return dnormed
+    x, dscaled = _float64(x), dnormed * _float64(1 if norm_weight is None else norm_weight)
+    rms = _root_mean_square(x, norm_eps)
+    drms = -(dscaled * x).sum(-1, keepdims=True) / rms**2
+    dweight = (dnormed * x / rms).reshape(-1, x.shape[-1]).sum(0)
+    return _RopeGradients(dscaled / rms + drms * x / (rms * x.shape[-1]), None if norm_weight is None else dweight)
 
 
 # Attention

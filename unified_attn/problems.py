@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from numpy.typing import NDArray
 
+from .errors import UnsupportedError
 from .expressions import MAX_CAPTURED, ScoreMod
 from .tile_sizes import TileSizes
 
@@ -323,25 +324,63 @@ class SoftmaxProblem:
 
 class RopeOperands(NamedTuple):
     x: Any  # [B, H, T, D]; backward: dy
-    positions: Any = None  # int64, dense [B|1, T]; None is 0..T-1
-    offset: Any = None  # int, or int64, dense [B]; None with tables
-    freqs: Any = None  # dense: float32 or float64 [pairs] radians from a device, or int64 [pairs, 2] (see angles.py)
-    cos: Any = None  # any float dtype [B|1, T, pairs]
+    positions: Any = None  # int64, dense [B|1, T], or with their fractions [2, B|1, T] (see angles.py); None is 0..T-1
+    offset: Any = None  # int, or int64, dense [B]; None with tables whose rows are the tokens
+    freqs: Any = None  # dense: float32 or float64 [pairs] radians from a device, or an int64 table (see angles.py)
+    cos: Any = None  # any float dtype [B|1, H|1, rows, pairs]. A row that is picked and missing counts as NaN
     sin: Any = None  # the dtype and shape of cos
     out: Any = None  # as in SoftmaxOperands
 
 
 @dataclass(frozen=True)
-class RopeProblem:
-    """Returns `(y,)`. Backward applies the transpose, which is the same rotation with the sine negated."""
-
-    operands: RopeOperands
+class _Rotation:
+    operands: Any
     backward: bool
     dtype: str
     rotary_dim: int  # at least 2
     interleaved: bool
     base: float  # used when there are neither freqs nor tables
     token_major: bool  # a new result is best laid out as [B, T, H, D]
+
+    @property
+    def is_fractional(self) -> bool:
+        return self.operands.positions is not None and len(self.operands.positions.shape) == 3
+
+
+@dataclass(frozen=True)
+class RopeProblem(_Rotation):
+    """Returns `(y,)`. Backward applies the transpose, which is the same rotation with the sine negated."""
+
+    operands: RopeOperands
+
+
+_MAX_NORMED_DIM = 1024
+
+
+class NormedRopeOperands(NamedTuple):
+    x: Any  # [B, H, T, D], in both directions
+    positions: Any = None  # these five as in RopeOperands
+    offset: Any = None
+    freqs: Any = None
+    cos: Any = None
+    sin: Any = None
+    norm_weight: Any = None  # optional: any float dtype no wider than the accumulator, dense [D]
+    dy: Any = None  # backward only: like x
+    out: Any = None  # forward only
+
+
+@dataclass(frozen=True)
+class NormedRopeProblem(_Rotation):
+    """The rotation of `x / sqrt(mean(x^2) + eps) * norm_weight`. Returns `(y,)`, or backward `(dx, dnorm_weight)`."""
+
+    operands: NormedRopeOperands
+    eps: float
+    weight_grad: bool  # or else that result is None. It has the dtype of the weight
+
+    def refuse_long_heads(self) -> None:
+        """For a GPU, where one warp holds a head's vector in registers."""
+        if (dim := self.operands.x.shape[-1]) > _MAX_NORMED_DIM:
+            raise UnsupportedError(f"with norm_eps, a GPU takes head dims up to {_MAX_NORMED_DIM}, got {dim}")
 
 
 class MseOperands(NamedTuple):
@@ -461,6 +500,7 @@ Problem = (
     | MergeProblem
     | SoftmaxProblem
     | RopeProblem
+    | NormedRopeProblem
     | MseProblem
     | CrossEntropyProblem
     | LinearLossProblem

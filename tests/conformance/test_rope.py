@@ -133,6 +133,47 @@ def test_table_strides(target, view):
     check_rope(target, *normal(FLOAT32, SHAPE), cos=VIEWS[view](cos), sin=sin)
 
 
+@both_pairings
+@pytest.mark.parametrize(
+    ("layout", "shape", "options"),
+    [
+        ("bhtd", (2, 19, 64), {}),
+        pytest.param("bhtd", (30, 64), {"offset": 11}, marks=[pytest.mark.every_library, pytest.mark.cuda_stand_in]),
+        ("bhtd", (2, 30, 32), {"offset": int32([11, 0])}),
+        ("bhtd", (1, 1, 7, 32), {"positions": np.arange(38).reshape(2, 19) % 5, "offset": 2}),
+        ("bhtd", (2, 3, 19, 32), {}),
+        pytest.param("bthd", (1, 9, 19, 64), {"positions": [8, 0, 8]}, marks=pytest.mark.cuda_stand_in),
+        ("bthd", (2, 3, 1, 32), {}),
+    ],
+    ids=str,
+)
+def test_tables_as_models_keep_them(target, layout, shape, options, interleaved):
+    cos, sin = normal(FLOAT16, shape, shape, seed=1)
+    check_rope(target, *normal(FLOAT16, SHAPE), cos=cos, sin=sin, layout=layout, interleaved=interleaved, **options)
+
+
+@pytest.mark.every_library
+@pytest.mark.parametrize("wrong", [-1, 5, 2**32])
+def test_a_row_that_the_tables_lack(target, wrong):
+    (x, cos, sin), positions = normal(FLOAT32, (3, 8), (5, 4), (5, 4)), np.array([4, wrong, 0])
+    target.call(ua.rope, x, [4, 1, 0], cos=cos, sin=sin)  # a call that has a plan is checked too
+    with pytest.raises(ValueError, match=f"5 rows of cos and sin, got {wrong}"):
+        target.call(ua.rope, x, positions.tolist(), cos=cos, sin=sin)
+    if not target.reads_values:
+        assert np.isnan(target.call(ua.rope, x, positions, cos=cos, sin=sin)).all(-1).tolist() == [False, True, False]
+
+
+@pytest.mark.every_library
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("source", ["base", "list", "array"])
+def test_fractional_positions(target, dtype, source):
+    freqs = np.geomspace(700.0, 1e-7, 32) * np.where(np.arange(32) == 5, -1, 1)
+    options = {"base": {"base": 0.01}, "list": {"freqs": freqs.tolist()}, "array": {"freqs": freqs.astype(dtype)}}
+    x, positions = normal(dtype, SHAPE, (2, 19))
+    check_rope(target, x, positions * 100, offset=10**7, **options[source])
+    check_rope(target, x, (np.arange(19) / 3 + 10**7).tolist(), **options[source])
+
+
 def test_known_values(target):
     y = target.call(ua.rope, np.array([[1, 0, 1, 0]], FLOAT32), [1])
     assert_close(y, [[math.cos(1), math.sin(1), math.cos(0.01), math.sin(0.01)]], FORWARD[FLOAT32])

@@ -40,3 +40,17 @@ def test_sizes_base_and_direction_share_one_kernel():
 def test_every_architecture_compiles_without_spills(arch, dtype, options):
     _, (kernel,) = planned(arch, ua.rope, shaped(2, 4, 9, 64, dtype=dtype), **options)
     assert spilled_bytes(build(arch, kernel.module).log) == 0
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [(75, "float16"), (90, "bfloat16"), (90, "float32")])
+@pytest.mark.parametrize("backward", [False, True])
+def test_with_a_norm_four_full_packets_are_in_flight_and_nothing_spills(arch, dtype, backward):
+    x, table, weight = (shaped(*shape, dtype=dtype) for shape in ((2, 4, 9, 128), (9, 128), (128,)))
+    options = {"cos": table, "sin": table, "interleaved": False, "norm_eps": 1e-6, "norm_weight": weight}
+    _, kernels = (
+        planned(arch, ua.rope_backward, x, x=x, **options) if backward else planned(arch, ua.rope, x, **options)
+    )
+    constants = dict(kernels[0].module.constants)
+    assert constants["WIDTH"] * x.itemsize == constants["TABLE_WIDTH"] * x.itemsize == 16
+    assert 2 * constants["HEADS"] * constants["ITEMS"] * (1 + backward) == 4
+    assert spilled_bytes(build(arch, kernels[0].module).log) == 0

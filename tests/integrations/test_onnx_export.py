@@ -46,6 +46,15 @@ def test_every_option():
     assert_close(list(exported(function, inputs(0, [7, 5]))(*other)), function(*other))
 
 
+def test_rope_with_a_norm_and_a_models_tables():
+    def function(x, weight, table):
+        options = {"cos": table.cos(), "sin": table.sin(), "norm_eps": 0.1, "norm_weight": weight}
+        return (ua.rope(x, layout="bthd", offset=2, **options),)
+
+    example, other = (randn((2, 5, 3, 8), (8,), (1, 7, 3, 8), grad=False) for _ in range(2))
+    assert_close(list(exported(function, example)(*other)), function(*other))
+
+
 def test_a_layer_with_rope_at_other_sizes():
     def function(x):
         q = ua.rope(x, layout="bthd", offset=10**6)

@@ -23,6 +23,7 @@ FAMILIES = {
     "phi3": {"partial_rotary_factor": 0.5},
 }
 FUSED, STORED = "linear_cross_entropy", "cross_entropy, of stored logits"
+HEAD_NORMS = "rms_norm of the heads, within rope"
 IDS = torch.randint(3, 99, (2, 9), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": IDS, "labels": IDS.masked_fill(IDS % 5 == 0, -100)}
 
@@ -58,6 +59,7 @@ def test_a_family_trains_as_before(family):
         assert_close(model(**BATCH).logits.detach(), stock(**BATCH).logits.detach(), 1e-5)
     assert [report.kernels[name] for name in ("attention", "rope", FUSED, STORED)] == [4, 4, 2, 0]
     assert bool(report.kernels["PyTorch's rms_norm"]) == (family != "phi")
+    assert report.kernels[HEAD_NORMS] == (8 if family.startswith(("qwen3", "gemma3")) else 0)
     assert "Left" not in str(report)
     assert model.state_dict().keys() == stock.state_dict().keys()
 
@@ -81,6 +83,16 @@ def test_accumulation_with_checkpointing():
         model.gradient_checkpointing_enable()
         assert_trains_alike(stock, model, num_items_in_batch=torch.tensor(50), shift_labels=IDS.flip(1))
     assert report.kernels[FUSED] == 1
+
+
+def test_a_hook_on_the_norm_of_the_heads_still_sees_its_result():
+    (stock, model), seen = pair(), []
+    with ua.transformers.patch(model) as report:
+        for x in (stock, model):
+            x.model.layers[0].self_attn.k_norm.register_forward_hook(lambda *call: seen.append(call[-1].detach()))
+        assert_trains_alike(stock, model)
+    assert_close(*seen, 1e-5)
+    assert report.kernels[HEAD_NORMS] == 2
 
 
 def test_autocast():

@@ -111,6 +111,10 @@ class Library(ABC):
         strides = self.spec(x).strides or ()
         return x[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else x
 
+    def sums_at(self, index: Any, terms: Any, rows: int) -> Any:
+        """`rows` rows, each the sum of those of `terms` whose `index` names it. Only for a library with autograd."""
+        raise NotImplementedError
+
     # What follows is for the matrix products of `linear_cross_entropy`.
 
     def product_dtype(self, dtype: str) -> str:

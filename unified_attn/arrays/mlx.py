@@ -92,6 +92,9 @@ class MlxArrays(Library):
         with device_for(x.dtype):
             return mx.broadcast_to(x, shape)
 
+    def sums_at(self, index: Any, terms: Any, rows: int) -> Any:
+        return mx.zeros((rows, *terms.shape[1:]), terms.dtype).at[mx.stop_gradient(index)].add(terms)
+
     def dense(self, x: Any) -> Any:
         with device_for(x.dtype):
             return mx.contiguous(x)

@@ -102,6 +102,9 @@ class TorchTensors(StridedLibrary):
     def view(self, x: Any, dtype: str) -> Any:
         return x.view(getattr(torch, dtype))
 
+    def sums_at(self, index: Any, terms: Any, rows: int) -> Any:
+        return terms.new_zeros((rows, *terms.shape[1:])).index_put((index,), terms, accumulate=True)
+
     def is_differentiating(self) -> bool:
         return torch.is_grad_enabled()
 

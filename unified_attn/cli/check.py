@@ -79,6 +79,11 @@ def _calls(dtype: str) -> dict[str, Callable[[], Call]]:
             {},
         ),
         "rope": lambda: ((normal(2, 3, 33, 64),), {"offset": 10**7}),
+        "rope with a norm": lambda: ((normal(2, 3, 33, 64),), {"norm_eps": 1e-6, "norm_weight": normal(64)}),
+        "rope_backward with a norm": lambda: (
+            (normal(2, 3, 33, 64),),
+            {"x": normal(2, 3, 33, 64), "norm_eps": 1e-6, "norm_weight": normal(64)},
+        ),
         "rope_backward": lambda: ((normal(2, 3, 33, 64),), {"offset": 10**7}),
         "mse_loss": lambda: ((normal(100_003), normal(100_003)), {}),
         "mse_loss_backward": lambda: ((1.0, normal(1003), normal(1003)), {"reduction": "sum"}),

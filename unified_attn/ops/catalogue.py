@@ -14,8 +14,9 @@ from .cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_BACKWARD
 from .linear_loss import LINEAR_LOSS, LINEAR_LOSS_BACKWARD
 from .merge import MERGE, MERGE_BACKWARD
 from .mse import MSE, MSE_BACKWARD
+from .normed_rope import NORMED_ROPE, NORMED_ROPE_BACKWARD
 from .quantize import QUANTIZE
-from .rope import ROPE
+from .rope_op import ROPE
 from .softmax import SOFTMAX, SOFTMAX_BACKWARD
 from .weights import FLEX_WEIGHTS, WEIGHTS
 
@@ -36,6 +37,8 @@ OPS = (
     MERGE_BACKWARD,
     MSE,
     MSE_BACKWARD,
+    NORMED_ROPE,
+    NORMED_ROPE_BACKWARD,
     QUANTIZE,
     ROPE,
     SLOPES_GRADIENT,

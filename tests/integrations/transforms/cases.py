@@ -28,6 +28,7 @@ X = (2, 2, 3, 8)
 LINEAR = dict.fromkeys(("dout", "dlse"), EVERYTHING)  # a backward pass is linear in these
 LOSS = {"target": [4, -100, 0], "label_smoothing": 0.1, "softcap": 2.0, "z_loss": 0.1}
 HEAD = {"hidden": (3, 4), "weight": (5, 4), "bias": (5,)}
+NORMED = {"x": X, "norm_weight": (8,)}
 TABLES = {"cos": (3, 3), "sin": (3, 3)}
 
 
@@ -121,6 +122,12 @@ CASES = {
     "softmax": Case(calling("softmax", axis=1), {"x": (2, 5, 3)}, EVERYTHING),
     "rope": Case(calling("rope", offset=[1, 2]), {"x": X, "freqs": (4,)}, EVERYTHING),
     "rope-tables": Case(calling("rope", interleaved=False, rotary_dim=6), {"x": X} | TABLES, EVERYTHING),
+    "rope-picked": Case(
+        calling("rope", positions=[4, 0], offset=[0, 1], layout="bthd", rotary_dim=6),
+        {"x": X} | dict.fromkeys(TABLES, (1, 6, 3, 6)),
+        EVERYTHING,
+    ),
+    "rope-norm": Case(calling("rope", positions=[0.5, 2, 7], norm_eps=0.5), NORMED | {"freqs": (4,)}, EVERYTHING),
     "mse": Case(calling("mse_loss"), {"pred": (3, 4), "target": (3, 4)}, EVERYTHING),
     "mse-none": Case(calling("mse_loss", reduction="none"), {"pred": (3, 4), "target": (3, 4)}, EVERYTHING),
     "cross_entropy": Case(calling("cross_entropy", **LOSS), {"logits": (3, 5)}, EVERYTHING),
@@ -142,6 +149,11 @@ CASES = {
         calling("rope_backward", positions=[2, 0], layout="bthd", rotary_dim=6), {"dy": X, "freqs": (3,)}, EVERYTHING
     ),
     "rope_backward-tables": Case(calling("rope_backward", rotary_dim=6), {"dy": X} | TABLES, EVERYTHING),
+    "rope_backward-norm": Case(
+        calling("rope_backward", offset=1, interleaved=False, rotary_dim=6, norm_eps=0.5),
+        {"dy": X} | NORMED | dict.fromkeys(TABLES, (2, 5, 6)),
+        EVERYTHING,
+    ),
     "mse_backward": Case(calling("mse_loss_backward"), {"dloss": (), "pred": (3, 4), "target": (3, 4)}, EVERYTHING),
     "mse_backward-none": Case(
         calling("mse_loss_backward", reduction="none"), dict.fromkeys(("dloss", "pred", "target"), (3, 4)), EVERYTHING
@@ -182,7 +194,8 @@ CASES = {
 }
 
 
-VARIED = {"scale": ["scale"], "functions": ["q", "table", "alibi_slopes"]}  # by the end of a case's name
+# By the end of a case's name.
+VARIED = {"scale": ["scale"], "functions": ["q", "table", "alibi_slopes"], "picked": ["sin"]}
 
 
 def operands_for(library):

@@ -181,6 +181,8 @@ COMPILED = [
     ("softmax", "x"),
     ("rope", "freqs"),
     ("rope-tables", "sin"),
+    ("rope-picked", "sin"),
+    ("rope-norm", "norm_weight"),
     ("mse", "pred"),
     ("cross_entropy", "logits"),
     ("linear_cross_entropy", "weight"),

@@ -10,6 +10,7 @@ from ...problems import (
     LinearLossProblem,
     MergeProblem,
     MseProblem,
+    NormedRopeProblem,
     Problem,
     QuantizeProblem,
     RopeProblem,
@@ -69,6 +70,8 @@ def choose(problem: Problem, gpu: Gpu) -> LaunchPlan:
             return softmax.plan(problem)
         case RopeProblem():
             return rope.plan(problem)
+        case NormedRopeProblem():
+            return rope.plan_normed(problem)
         case MseProblem():
             return mse.plan(problem)
         case CrossEntropyProblem():

@@ -6,16 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...arrays.torch import traced_library_of
 from ...dispatch import Results
 from ...errors import UnsupportedError
 from ...ops.attention_op import ATTENTION
 from ...ops.cross_entropy import CROSS_ENTROPY
 from ...ops.definition import Op
+from ...ops.heads import Heads
 from ...ops.linear_loss import LINEAR_LOSS
 from ...ops.mse import MSE
-from ...ops.rope import ROPE
+from ...ops.normed_rope import NORMED_ROPE
+from ...ops.rope_op import ROPE
+from ...ops.rope_tables import Tables
 from ...ops.softmax import SOFTMAX
-from ...problems import AttentionOperands, RopeOperands
+from ...problems import AttentionOperands, NormedRopeOperands, RopeOperands
 
 
 def formula_of(op: Op, operands: Sequence[Any], options: Any) -> Results:
@@ -82,20 +86,37 @@ def _in_layout(x: Tensor, layout: str, like: Tensor) -> Tensor:
     return x[0] if like.ndim == 2 else x.transpose(-3, -2) if layout == "bthd" else x
 
 
+def _rows_of(table: Any, given: Tensor, x: Tensor, positions: Tensor, pairs: int, options: Any) -> Tensor:
+    """Those that the positions pick, to go with `x`, which is `given` as `[..., H, T, D]`."""
+    table = torch.as_tensor(table).to(x)
+    tables = Tables.of(tuple(table.shape), Heads.of("x", tuple(given.shape), options.layout), pairs)
+    table = tables.canonical(traced_library_of(x), table, pairs, options.interleaved)
+    table = _per_sequence(table, x, tables.heads, tables.rows, pairs).expand(*x.shape[:-3], -1, -1, -1)
+    return table.gather(-2, positions.long().expand(*table.shape[:-2], -1, pairs))
+
+
+def _normed_rope(operands: Sequence[Any], options: Any) -> Results:
+    given = NormedRopeOperands(*operands)
+    x = _wide(given.x)
+    x = x * (x.square().mean(-1, keepdim=True) + options.norm_eps).rsqrt()
+    x = x if given.norm_weight is None else x * given.norm_weight.to(x)
+    return (_rope((x, *given[1:6]), options)[0].to(given.x.dtype),)
+
+
 def _rope(operands: Sequence[Any], options: Any) -> Results:
     given = RopeOperands(*operands)
     x = _wide(_heads_first(given.x, options.layout))
     tokens, pairs = x.shape[-2], (x.shape[-1] if options.rotary_dim is None else options.rotary_dim) // 2
+    positions = torch.arange(tokens, device=x.device) if given.positions is None else given.positions
+    positions = _per_sequence(positions, x, 1, tokens, 1) + _per_sequence(given.offset, x, 1, 1, 1)
     if given.cos is None:  # float32 angles would lose digits from position 100 on
-        positions = torch.arange(tokens, device=x.device) if given.positions is None else given.positions
-        positions = _per_sequence(positions, x, 1, tokens, 1) + _per_sequence(given.offset, x, 1, 1, 1)
         freqs = [options.base ** (-i / pairs) for i in range(pairs)] if given.freqs is None else given.freqs
         angles = positions.double() * torch.as_tensor(freqs, dtype=torch.float64, device=x.device)
         turn = angles.new_tensor(2 * torch.pi)
         angles = (angles - turn * (angles / turn).round()).to(x.dtype)
         cos, sin = angles.cos(), angles.sin()
     else:
-        cos, sin = (_per_sequence(table, x, 1, tokens, pairs).to(x.dtype) for table in (given.cos, given.sin))
+        cos, sin = (_rows_of(table, given.x, x, positions, pairs, options) for table in (given.cos, given.sin))
     sin, axis = -sin if options.backward else sin, -1 if options.interleaved else -2
     first, second = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if options.interleaved else (2, pairs)).unbind(axis)
     turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis).flatten(-2)
@@ -153,4 +174,4 @@ def _logits(given: AttentionOperands, options: Any, q: Tensor, k: Tensor) -> tup
 
 
 _FORMULAS = {ATTENTION: _attention, SOFTMAX: _softmax, ROPE: _rope, MSE: _mse}
-_FORMULAS |= {CROSS_ENTROPY: _cross_entropy, LINEAR_LOSS: _linear_loss}
+_FORMULAS |= {NORMED_ROPE: _normed_rope, CROSS_ENTROPY: _cross_entropy, LINEAR_LOSS: _linear_loss}

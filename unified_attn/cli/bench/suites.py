@@ -16,6 +16,7 @@ from .derivatives import SECOND, TANGENT, Derivatives
 from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
 from .host import NewLength, TrainingStep
 from .losses import CrossEntropy, LinearLoss
+from .model_rope import ModelRope
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
 from .streaming import Mse, Rope, Softmax
 from .training import QWEN3_06B, Qwen3Step
@@ -40,6 +41,10 @@ _MIXED_LENGTHS = (4096, 64, 1500, 333, 2900, 128, 777, 4000, 200, 1024, 3100, 90
 _CACHES: list[tuple[Any, ...]] = [(16,), (None, "fp8"), (None, "int8"), (None, "int4"), (None, None, True)]
 _EQUAL_LENGTH = 3072  # the average token of the mixed batch is in a sequence of about 2800
 _LAST_LAYERS = [LinearLoss(8192, 1024, 151936, "bfloat16", frozen) for frozen in _BOTH_WAYS]
+_MODEL_ROPES = [
+    *(ModelRope((8, 32, 4096, 128), *options) for options in product(_DTYPES, _BOTH_WAYS)),
+    ModelRope((4, 16, 2048, 128), "bfloat16", True),  # the queries of the step below
+]
 _STEPS = [Qwen3Step("Qwen3-0.6B", QWEN3_06B, 4, 2048)]
 
 _tuned = partial(Attention, variants=_UNORDERED, cuda_peers=(CUDNN, FLASH))
@@ -176,7 +181,11 @@ SUITES = {
         ],
     ),
     "rope": Suite(
-        "RoPE", [Rope((8, 32, 4096, 128), *options) for options in product(_DTYPES, (True, False), ("bhtd", "bthd"))]
+        "RoPE",
+        [
+            *(Rope((8, 32, 4096, 128), *options) for options in product(_DTYPES, (True, False), ("bhtd", "bthd"))),
+            *_MODEL_ROPES,
+        ],
     ),
     "mse": Suite("MSE of 2^27 elements", [Mse(128, _ELEMENTS // 128, dtype) for dtype in _DTYPES]),
     "loss": Suite(
@@ -239,6 +248,8 @@ SUITES["flex-small"] = Suite(
     "Sparse masks and score functions, at sizes for a laptop",
     [Flex(pattern, 2, 1024, 64, "float32") for pattern in (*MASKS, TABLE, LEARNED_TABLE)],
 )
+
+SUITES["model-rope"] = Suite("RoPE from a model's tables, and with a norm", _MODEL_ROPES)
 
 DEFAULTS = {"cuda": "main", "metal": "laptop", "cpu": "small"}
 
