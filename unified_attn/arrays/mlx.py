@@ -93,7 +93,13 @@ class MlxArrays(Library):
             return mx.broadcast_to(x, shape)
 
     def sums_at(self, index: Any, terms: Any, rows: int) -> Any:
-        return mx.zeros((rows, *terms.shape[1:]), terms.dtype).at[mx.stop_gradient(index)].add(terms)
+        """MLX's own scatter has no forward mode."""
+        add = mx.custom_function(
+            lambda index, terms: mx.zeros((rows, *terms.shape[1:]), terms.dtype).at[index].add(terms)
+        )
+        add.jvp(lambda primals, tangents: self.sums_at(primals[0], tangents[1], rows))
+        add.vjp(lambda primals, cotangent, _: (mx.zeros_like(primals[0]), cotangent[primals[0]]))
+        return add(mx.stop_gradient(index), terms)
 
     def dense(self, x: Any) -> Any:
         with device_for(x.dtype):
