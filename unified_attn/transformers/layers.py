@@ -91,7 +91,7 @@ def _rotation(original: Callable[..., Any]) -> Callable[..., Any]:
         """The models' tables are `[B, T, rotary_dim]`, with each angle twice."""
         cos, (q_norm, k_norm) = cos if isinstance(cos, _WithNorms) else (cos, (None, None))
         if args or kwargs or cos.ndim != 3 or not _is_plain(q, k, cos, sin):
-            q, k = (q, k) if q_norm is None else (q_norm(q), k_norm(k))
+            q, k = (q, k) if q_norm is None or k_norm is None else (q_norm(q), k_norm(k))
             return _left(
                 "RoPE of another layout, or of tensors of a subclass", original(q, k, cos, sin, *args, **kwargs)
             )

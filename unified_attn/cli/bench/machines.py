@@ -1,6 +1,7 @@
 """Where a benchmark runs: the backend, the library that holds the arrays, and the clock."""
 
 import functools
+import gc
 import importlib
 import math
 import random
@@ -129,6 +130,7 @@ class Machine:
     def peak_bytes(self, call: Call) -> int:
         """The most memory in use during the call, its inputs included. For PyTorch on CUDA."""
         vars(self).pop("_flush", None)  # and its buffer with it
+        gc.collect()  # an earlier case's patched model refers to itself
         self.xp.cuda.reset_peak_memory_stats()
         self.wait(call())
         return self.xp.cuda.max_memory_allocated()

@@ -46,7 +46,8 @@ class ModelRope:
         cos, sin = (machine.wait(library.astype(table, self.dtype)) for table in tables)
         arrays = {"cos": cos, "sin": sin} | ({"norm_weight": weight} if self.has_norm else {})
         options: dict[str, Any] = {"interleaved": False, "layout": "bthd", "norm_eps": _EPS if self.has_norm else None}
-        on_the_host, part = {name: on_host(x) for name, x in arrays.items()} | options, np.s_[-1:, :, -1:]
+        on_the_host: dict[str, Any] = {name: on_host(x) for name, x in arrays.items()} | options
+        part = np.s_[-1:, :, -1:]
         options |= arrays | {"backend": machine.backend}
 
         def formula(x: Any, weight: Any) -> Any:
