@@ -8,7 +8,9 @@ from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
 from ...tracing import search
+from ..common.block_mask import blocks_are_cells
 from ..common.score_mod import registers_per_score
+from ..common.small_calls import is_small
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
@@ -94,7 +96,7 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
         per_score += 0.25 if stages_bias(problem) else 0.5
     per_score += registers_per_score(problem, role.with_ds)
     rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
-    rest += 12 * bool(problem.mask_block) + 16 * bool(problem.score_mod)
+    rest += (4 if blocks_are_cells(problem) else 12) * bool(problem.mask_block) + 16 * bool(problem.score_mod)
     return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
 
 
@@ -154,6 +156,8 @@ def _forward(problem: AttentionProblem, device: Device) -> Tiling:
     """Steps are as long as shared memory allows, up to 128: beyond that causal tiles waste what the others gain."""
     dim = max(problem.head_dim, problem.value_dim)
     tilings = [Tiling(2, 128, own_stages=2) if dim <= 128 else Tiling(2, 96 if dim <= 192 else 80)]
+    if is_small(problem, device):
+        return tilings[0]
     if (
         dim <= 64
         and not problem.mask_block
@@ -180,7 +184,8 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     dim = max(problem.head_dim, problem.value_dim)
     if dim <= 64:
         three = Tiling(3, 96, own_stages=2, stages=3, value_stages=3)
-        if role == DQ and not problem.mask_block and _fits_registers(problem, DQ, three):
+        may_be_tall = role == DQ and not problem.mask_block and not is_small(problem, device)
+        if may_be_tall and _fits_registers(problem, DQ, three):
             tall, short = (_tiles(problem, DQ, consumers) for consumers in (3, 2))
             all_at_once = tall <= device.sms - _tiles(problem, DK_DV, 2) < short  # beside the other kernel's blocks
             if all_at_once or 3 * ceil_div(tall, device.sms) < 2 * ceil_div(short, device.sms) * _THIRD_CONSUMER_GAIN:
@@ -194,9 +199,12 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
 
 
 def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
-    """The products of the role's longest tile, and of all of its tiles, in units of one with a single row."""
+    """The products of the role's longest tile, and of all of its tiles, in units of one with a single row.
+
+    Packed sequences count as of average length, and a sparse mask as without holes.
+    """
     left, right = problem.window
-    other = problem.q_len if role.owns_keys else problem.kv_len
+    other = (problem.q_len if role.owns_keys else problem.kv_len) // (problem.batch if problem.packed else 1)
     seen = other if left is None or right is None else min(other, left + right + 128)
     longest = seen * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
     is_triangle = right is not None and left is None and 2 * problem.q_len > problem.kv_len
@@ -205,8 +213,6 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
 
 def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device) -> Tiling:
     """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that."""
-    if problem.packed or problem.mask_block:  # how long their tiles are is known only on the GPU
-        return tiling
     longest = _backward_work(problem, role)[0]
     fair_share = sum(_backward_work(problem, each)[1] for each in roles(problem)) // device.sms
     if longest < max(fair_share, 2 * _LEAST_PART):
