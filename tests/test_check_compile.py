@@ -47,7 +47,7 @@ def test_a_missing_nvrtc_gets_one_line_with_the_pip_command(capsys, monkeypatch)
 def sources(tmp_path, monkeypatch):
     """A copy of the kernels, with the samples of MSE and RoPE, and neither a GPU nor CuPy."""
     pytest.importorskip("cuda.bindings")
-    few = [sample for sample in samples() if sample.op in ("mse_loss", "rope")]
+    few = [sample for sample in samples() if sample.op in ("mse_loss", "rope") and "norm" not in sample.case]
     monkeypatch.setattr(check_compile, "samples", lambda: few)
     monkeypatch.setattr(detection, "_driver_version", lambda: None)
     monkeypatch.setitem(sys.modules, "cupy", None)

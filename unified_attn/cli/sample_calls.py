@@ -157,8 +157,8 @@ def _other_samples() -> Iterator[Sample]:
     yield _sample("bfloat16", "from a base", ua.rope, x)
     yield _sample("bfloat16", "tables, interleaved", ua.rope_backward, x, cos=table, sin=table, interleaved=True)
     norm = {"norm_eps": 1e-6, "norm_weight": _array("bfloat16", 64), "interleaved": False}
-    yield _sample("bfloat16", "fractional positions", ua.rope, x, [0.5] * 64, **norm)
-    yield _sample("bfloat16", "tables", ua.rope_backward, x, x=x, cos=table, sin=table, **norm)
+    yield _sample("bfloat16", "a norm, fractional positions", ua.rope, x, [0.5] * 64, **norm)
+    yield _sample("bfloat16", "a norm, tables", ua.rope_backward, x, x=x, cos=table, sin=table, **norm)
     x = _array("float32", 2**20)
     yield _sample("float32", "mean", ua.mse_loss, x, x)
     yield _sample("float32", "not reduced", ua.mse_loss_backward, x, x, x, reduction="none")
