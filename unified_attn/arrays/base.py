@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import itemsize, numpy_dtype
+from ..dtypes import accumulator, itemsize, numpy_dtype
 from ..problems import Shape, Spec, dense_strides
 
 
@@ -111,6 +111,10 @@ class Library(ABC):
         strides = self.spec(x).strides or ()
         return x[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else x
 
+    def sums_at(self, index: Any, terms: Any, rows: int) -> Any:
+        """`rows` rows, each the sum of those of `terms` whose `index` names it. Only for a library with autograd."""
+        raise NotImplementedError
+
     # What follows is for the matrix products of `linear_cross_entropy`.
 
     def product_dtype(self, dtype: str) -> str:
@@ -120,6 +124,20 @@ class Library(ABC):
     def matmul(self, a: Any, b: Any) -> Any:
         """In the dtype of both."""
         return a @ b
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        """`x @ weight.T`, plus the bias if there is one."""
+        product = self.matmul(x, weight.T)
+        if bias is not None:
+            product += bias
+        return product
+
+    def add_product(self, total: Any, a: Any, b: Any) -> Any:
+        """`total + a @ b` in the accumulator's dtype. `total` may be overwritten, and is None for the first term."""
+        if total is None:
+            return self.astype(self.matmul(a, b), accumulator(self.dtype(a)))
+        total += self.matmul(a, b)
+        return total
 
     def is_differentiating(self) -> bool:
         """Whether what is computed now may get a derivative."""
