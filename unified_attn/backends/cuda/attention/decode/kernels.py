@@ -30,7 +30,7 @@ def _blocks(registers: int | None, warps: int) -> int:
     return 2048 // (registers * warps) if registers else 0
 
 
-def _module(builder: AttentionBuilder, source: str, teams: int, team_bytes: int, **more: int) -> Module:
+def _module(builder: AttentionBuilder, source: str, teams: int, team_bytes: int, **more: int | str) -> Module:
     head_dim, value_dim = padded_dims(builder.problem)
     sizes = {"HEAD_DIM": head_dim, "VALUE_DIM": value_dim, "TEAMS": teams, "SHARED_BYTES": teams * team_bytes}
     return builder.module(source, **sizes, **more)
@@ -58,7 +58,7 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
         PREFETCHED_TILES=_PREFETCHED_TILES,
     )
     shape = 32 * warps * teams, teams * team_bytes
-    add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams)
+    add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams, early=True)
 
 
 def add_by_group_rows(
@@ -70,6 +70,7 @@ def add_by_group_rows(
     nbytes: int,
     teams: int = 1,
     add_operands: Callable[[AttentionBuilder], Argument] | None = None,
+    early: bool = False,
 ) -> None:
     """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it.
 
@@ -84,7 +85,7 @@ def add_by_group_rows(
     grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
     operands = [add_operands(builder)] if add_operands else []
-    builder.with_params(module, name, grid, threads, [splits, *divisors, *operands], nbytes)
+    builder.with_params(module, name, grid, threads, [splits, *divisors, *operands], nbytes, early)
     add_merge(builder, module, splits)
 
 

@@ -52,7 +52,7 @@ def build(builder: AttentionBuilder) -> Summary:
     if problem.backward:
         add_lse_residuals(builder)
         add_delta(builder)
-    added = [_add_kernel(builder, *x, *rest) for x, *rest in zip(kernels, modules, schedules, strict=True)]
+    added = [_add_kernel(builder, *kernels[n], modules[n], schedule) for n, schedule in enumerate(schedules)]
     for (role, _), module, results in zip(kernels, modules, added, strict=True):  # last, so that those run side by side
         if role == FORWARD:
             add_merge(builder, module, results)
