@@ -105,6 +105,7 @@ def _attention_samples() -> Iterator[Sample]:
         ("float16", (1, 8, 4, 4096, 64)),
         ("bfloat16", (1, 2, 1024, 1024, 512)),
         ("float32", (256, 4, 32, 32, 16)),
+        ("float32", (1, 8, 4, 4096, 256)),
     ):
         for options in (False, True):
             yield from _attention(dtype, sizes, options)
@@ -112,6 +113,9 @@ def _attention_samples() -> Iterator[Sample]:
         yield _attention("float32", (4, 16, 2048, 2048, 30), options)[0]  # rows that must be copied first
     yield _attention("float16", (1, 8, 1024, 1024, 64))[0]  # too few queries to fill a GPU
     yield from _attention("float16", (1, 2, 256, 16384, 64))  # and far too few
+    yield from _attention("float32", (1, 1, 4096, 4096, 512))
+    q = _array("bfloat16", 4, 16, 1024, 64)
+    yield _sample("bfloat16", "1024 x 1024 x 64, dense mask", ua.attention, q, q, q, mask=np.eye(1024, dtype=bool))
     yield from _cache_samples()
     yield from _flex("bfloat16", (4, 16, 2048, 2048, 128))
     yield from _flex("float32", (4, 16, 2048, 2048, 64))
@@ -156,6 +160,9 @@ def _other_samples() -> Iterator[Sample]:
     x, table = _array("bfloat16", 2, 4, 64, 64), _array("float32", 64, 32)
     yield _sample("bfloat16", "from a base", ua.rope, x)
     yield _sample("bfloat16", "tables, interleaved", ua.rope_backward, x, cos=table, sin=table, interleaved=True)
+    norm = {"norm_eps": 1e-6, "norm_weight": _array("bfloat16", 64), "interleaved": False}
+    yield _sample("bfloat16", "a norm, fractional positions", ua.rope, x, [0.5] * 64, **norm)
+    yield _sample("bfloat16", "a norm, tables", ua.rope_backward, x, x=x, cos=table, sin=table, **norm)
     x = _array("float32", 2**20)
     yield _sample("float32", "mean", ua.mse_loss, x, x)
     yield _sample("float32", "not reduced", ua.mse_loss_backward, x, x, x, reduction="none")

@@ -1,7 +1,7 @@
 """Adds the kernels of `cuda/attention/decode/` to a plan, in the shapes that `few_queries.py` or `short.py` chose."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from .....integers import ceil_div
 from ...compiler import Macro, Module
@@ -31,7 +31,7 @@ def _blocks(registers: int | None, warps: int) -> int:
     return 2048 // (registers * warps) if registers else 0
 
 
-def _module(builder: AttentionBuilder, source: str, teams: int, team_bytes: int, **more: int) -> Module:
+def _module(builder: AttentionBuilder, source: str, teams: int, team_bytes: int, **more: int | str) -> Module:
     head_dim, value_dim = padded_dims(builder.problem)
     sizes = {"HEAD_DIM": head_dim, "VALUE_DIM": value_dim, "TEAMS": teams, "SHARED_BYTES": teams * team_bytes}
     return builder.module(source, **sizes, **more)
@@ -59,7 +59,7 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
         PREFETCHED_TILES=_PREFETCHED_TILES,
     )
     shape = 32 * warps * teams, teams * team_bytes
-    add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams)
+    add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams, early=True)
 
 
 def add_by_group_rows(
@@ -70,9 +70,14 @@ def add_by_group_rows(
     threads: int,
     nbytes: int,
     teams: int = 1,
+    add_operands: Callable[[AttentionBuilder], Argument] | None = None,
+    early: bool = False,
     maps: Sequence[TensorMap] = (),
 ) -> None:
-    """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it."""
+    """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it.
+
+    `add_operands` adds one more pass, and returns the kernel's last argument.
+    """
     problem = builder.problem
     most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
     blocks, row_tiles = ceil_div(most, tiling.per_team), row_tiles_of_head(problem, 16 * tiling.row_warps)
@@ -81,7 +86,8 @@ def add_by_group_rows(
     blocks = blocks if tiling.cluster == 1 else tiling.cluster
     grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
-    builder.with_params(module, name, grid, threads, [splits, *divisors, *maps], nbytes)
+    operands = [add_operands(builder)] if add_operands else []
+    builder.with_params(module, name, grid, threads, [splits, *divisors, *maps, *operands], nbytes, early)
     add_merge(builder, module, splits)
 
 
