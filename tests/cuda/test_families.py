@@ -82,6 +82,15 @@ def test_splits_of_wide_heads_are_merged_where_the_values_are_padded(name):
         check_attention(target, *Shape(1, 8, 1, 1, 600, 328).arrays(FLOAT16)[:3])
 
 
+@pytest.mark.parametrize("name", [HOPPER, MMA])
+def test_wide_heads_decode_to_the_same_bits_in_any_batch(name):
+    q, k, v, _ = Shape(40, 2, 1, 1, 1100, 264).arrays(BFLOAT16)
+    lengths = int32([1050] + [3] * 39)
+    with targets.opened(name, may_stand_in=True) as target:
+        many = run_attention(target, q, k, v, kv_lengths=lengths)
+        assert_same_bits(check_attention(target, q[:1], k[:1, :, :1050], v[:1, :, :1050]).out, many.out[:1])
+
+
 def test_wide_heads_with_every_option():
     shape = Shape(2, 4, 2, 70, 300, 320)
     with targets.opened(HOPPER, may_stand_in=True) as target:

@@ -112,7 +112,7 @@ def test_a_block_mask_with_holes(hopper):
 
 def test_blocks_that_take_groups_of_splits(hopper, with_sms):
     with_sms(9)
-    q, k, v, _ = Shape(3, 8, 1, 1, 1600, 264).arrays(FLOAT16)
+    q, k, v, _ = Shape(3, 1, 1, 9, 1600, 264).arrays(FLOAT16)
     check(hopper, q, k, v, kv_lengths=int32([1590, 600, 500]))  # for three blocks, two and one
 
 
@@ -173,7 +173,13 @@ def test_every_pair_of_head_dims_fits_the_shared_memory():
 
 
 @pytest.mark.parametrize(
-    ("shape", "grid"), [(LATENT, (64, 2)), (VAE, (256, 1)), (VAE._replace(queries=9216, keys=9216), (144, 4))], ids=str
+    ("shape", "grid"),
+    [
+        (LATENT._replace(heads=8, queries=16), (64, 2)),
+        (VAE, (256, 1)),
+        (VAE._replace(queries=9216, keys=9216), (144, 4)),
+    ],
+    ids=str,
 )
 def test_keys_are_split_to_fill_the_waves_of_blocks(shape, grid):
     kernel, *merge = plan(90, shape)[1]

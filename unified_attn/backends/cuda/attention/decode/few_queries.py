@@ -1,6 +1,6 @@
 """Few queries against any number of keys: the keys are split among blocks, so that they fill the GPU.
 
-For up to `_DECODED_QUERIES` queries, no choice that touches a result's bits depends on the batch or on the cache's
+For up to `DECODED_QUERIES` queries, no choice that touches a result's bits depends on the batch or on the cache's
 capacity. With more, as in cross-attention, splits are only as many as the GPU has room for.
 """
 
@@ -15,6 +15,7 @@ from ..common.small_calls import is_small
 from ..common.split_kv import SPLIT_GROUP
 from . import kernels, short
 from .tiling import (
+    DECODED_QUERIES,
     BackwardTiling,
     ForwardTiling,
     fits,
@@ -26,7 +27,6 @@ from .tiling import (
     widest_forward,
 )
 
-_DECODED_QUERIES = 8
 _FEW_QUERIES = 64
 _BLOCKS_PER_SM = 2  # one loads while the other computes
 _QUANTIZED = (4, 2)
@@ -45,7 +45,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     most_row_warps = 4 if problem.value_dim <= 64 else 2 if problem.value_dim <= 128 else 1  # a share of 64 columns
     row_warps = tile_for(ceil_div(problem.group * problem.q_len, 16), most_row_warps)
     # All keys would fall to the first warps anyway, so the bits are the same.
-    if problem.kv_len <= _DECODED_QUERIES and not problem.packed:
+    if problem.kv_len <= DECODED_QUERIES and not problem.packed:
         return ForwardTiling(row_warps, 1, 16, 1)
     warps, blocks_per_sm = (
         _QUANTIZED if kv_cache.is_in_runs(problem) and key_bytes(problem) <= 512 else (4, _BLOCKS_PER_SM)
@@ -65,7 +65,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
 
     row_tiles = tiling.row_tiles(problem)
     teams, room = problem.batch * row_tiles, blocks_per_sm * device.sms
-    if problem.q_len <= _DECODED_QUERIES:
+    if problem.q_len <= DECODED_QUERIES:
         if tiling.shared_bytes(problem) >= _SATURATING_BYTES:
             room = device.sms
         split_keys, most_splits = _DECODED_SPLIT_KEYS, SPLIT_GROUP * max(room // (row_tiles * SPLIT_GROUP), 1)
@@ -113,12 +113,12 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
     if not fits(problem, device, widest) or not may_split(problem):
         return False
     if problem.packed:  # one long prefill among the decoded sequences is better off with the general kernels
-        return typical(problem).q_len <= _DECODED_QUERIES and not short.serves(problem, device)
+        return typical(problem).q_len <= DECODED_QUERIES and not short.serves(problem, device)
     if problem.q_len > _FEW_QUERIES:
         return False
-    if problem.q_len <= _DECODED_QUERIES and not problem.backward:
+    if problem.q_len <= DECODED_QUERIES and not problem.backward:
         return True
-    if problem.kv_len <= _DECODED_QUERIES or short.serves(problem, device):
+    if problem.kv_len <= DECODED_QUERIES or short.serves(problem, device):
         return False
     idle = problem.batch * problem.kv_heads < device.sms
     if not problem.backward:

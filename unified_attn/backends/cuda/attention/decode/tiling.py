@@ -8,6 +8,8 @@ from .....problems import AttentionProblem
 from ...device import Device
 from ..common import kv_cache
 
+DECODED_QUERIES = 8  # up to so many, a sequence has the same bits in any batch and in a cache of any capacity
+_MOST_WIDE_SPLITS = 32
 _MOST_ROWS = 2**24  # of a call with splits: the kernels that add them up count elements in 32 bits
 
 
@@ -100,6 +102,12 @@ class ForwardTiling(NamedTuple):
     def row_tiles(self, problem: AttentionProblem) -> int:
         """Of one sequence."""
         return problem.kv_heads * ceil_div(problem.group * problem.q_len, 16 * self.row_warps)
+
+
+def split_for_wide_decoding(problem: AttentionProblem, tiling: ForwardTiling, least_keys: int) -> ForwardTiling:
+    """By a sequence's own keys alone. Many rows get long splits, as their sums are as large as many keys."""
+    keys = 1024 if problem.group * typical(problem).q_len > 64 else least_keys
+    return tiling._replace(split_keys=keys, most_splits=_MOST_WIDE_SPLITS if may_split(problem) else 1)
 
 
 class BackwardTiling(NamedTuple):

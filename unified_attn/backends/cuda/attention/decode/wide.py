@@ -6,7 +6,16 @@ from ...device import Device
 from ..common.builder import AttentionBuilder, Summary
 from ..common.f16x2 import WIDEST_WHOLE_HEAD, on_tensor_cores
 from .kernels import add_by_group_rows
-from .tiling import ForwardTiling, fits, has_score_options, may_split, tile_for, typical
+from .tiling import (
+    DECODED_QUERIES,
+    ForwardTiling,
+    fits,
+    has_score_options,
+    may_split,
+    split_for_wide_decoding,
+    tile_for,
+    typical,
+)
 
 _WARPS = 8
 _SPLIT_KEYS = 256  # writing a split's float32 sums and reading them again moves as many bytes as 128 keys
@@ -43,6 +52,8 @@ def _tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     tiling = next(tiling for tiling in tilings if _shared_bytes(problem, tiling) <= device.shared_bytes)
     if problem.invariant:
         return tiling
+    if sizes.q_len <= DECODED_QUERIES:
+        return split_for_wide_decoding(problem, tiling, _SPLIT_KEYS)
     most_splits = device.sms // (problem.batch * tiling.row_tiles(sizes))
     return tiling._replace(split_keys=_SPLIT_KEYS, most_splits=max(most_splits, 1) if may_split(problem) else 1)
 

@@ -9,12 +9,11 @@ from ...device import Device
 from ...tracing import search
 from ..common.blocks import heads_and_tiles
 from ..common.f16x2 import WIDEST_WHOLE_HEAD
-from ..decode.tiling import ForwardTiling, may_split, tile_for, typical
+from ..decode.tiling import DECODED_QUERIES, ForwardTiling, may_split, tile_for, typical
 
 WARPS, STEP = 8, 16  # as in panel.cuh
 
 _TF32_QUERIES = 64  # with more, each key is used often enough to pay for the pass that converts it to f16x2
-_DECODED_QUERIES = 8
 _MOST_FORWARD_ROWS, _MOST_BACKWARD_ROWS = 64, 32
 _SPLIT_KEYS = 64  # the fewest in a split. Fetching 64 queries and leaving their sums takes as long as two steps
 _DECODED_KEYS_PER_ROW = 8  # the fewest in a split, so that leaving its sums adds an eighth at most
@@ -78,7 +77,7 @@ def forward_splits(problem: AttentionProblem, device: Device, tiling: Tiling) ->
     row_tiles, room = shape.row_tiles(sizes), tiling.blocks_per_sm * device.sms
     if not may_split(problem):
         return shape
-    if sizes.q_len <= _DECODED_QUERIES:
+    if sizes.q_len <= DECODED_QUERIES:
         keys = _DECODED_KEYS_PER_ROW * tiling.rows
         return shape._replace(split_keys=keys, most_splits=max(device.sms // row_tiles, 1))
     return shape._replace(split_keys=_SPLIT_KEYS, most_splits=_filling_splits(room, problem.batch * row_tiles))

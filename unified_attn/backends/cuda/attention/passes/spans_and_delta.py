@@ -10,6 +10,7 @@ from ..common.builder import AttentionBuilder
 from ..common.f16x2 import on_tensor_cores
 from ..common.params import spanned
 from ..common.small_calls import is_small
+from ..decode.tiling import DECODED_QUERIES
 from .block_mask_table import add_block_mask_table
 
 _THREADS = 256
@@ -33,7 +34,7 @@ def _module(builder: AttentionBuilder) -> Module:
 def _is_one_step(builder: AttentionBuilder) -> bool:
     """Then spans could skip next to nothing. Decoding keeps them, as its bits must not depend on a cache's capacity."""
     problem = builder.problem
-    return is_small(problem, builder.device) and problem.kv_len <= 128 and problem.q_len > 8
+    return is_small(problem, builder.device) and problem.kv_len <= 128 and problem.q_len > DECODED_QUERIES
 
 
 def add_walk_passes(builder: AttentionBuilder, by_groups: bool = False) -> None:

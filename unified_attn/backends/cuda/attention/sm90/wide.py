@@ -11,7 +11,7 @@ from ..common import kv_cache
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import SPLIT_GROUP
 from ..decode.kernels import add_by_group_rows
-from ..decode.tiling import ForwardTiling, fits, may_split, typical
+from ..decode.tiling import DECODED_QUERIES, ForwardTiling, fits, may_split, split_for_wide_decoding, typical
 from .kernels import reads_pages
 from .schedule import rows_map
 
@@ -21,6 +21,7 @@ _WIDEST_HEAD, _WIDEST_VALUE = 576, 512
 _ROWS = _KEYS = 64
 _THREADS = 512
 _SPLIT_KEYS = 128  # writing a split's float32 sums and reading them again moves as many bytes as so many keys
+_DECODED_SPLIT_KEYS = 512
 _BLOCK_STEPS, _SPLIT_STEPS = 2, 2  # what a block's queries and results cost, and what a split's sums add to that
 _EVENING_SPLITS = 4  # at most, where they only fill the last wave of blocks
 _EVENED_WAVES = 3  # beyond so many that gains too little for its workspace
@@ -35,7 +36,7 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
         return False
     sizes = typical(problem)
     is_tiny = problem.group * sizes.q_len <= _ROWS // 2 and sizes.kv_len <= _KEYS  # its one tile would be half empty
-    return not is_tiny and _shared_bytes(problem) <= device.shared_bytes
+    return (sizes.q_len <= DECODED_QUERIES or not is_tiny) and _shared_bytes(problem) <= device.shared_bytes
 
 
 def _columns(problem: AttentionProblem) -> tuple[int, int]:
@@ -63,6 +64,8 @@ def _tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     tiling = ForwardTiling(_ROWS // 16, 1, _KEYS, stages=2, split_keys=_SPLIT_KEYS)
     if not may_split(problem):
         return tiling
+    if typical(problem).q_len <= DECODED_QUERIES:
+        return split_for_wide_decoding(problem, tiling, _DECODED_SPLIT_KEYS)
     tiles = problem.batch * tiling.row_tiles(typical(problem))
     blocks = _fastest_splits(device.sms, tiles, ceil_div(problem.reach, _KEYS))
     # Where a row has few results, the merge for groups of splits does with a quarter of the warps.
