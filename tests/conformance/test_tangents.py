@@ -144,6 +144,23 @@ def test_hard_inputs(target, kind, dtype):
     check_tangents(target, q, k, v, dout, tangents=tangents, **options)
 
 
+@pytest.mark.every_path
+@pytest.mark.cuda_stand_in
+@pytest.mark.parametrize("kind", ["logits", "gradients"])
+def test_float16_holds_the_results_but_not_the_tangents_on_the_way(target, kind):
+    q, k, v, dout = Shape(1, 2, 1, 40, 150, 32).arrays(FLOAT16)
+    options = {"bias": np.zeros((40, 150), FLOAT32)} if kind == "logits" else {}
+    tangents = random_tangents(q, k, v, options)
+    if kind == "logits":
+        tangents["bias"][::2] *= 2**19
+        v, dout = v / 2**5, dout / 2**4
+    else:
+        tangents["v"] *= 2**12
+        q, k, dout = q / 2**6, k / 2**6, dout * 2**10
+    found = check_tangents(target, q, k, v, dout, tangents=tangents, **options)
+    assert all(np.isfinite(x).all() for x in found.values())
+
+
 @pytest.mark.parametrize("keys", [0, 20])
 def test_a_sink_of_minus_infinity_moves_nothing(target, keys):
     options = {"sinks": np.array([-np.inf, 1], FLOAT32), "q_lengths": int32([9, 4]), "causal": True, "q_offset": -2}

@@ -37,7 +37,13 @@ def test_every_head_dim_fits_the_shared_memory(arch, backward):
 @both_passes
 @pytest.mark.parametrize(
     ("arch", "dtype", "head_dim", "allowed"),
-    [(90, "bfloat16", 64, 0), (90, "bfloat16", 128, 0), (86, "float16", 128, 0), (90, "float32", 128, 60)],
+    [
+        (90, "bfloat16", 64, 0),
+        (90, "bfloat16", 128, 0),
+        (90, "float16", 128, 0),
+        (86, "float16", 128, 0),
+        (90, "float32", 128, 60),
+    ],
 )
 def test_kernels_keep_to_their_registers(arch, dtype, head_dim, allowed, backward):
     for kernel in tangent_plan(arch, backward, dtype, head_dim, causal=True).kernels:

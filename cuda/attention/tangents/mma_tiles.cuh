@@ -3,8 +3,8 @@
 // Shared memory has the block's own rows and STAGES tiles of the other side. A step's barrier says that its tile has
 // arrived and that the last step is over. With one stage, a second one comes before the next tile is fetched.
 //
-// A warp has registers for two sums of SLICE columns. Wider results are shared out along the grid's second axis, among
-// blocks that each find the same scores.
+// A warp has registers for two sums of SLICE columns. Wider results are shared out along the grid's second axis, between
+// two blocks that each find the same scores.
 #pragma once
 #include "attention/common/store.cuh"
 #include "attention/common/transposed_walk.cuh"
@@ -15,6 +15,7 @@ static_assert(THREADS == 2 * ROWS);
 constexpr int in_pieces(int dim) { return ceil_div(dim, 16) * 16; }
 constexpr int SLICE = 128;
 INLINE int slice_column() { return HEAD_DIM > SLICE || VALUE_DIM > SLICE ? blockIdx.y * SLICE : 0; }
+template <int DIM> INLINE bool has_column(int column) { return in_pieces(DIM) == 2 * SLICE || column < in_pieces(DIM); }
 
 template <int COUNT, int DIM, bool MOVE> struct DualMatrix {
   SharedMatrix<Element, COUNT, in_pieces(DIM)> parts[1 + MOVE];  // the value, and the tangent
@@ -137,16 +138,39 @@ INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
   return sum;
 }
 
+// A factor's tangent can be beyond float16 where no result is. Those are added here, and become 0. They are counted in
+// a unit that makes the least of them float16's least normal number.
+template <int DIM, class Matrix>
+INLINE void add_beyond_float16(Sums<DIM>& sums, Fragment<COLUMNS>& factors, const Matrix& walked) {
+  constexpr float LEAST = 0x1p15f, UNIT = 0x1p29f;
+  float largest = 0;
+  UNROLL for (int e = 0; e < factors.SIZE; ++e) largest = max(largest, abs(factors.at[e]));
+  if (!__any_sync(ALL_LANES, largest >= LEAST)) return;
+
+  UNROLL for (int n = 0; n < sums.SIZE; ++n) sums[n] *= 1 / UNIT;
+  UNROLL for (int k = 0; k < COLUMNS; k += 16) {
+    Fragment<16> large{};
+    UNROLL for (int e = 0; e < large.SIZE; ++e)
+      if (float& x = factors.at[k / 2 + e]; abs(x) >= LEAST) large.at[e] = x / UNIT, x = 0;
+    const Piece piece = narrowed_piece<f16>(large, 0);
+    UNROLL for (int d = 0; d < slice_width(DIM); d += 16)
+      if (has_column<DIM>(slice_column() + d))
+        add_product<f16>(sums, d, piece, walked.template transposed_piece<true>(k, slice_column() + d));
+  }
+  UNROLL for (int n = 0; n < sums.SIZE; ++n) sums[n] *= UNIT;
+}
+
 template <bool FACTORS_MOVE, bool WITH_VALUES = false, int DIM, bool MOVE>
 INLINE void add_weighted(Sums<DIM>& tangents, const Scores& factors, const DualMatrix<COLUMNS, DIM, MOVE>& walked,
                          Sums<DIM>* values = nullptr) {
   Fragment<COLUMNS> value, tangent;
   UNROLL for (int e = 0; e < factors.SIZE; ++e)
     value.at[e] = factors.at[e].value, tangent.at[e] = factors.at[e].tangent;
+  if constexpr (FACTORS_MOVE && SAME<Element, f16>) add_beyond_float16(tangents, tangent, walked.parts[0]);
   // Of the walked rows from k on, and 16 columns of the slice from `column` on.
   auto add_pieces = [&](int k, int column, auto* to_values, auto& to_tangents, auto add) {
     const int d = slice_column() + column;
-    if (d >= in_pieces(DIM)) return;
+    if (!has_column<DIM>(d)) return;
     const Piece a = narrowed_piece<Element>(value, k);
     if constexpr (WITH_VALUES || FACTORS_MOVE) {
       const Piece b = walked.parts[0].template transposed_piece<true>(k, d);
