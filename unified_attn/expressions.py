@@ -46,6 +46,8 @@ class LoadDerivative(NamedTuple):
     slot: int  # of the captured array
     load: int  # the node, whose `args` are the indices
     derivative: int  # the node that holds the derivative of the result by the loaded value
+    curvature: int | None = None  # this and the next are to `derivative` what `d2score` and `drift` are in a `Graph`
+    drift: int | None = None
 
 
 class Graph(NamedTuple):
@@ -56,6 +58,9 @@ class Graph(NamedTuple):
     dscore: int | None = None  # the result's derivative by the score. None for a mask
     dloads: tuple[LoadDerivative, ...] = ()  # an array may have several, or none
     d2score: int | None = None  # the second derivative by the score. None if it is 0, or the kernel needs none
+    # Where captured arrays have tangents, which are captured too: how those alone move the result, and `dscore`.
+    drift: int | None = None
+    slope_drift: int | None = None  # None if it is 0, or the kernel needs none
 
     def needed_by(self, roots: Iterable[int]) -> list[int]:
         """The nodes that `roots` are computed from, themselves included, in order."""

@@ -231,7 +231,7 @@ class AttentionProblem:
         return int(self.dropout * 2**32)
 
 
-# Those of attention, without `out`, `lse` or a cache, and then the tangents, of which at least one is given. A tangent
+# Those of attention, without `out`, `lse` or a cache, and then the tangents, of which any may be missing. A tangent
 # has the canonical shape and dtype of its array. `tslopes` and `tsinks` are dense, and the others have any strides.
 TANGENTS = ("tq", "tk", "tv", "tbias", "tslopes", "tsinks")
 TangentOperands = cast(Any, namedtuple("TangentOperands", AttentionOperands._fields + TANGENTS))
@@ -272,6 +272,10 @@ class TangentProblem:
     nothing, whatever they and their tangents hold past the lengths. Rows past `q_lengths` have `tlse = tsink` (0
     without it, or under a sink of -inf), and zeros otherwise. Packed tokens of no sequence have only zeros. A repeat
     gives the same bits. `f''` is node `d2score` of the graph.
+
+    Tangents of the arrays that `f` reads are captured arrays too, after those. The graph's `drift` then adds to `tz`,
+    and `dz` times its `slope_drift` to `tdu`. After its eight results, backward returns the tangent of each gradient in
+    `attention.wants_dcaptured`, to which each of `dloads` adds `tdz derivative + dz (curvature tu + drift)`.
     """
 
     operands: Any  # TangentOperands

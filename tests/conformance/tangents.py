@@ -26,7 +26,7 @@ def random_tangents(q, k, v, options, moving=MOVING):
     return found
 
 
-def run_tangents(target, op, q, k, v, dout, tangents, *cu_seqlens, dlse=None, **options):
+def run_tangents(target, op, q, k, v, dout, tangents, *cu_seqlens, dlse=None, captured_grad=(), **options):
     """The op's results by name, without those that are None."""
 
     def call(q, k, v, dout, dlse, moved, *cu_seqlens, **options):
@@ -35,10 +35,11 @@ def run_tangents(target, op, q, k, v, dout, tangents, *cu_seqlens, dlse=None, **
         by_slot = dict(zip(map(AttentionOperands._fields.index, tangents), moved, strict=True))
         operands, settings = tangent_call(operands, settings, by_slot, dout, dlse)
         wants_dbias = op is BACKWARD_TANGENT and options.get("bias") is not None
-        return bindings.apply(op, operands, settings._replace(bias_grad=wants_dbias), backend)
+        settings = settings._replace(bias_grad=wants_dbias, captured_grad=captured_grad)
+        return bindings.apply(op, operands, settings, backend)
 
     if op is ATTENTION_TANGENT:
-        dout = dlse = None
+        dout, dlse, captured_grad = None, None, ()
     results = target.call(call, q, k, v, dout, dlse, list(tangents.values()), *cu_seqlens, **options)
     return {name: x for name, x in zip(op.results, results, strict=True) if x is not None}
 

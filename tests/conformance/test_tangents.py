@@ -5,6 +5,7 @@ import pytest
 
 import unified_attn as ua
 from unified_attn import oracle
+from unified_attn.ops.attention_op import ATTENTION_TANGENT, BACKWARD_TANGENT
 
 from .checks import GRADIENT, assert_close, assert_same_bits
 from .inputs import (
@@ -25,7 +26,7 @@ from .inputs import (
     one_head,
     option_values,
 )
-from .tangents import MOVING, check_tangents, random_tangents
+from .tangents import MOVING, check_tangents, random_tangents, run_tangents
 
 
 @pytest.mark.every_path
@@ -105,6 +106,46 @@ def test_a_block_mask_and_a_score_function(target, dtype):
     options = option_values(["softcap", "bias", "alibi_slopes"], SMALL, dtype)
     options["mask"] = lambda b, h, i, j: (j // 64 != 1) & (j % 5 != i % 3)
     check_tangents(target, *SMALL.arrays(dtype), score_mod=Reading(curved, *normal(FLOAT32, (2, 131))), **options)
+
+
+def learned(score, b, h, i, j, table, gain):
+    bent = np.sin(score * gain[h]) * table[h, abs(i - j) // 4] + gain[0] * table[0, j % 3] ** 2
+    return np.where((i + j) % 7 == 0, -np.inf, score + bent)
+
+
+@pytest.mark.every_path
+@pytest.mark.parametrize(
+    ("dtype", "moving"),
+    [
+        pytest.param(FLOAT16, ("q", "k", "v", "captured_0", "captured_1"), marks=pytest.mark.cuda_stand_in),
+        (FLOAT32, ("captured_1",)),
+        (BFLOAT16, ("q",)),
+    ],
+    ids=str,
+)
+def test_arrays_that_a_score_function_reads(target, dtype, moving):
+    """Against differences of the oracle. The function reads `gain` first."""
+    q, k, v, dout = Shape(2, 2, 1, 37, 70, 32).arrays(dtype)
+    table, gain, ttable, tgain = normal(FLOAT32, *[(2, 18), (2,)] * 2, seed=7)
+    arrays = {"q": q, "k": k, "v": v, "captured_0": gain, "captured_1": table}
+    tangents = random_tangents(q, k, v, {}) | {"captured_0": tgain, "captured_1": ttable}
+    tangents, options = {name: tangents[name] for name in moving}, {"softcap": 5.0, "causal": True}
+
+    def results(step):
+        moved = (x.astype(float) + step * tangents.get(name, np.zeros(())).astype(float) for name, x in arrays.items())
+        q, k, v, gain, table = moved
+        out, lse = oracle.attention(q, k, v, score_mod=Reading(learned, table, gain), return_lse=True, **options)
+        found = oracle.attention_backward(dout, q, k, v, out, lse, score_mod=Reading(learned, table, gain), **options)
+        return out, lse, *found[:3], *found.dcaptured
+
+    names = "tout", "tlse", "tdq", "tdk", "tdv", "tdcaptured_0", "tdcaptured_1"
+    expected = {name: (x - y) / 2e-6 for name, x, y in zip(names, results(1e-6), results(-1e-6), strict=True)}
+    for op, count in ((ATTENTION_TANGENT, 2), (BACKWARD_TANGENT, 7)):
+        score_mod = Reading(learned, table, gain)
+        found = run_tangents(target, op, q, k, v, dout, tangents, score_mod=score_mod, captured_grad=(0, 1), **options)
+        assert tuple(found) == names[:count]
+        for name, x in found.items():
+            assert_close(x, expected[name], 2 * GRADIENT[dtype], name)
 
 
 @pytest.mark.parametrize("view", ["transposed", "outer-axes-swapped", "misaligned", "slice-of-fused", "reversed"])

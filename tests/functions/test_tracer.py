@@ -33,7 +33,7 @@ def evaluated(function):
     evaluator = Evaluator(NUMPY, graph, trace.integers, trace.reals, trace.arrays, "float64")
     values = evaluator.run(range(len(graph.nodes)), dict(zip(NAMES, INPUTS, strict=True)), {})
     gradients = {id(x): np.zeros(x.shape) for x in trace.arrays}
-    for slot, load, derivative in graph.dloads:
+    for slot, load, derivative, *_ in graph.dloads:
         *indices, terms = np.broadcast_arrays(
             *evaluator.clamped(load, [values[arg] for arg in graph.nodes[load].args]),
             values[derivative] + 0 * INPUTS[0],

@@ -28,20 +28,47 @@ def packed(q, k, v, slopes):
     return ua.varlen_attention(q, k, v, [0, 1, 3], [0, 2, 5], alibi_slopes=slopes, score_mod=curved)
 
 
+def learned(q, k, v, table, gain, slopes):
+    def score_mod(score, b, h, i, j):
+        return (score * gain).sin() * table[h, i - j] + table[0, j] ** 2
+
+    return ua.attention(q, k, v, score_mod=score_mod, alibi_slopes=slopes, return_lse=True)
+
+
 @on_each_device
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
         (every_option, [(2, 2, 2, 2), (2, 1, 4, 2), (2, 1, 4, 3), (2, 4), (2,), (2,), ()]),
         (packed, [(3, 2, 2), (5, 1, 2), (5, 1, 2), (2, 2)]),
+        (learned, [(1, 2, 2, 2), (1, 1, 3, 2), (1, 1, 3, 2), (2, 4), (), (2,)]),
         (functools.partial(ua.merge_attention, layout="bthd"), [(2, 3, 2, 2), (2, 2, 3)]),
     ],
-    ids=["attention", "packed", "merge"],
+    ids=["attention", "packed", "learned", "merge"],
 )
 def test_gradcheck_and_gradgradcheck_in_both_modes(function, shapes, device):
     inputs = randn(*shapes, device=device, **DOUBLE)
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
+
+
+def test_the_gradient_of_a_tangent_of_what_a_score_function_reads():
+    q, table, gain, slopes, ttable, tgain = randn((1, 2, 3, 2), (2, 4), (), (2,), (2, 4), (), **DOUBLE)
+
+    def tangent(q, table, gain, ttable, tgain):
+        return torch.func.jvp(lambda *x: learned(q, q, q, *x, slopes.detach()), (table, gain), (ttable, tgain))[1]
+
+    assert torch.autograd.gradcheck(tangent, (q, table, gain, ttable, tgain))
+
+
+def test_too_many_arrays_with_tangents_are_refused():
+    q, *tables = randn((1, 3, 2), *[(3,)] * 5, grad=False)
+
+    def attend(*tables):
+        return ua.attention(q, q, q, score_mod=lambda score, b, h, i, j: score + sum(x[j] for x in tables))
+
+    with pytest.raises(ua.UnsupportedError, match="reads 5 arrays, of which 5 have tangents"):
+        torch.func.jvp(attend, tuple(tables), tuple(tables))
 
 
 def test_the_gradient_of_dlse_is_zero_past_the_lengths():

@@ -31,15 +31,20 @@ class LoadGradient(NamedTuple):
     offset: str  # an int: the element's place in the dense array
     derivative: str
     load: int  # the node, for `Graph.inputs_of` and `Graph.follows_distance`
+    curvature: str
+    drift: str
 
 
 class Code(NamedTuple):
-    """All but `statements` name variables."""
+    """All but `statements` are the values of a `Graph`'s nodes: variables, or 0 for a node that it lacks."""
 
     statements: tuple[str, ...]
     result: str
     dscore: str | None
     gradients: tuple[LoadGradient, ...]
+    d2score: str
+    drift: str
+    slope_drift: str
 
 
 _COMMON = {
@@ -83,14 +88,22 @@ _SATURATED = "{0} != {0} ? 0 : {0} >= 2147483648.0f ? 2147483647 : {0} <= -21474
 
 
 def emit(graph: Graph, dialect: Dialect, derivative: bool = False, gradients_of: Collection[int] = ()) -> Code:
-    """The function's value, with `derivative` that by the score, and the gradients of the slots in `gradients_of`."""
-    dscore = graph.dscore if derivative else None
-    dloads = [entry for entry in graph.dloads if entry.slot in gradients_of]
-    roots = [graph.result, *([] if dscore is None else [dscore])]
-    roots += [index for entry in dloads for index in (entry.load, entry.derivative)]
+    """The function's value, with `derivative` those by the score, and the gradients of the slots in `gradients_of`."""
+    roots: list[int] = []
+
+    def value(node: int | None) -> str:
+        roots.extend([] if node is None else [node])
+        return f"{dialect.real}(0)" if node is None else f"t{node}"
+
+    result, dscore = value(graph.result), value(graph.dscore) if derivative and graph.dscore is not None else None
+    motion = [value(node if derivative else None) for node in (graph.d2score, graph.drift, graph.slope_drift)]
+    gradients = tuple(
+        LoadGradient(x.slot, f"{value(x.load)}_at", value(x.derivative), x.load, value(x.curvature), value(x.drift))
+        for x in graph.dloads
+        if x.slot in gradients_of
+    )
     statements = [line for index in graph.needed_by(roots) for line in _statements(graph, index, dialect)]
-    gradients = [LoadGradient(slot, f"t{load}_at", f"t{by}", load) for slot, load, by in dloads]
-    return Code(tuple(statements), f"t{graph.result}", None if dscore is None else f"t{dscore}", tuple(gradients))
+    return Code(tuple(statements), result, dscore, gradients, *motion)
 
 
 def _statements(graph: Graph, index: int, dialect: Dialect) -> list[str]:

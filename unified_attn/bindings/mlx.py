@@ -94,7 +94,7 @@ class _Call:
 
         def tangents_of_results() -> list[Any]:
             with device_for(*self.dtypes):
-                results = apply(op, given, self.options, self.backend) if derivative.keeps_results else ()
+                results = apply(op, given, self.options, self.backend) if derivative.moves_with_results else ()
                 found = forward(apply, Saved(given, self.options, self.backend, results), moving)
                 return [x for x, is_array in zip(found, self.present, strict=True) if is_array]
 

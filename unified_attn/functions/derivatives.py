@@ -6,6 +6,7 @@ follow their first argument, and `abs` has slope 0 at 0.
 
 import functools
 import math
+from collections.abc import Mapping
 
 from ..expressions import Graph, LoadDerivative, Node
 
@@ -107,7 +108,11 @@ class _Builder:
 
 
 def _derivative(builder: _Builder, result: int, source: int) -> int | None:
-    tangents: dict[int, int | None] = {source: builder.literal(1.0)}
+    return _tangent(builder, result, {source: builder.literal(1.0)})
+
+
+def _tangent(builder: _Builder, result: int, of_sources: Mapping[int, int]) -> int | None:
+    tangents: dict[int, int | None] = dict(of_sources)
     for index in Graph(tuple(builder.nodes), result).needed_by([result]):
         node = builder.nodes[index]
         given = [tangents.get(arg) for arg in node.args]
@@ -128,13 +133,27 @@ def differentiated(graph: Graph) -> Graph:
     return _pruned(Graph(tuple(builder.nodes), graph.result, dscore, dloads), dscore)
 
 
-def with_second_derivative(graph: Graph) -> Graph:
-    """Of a `differentiated` graph."""
-    builder, score = _Builder(graph.nodes), Node("score", "float")
-    if graph.dscore is None or score not in graph.nodes:
-        return graph
-    d2score = _derivative(builder, graph.dscore, graph.nodes.index(score))
-    return graph if d2score is None else graph._replace(nodes=tuple(builder.nodes), d2score=d2score)
+def with_tangents(graph: Graph, tangent_slots: Mapping[int, int], backward: bool) -> Graph:
+    """A `differentiated` graph, with what the tangent of a pass needs. `tangent_slots` is by the slot that moves."""
+    builder = _Builder(graph.nodes)
+    scores = {index: builder.literal(1.0) for index, node in enumerate(graph.nodes) if node.op == "score"}
+    loads = {
+        index: builder.add("load", *node.args, value=tangent_slots[int(node.value)])
+        for index, node in enumerate(graph.nodes)
+        if node[:2] == ("load", "float") and node.value in tangent_slots
+    }
+
+    def motion(node: int) -> tuple[int | None, int | None]:
+        return _tangent(builder, node, scores), _tangent(builder, node, loads)
+
+    if tangent_slots:
+        drift = _tangent(builder, graph.result, loads)
+        graph = graph._replace(drift=builder.literal(0.0) if drift is None else drift)
+    if backward and graph.dscore is not None:
+        d2score, slope_drift = motion(graph.dscore)
+        dloads = tuple(LoadDerivative(x.slot, x.load, x.derivative, *motion(x.derivative)) for x in graph.dloads)
+        graph = graph._replace(dloads=dloads, d2score=d2score, slope_drift=slope_drift)
+    return graph._replace(nodes=tuple(builder.nodes))
 
 
 def with_unit_slope(graph: Graph) -> Graph:
@@ -148,5 +167,5 @@ def _pruned(graph: Graph, dscore: int) -> Graph:
     kept = graph.needed_by([graph.result, dscore, *(entry.derivative for entry in graph.dloads)])
     place = {old: new for new, old in enumerate(kept)}
     nodes = tuple(graph.nodes[old]._replace(args=tuple(place[arg] for arg in graph.nodes[old].args)) for old in kept)
-    dloads = tuple(LoadDerivative(slot, place[load], place[by]) for slot, load, by in graph.dloads)
+    dloads = tuple(LoadDerivative(x.slot, place[x.load], place[x.derivative]) for x in graph.dloads)
     return Graph(nodes, place[graph.result], place[dscore], dloads)

@@ -67,6 +67,7 @@ class FlexOptions(NamedTuple):
     unit_slope: bool  # gradients pass through the score function unchanged
     kv_format: str  # or empty
     invariant: bool
+    captured_moving: tuple[int, ...]  # in a tangent op, the captured arrays whose tangents follow the last of them
 
 
 Options = AttentionOptions | FlexOptions

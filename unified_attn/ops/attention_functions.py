@@ -50,7 +50,7 @@ def with_functions(
         values[_MASK], sizes = None, (*mask.shape, *block_size)
     structure, integers, reals, arrays = Trace("", (), (), ()) if score_mod is None else trace_score_mod(score_mod, q)
     wanted = tuple(range(len(arrays))) if captured_grad else ()
-    flex = FlexOptions(*options, sizes, structure, integers, reals, wanted, False, kv_format, invariant)
+    flex = FlexOptions(*options, sizes, structure, integers, reals, wanted, False, kv_format, invariant, ())
     return (*values, *tables, block_table, *scales, *arrays, *[None] * (MAX_CAPTURED - len(arrays))), flex
 
 

@@ -7,7 +7,7 @@ rules take `out` and `lse` to follow from the other operands, and give them no d
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from ..arrays import library_of
 from ..dispatch import Resizing, Results
@@ -34,20 +34,35 @@ def tangent_call(
     operands: Sequence[Any], options: Options, tangents: Mapping[int, Any], dout: Any = None, dlse: Any = None
 ) -> tuple[tuple[Any, ...], FlexOptions]:
     """The operands and options of a tangent op, from those of any op here."""
-    if any(slot in tangents for slot in _CAPTURED):
-        _refuse_captured()
-    functions = tuple(operands[len(BACKWARD_OPERANDS) : len(_FIELDS)]) or (None,) * (len(_FIELDS) - _DLSE - 1)
+    if isinstance(options, FlexOptions):
+        flex, tables, captured = options, operands[_DLSE + 1 : _CAPTURED[0]], _captured(operands, options)
+    else:
+        flex = FlexOptions(*options, (), "", (), (), (), False, "", False, ())
+        tables, captured = (None,) * (_CAPTURED[0] - _DLSE - 1), []
+    moving = tuple([n for n in range(len(captured)) if tangents.get(_CAPTURED[n]) is not None])
+    if len(captured) + len(moving) > len(_CAPTURED):
+        raise UnsupportedError(
+            f"score_mod reads {len(captured)} arrays, of which {len(moving)} have tangents, and the two numbers may "
+            f"add up to {len(_CAPTURED)}: stack some of them in one array"
+        )
+    captured += [tangents[_CAPTURED[n]] for n in moving]
+    captured += [None] * (len(_CAPTURED) - len(captured))
     moved = [tangents.get(slot) for slot in _MOVING]
-    flex = options if isinstance(options, FlexOptions) else FlexOptions(*options, (), "", (), (), (), False, "", False)
-    flex = replaced(flex, bias_grad=False, captured_grad=())
-    return (*operands[:_DOUT], dout, None, None, dlse, *functions, *moved), flex
+    flex = replaced(flex, bias_grad=False, captured_grad=(), captured_moving=moving)
+    return (*operands[:_DOUT], dout, None, None, dlse, *tables, *captured, *moved), flex
 
 
-def _refuse_captured() -> NoReturn:
-    raise UnsupportedError(
-        "an array that score_mod reads has a gradient, but no tangent and no second derivative: "
-        "detach it, or pass what it adds as bias"
-    )
+def _captured(operands: Sequence[Any], options: Any) -> list[Any]:
+    """The arrays that `score_mod` reads, without their tangents."""
+    used = [operands[slot] for slot in _CAPTURED if operands[slot] is not None]
+    return used[: len(used) - len(options.captured_moving)]
+
+
+def _tangent_slots(saved: Saved) -> dict[int, int]:
+    """Of a call of a tangent op: where each of its tangents is, by the slot that moves."""
+    first = len(_captured(saved.operands, saved.options))
+    slots = {slot: own for slot, own in zip(_MOVING, _TANGENTS, strict=True) if saved.operands[own] is not None}
+    return slots | {_CAPTURED[n]: _CAPTURED[first + index] for index, n in enumerate(saved.options.captured_moving)}
 
 
 def _gradient(apply: Apply, saved: Saved, cotangents: Sequence[Any], needed: Collection[int]) -> dict[int, Any]:
@@ -76,12 +91,14 @@ def _tangent(apply: Apply, saved: Saved, tangents: Mapping[int, Any]) -> Results
 
 
 def _moved_gradients(
-    apply: Apply, saved: Saved, tangents: Mapping[int, Any], dout: Any, dlse: Any, wants_dbias: bool
+    apply: Apply, saved: Saved, tangents: Mapping[int, Any], dout: Any, dlse: Any, needed: Collection[int]
 ) -> dict[int, Any]:
     """By slot, the tangent of each gradient. `dout` and `dlse` have those of `out` and `lse`."""
     operands, options = tangent_call(saved.operands, saved.options, tangents, dout, dlse)
-    results = apply(BACKWARD_TANGENT, operands, replaced(options, bias_grad=wants_dbias), saved.backend)
-    return dict(zip((_DOUT, _DLSE, *_MOVING), results, strict=True))
+    captured = tuple([n for n, slot in enumerate(_CAPTURED) if slot in needed])
+    options = replaced(options, bias_grad=_BIAS in needed, captured_grad=captured)
+    results = apply(BACKWARD_TANGENT, operands, options, saved.backend)
+    return dict(zip((_DOUT, _DLSE, *_MOVING, *_CAPTURED), results, strict=True))
 
 
 def _gradient_of_gradients(
@@ -90,10 +107,8 @@ def _gradient_of_gradients(
     """Of an op that returns the gradients of `slots`."""
     given = without_tangents(saved.operands)
     tangents = {slot: x for slot, x in zip(slots, cotangents, strict=False) if x is not None}
-    if any(slot in needed for slot in _CAPTURED):
-        _refuse_captured()
-    if any(slot in needed for slot in _MOVING):
-        found = _moved_gradients(apply, saved, tangents, given.dout, given.dlse, _BIAS in needed)
+    if any(slot in needed for slot in _MOVING + _CAPTURED):
+        found = _moved_gradients(apply, saved, tangents, given.dout, given.dlse, needed)
     else:
         found = dict(zip((_DOUT, _DLSE), _tangent(apply, saved, tangents), strict=True))
     if _DLSE in needed:
@@ -116,9 +131,8 @@ def _tangent_of_gradients(
     """Of an `op` that returns the gradients of `slots`. It is linear in `dout` and `dlse`."""
     operands, options, terms = list(saved.operands), saved.options, []
     if any(slot not in (_DOUT, _OUT, _LSE, _DLSE) for slot in tangents):
-        if getattr(options, "captured_grad", ()):
-            _refuse_captured()
-        found = _moved_gradients(apply, saved, tangents, operands[_DOUT], operands[_DLSE], options.bias_grad)
+        needed = [_BIAS] * options.bias_grad + [_CAPTURED[n] for n in getattr(options, "captured_grad", ())]
+        found = _moved_gradients(apply, saved, tangents, operands[_DOUT], operands[_DLSE], needed)
         terms.append([found.get(slot) for slot in slots[: len(op.results)]])
     if _DOUT in tangents or _DLSE in tangents or not terms:
         operands[_DOUT] = tangents[_DOUT] if _DOUT in tangents else zeros_like(operands[_DOUT])
@@ -142,14 +156,12 @@ def _gradient_of_tangent(
     """The op is linear in the tangents, so their gradients are those of attention itself."""
     operands, options, backend, (tout, _) = saved
     dout, dlse = zeros_like(tout) if cotangents[0] is None else cotangents[0], cotangents[1]
-    moved = {slot: own for slot, own in zip(_MOVING, _TANGENTS, strict=True) if operands[own] is not None}
-    found = {}
-    if any(slot in needed for slot in _CAPTURED):
-        _refuse_captured()
-    if any(slot in needed for slot in _MOVING):
+    moved, found = _tangent_slots(saved), {}
+    if curved := [slot for slot in needed if slot not in moved.values()]:
         tangents = {slot: operands[own] for slot, own in moved.items()}
-        found = _moved_gradients(apply, saved, tangents, dout, dlse, _BIAS in needed)
+        found = _moved_gradients(apply, saved, tangents, dout, dlse, curved)
     if linear := [slot for slot, own in moved.items() if own in needed]:
+        operands, options = tangent_call(operands, options, {})
         op, options = FLEX_ATTENTION, _with_lse(options)
         if not (options.mask_sizes or options.structure):
             op, options = ATTENTION, AttentionOptions(*options[: len(AttentionOptions._fields)])
@@ -161,11 +173,12 @@ def _gradient_of_tangent(
 
 
 def _tangent_of_tangent(apply: Apply, saved: Saved, tangents: Mapping[int, Any]) -> Results:
-    if not set(tangents) <= set(_TANGENTS):
+    moved = _tangent_slots(saved)
+    if not set(tangents) <= set(moved.values()):
         raise UnsupportedError(
             "attention has no tangent of a tangent: take one of the two derivatives in reverse mode, as hessian does"
         )
-    return _tangent(apply, saved, {slot: tangents.get(own) for slot, own in zip(_MOVING, _TANGENTS, strict=True)})
+    return _tangent(apply, saved, {slot: tangents.get(own) for slot, own in moved.items()})
 
 
 def _with_lse(options: Any) -> Any:
@@ -268,7 +281,7 @@ BACKWARD_TANGENT = Op(
     "attention_backward_tangent",
     TangentOperands._fields,
     FlexOptions,
-    ("tout", "tlse", "tdq", "tdk", "tdv", "tdbias", "tdslopes", "tdsinks"),
+    ("tout", "tlse", "tdq", "tdk", "tdv", "tdbias", "tdslopes", "tdsinks", *(f"td{name}" for name in CAPTURED)),
     functools.partial(analyse_tangent, backward=True),
     outlines.layouts_of_backward_tangent,
     fold=outlines.fold_of_tangent,

@@ -62,9 +62,9 @@ def layouts_of_tangent(library: Library, operands: Sequence[Any], options: Any) 
 
 
 def layouts_of_backward_tangent(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:
-    *tdqkv, tdbias, tdsinks = layouts_of_backward(library, without_tangents(operands), options)[:5]
+    tdq, tdk, tdv, tdbias, tdsinks, *tdcaptured = layouts_of_backward(library, without_tangents(operands), options)
     tdslopes = layouts_of_slopes(library, operands, options)
-    return [*layouts_of_tangent(library, operands, options), *tdqkv, tdbias, *tdslopes, tdsinks]
+    return [*layouts_of_tangent(library, operands, options), tdq, tdk, tdv, tdbias, *tdslopes, tdsinks, *tdcaptured]
 
 
 def layouts_of_slopes(library: Library, operands: Sequence[Any], options: Any) -> list[Layout | None]:

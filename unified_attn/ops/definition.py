@@ -46,6 +46,7 @@ class Derivative(NamedTuple):
     seldom: tuple[int, ...] = ()  # of `slots`, those that are mostly constants, and whose gradient is extra work
     forgets: tuple[int, ...] = ()  # operands that `backward` reads for none but the `seldom` slots
     keeps_results: bool = False
+    moves_with_results: bool = False  # `forward` reads them too, and under MLX the op runs again to give them
     options: Callable[[Any], Any] | None = None  # changes the call's options when a derivative may follow
     # (options, the slots that need a gradient) -> options with which the call also computes those gradients, as the
     # results after its first. Only an autograd that knows the slots in advance uses it, and saves them for `backward`.

@@ -105,7 +105,7 @@ SOFTMAX = Op(
     ("y",),
     _analyse,
     _layouts,
-    Derivative((0,), _gradient, _tangent, forgets=(0,), keeps_results=True),
+    Derivative((0,), _gradient, _tangent, forgets=(0,), keeps_results=True, moves_with_results=True),
     _fold,
     Autocast((0,), to_float32=True),
 )

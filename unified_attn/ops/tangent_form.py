@@ -8,7 +8,8 @@ from typing import Any
 from ..arrays import Library, library_of
 from ..dispatch import Form, Results
 from ..dtypes import accumulator
-from ..functions.derivatives import with_second_derivative
+from ..expressions import MAX_CAPTURED
+from ..functions.derivatives import with_tangents
 from ..problems import (
     AttentionProblem,
     SlopesProblem,
@@ -20,11 +21,12 @@ from .attention_form import FlexOptions, Reading, read_call
 from .operands import Operands, gradient_dtype, reshaper
 
 
-def _attention(reading: Reading, specs: Any) -> AttentionProblem:
+def _attention(reading: Reading, specs: Any, moving: Sequence[int] = ()) -> AttentionProblem:
     problem = AttentionProblem(without_tangents(specs), **reading.fields)
     score_mod = problem.score_mod
-    if score_mod and problem.backward:
-        score_mod = score_mod._replace(graph=with_second_derivative(score_mod.graph))
+    if score_mod:
+        slots = {slot: own for own, slot in enumerate(moving, len(problem.operands.captured) - len(moving))}
+        score_mod = score_mod._replace(graph=with_tangents(score_mod.graph, slots, problem.backward))
     return dataclasses.replace(problem, score_mod=score_mod, tiles=None, invariant=False, deterministic=True)
 
 
@@ -50,9 +52,10 @@ def analyse_tangent(library: Library, given: Sequence[Any], options: FlexOptions
     def finish(results: Results, given: Sequence[Any], canonical: Any) -> Results:
         own = [unview(x) if unview and x is not None else x for x, unview in zip(results, unviews, strict=False)]
         if backward:
-            tdslopes, tdsinks = results[len(own) :]
+            tdslopes, tdsinks, *tdcaptured = results[len(own) :]
             own += [to_slopes and to_slopes(tdslopes, canonical)]
             own += [sinks_dtype and library.astype(tdsinks.sum((0, 2)), sinks_dtype)]
+            own += reading.finish_dcaptured(tdcaptured) if reading.finish_dcaptured else [None] * MAX_CAPTURED
         return tuple(own)
 
     def without_keys(canonical: Any) -> Results:
@@ -64,10 +67,12 @@ def analyse_tangent(library: Library, given: Sequence[Any], options: FlexOptions
         if not backward:
             return tout, tlse
         arrays = (canonical.q, canonical.k, canonical.v, canonical.bias if options.bias_grad else None)
-        return tout, tlse, *[x if x is None else library.full(tuple(x.shape), 0, dtype) for x in arrays], zeros, zeros
+        of_arrays = [x if x is None else library.full(tuple(x.shape), 0, dtype) for x in arrays]
+        read = [without_tangents(canonical).captured[slot] for slot in reading.fields.get("wants_dcaptured", ())]
+        return tout, tlse, *of_arrays, zeros, zeros, *[library.full(tuple(x.shape), 0, wide) for x in read]
 
     def problem(specs: Any) -> TangentProblem:
-        return TangentProblem(specs, backward, dtype, _attention(reading, specs))
+        return TangentProblem(specs, backward, dtype, _attention(reading, specs, options.captured_moving))
 
     return operands.form(problem, finish, without_keys if reading.has_no_scores else None)
 

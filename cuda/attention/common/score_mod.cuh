@@ -15,10 +15,10 @@ struct ScoreMod {
 
   struct Result { Wide logit, derivative; };
 
-  // What a load has read, and the derivative of the logit by that.
+  // What a load has read, and the derivative of the logit by that. It moves as a slope does in `Motion`.
   struct Load {
     int offset;
-    Wide derivative;
+    Wide derivative, curvature, drift;
   };
 
   INLINE Result operator()(Wide score, int b, int h, int i, int j) const { SCORE_MOD_RESULT }
@@ -27,8 +27,9 @@ struct ScoreMod {
   INLINE Load load(Wide score, int b, int h, int i, int j) const { SCORE_MOD_LOAD }
 #endif
 
-#ifdef SCORE_MOD_CURVATURE
-  // The second derivative of the logit by the score.
-  INLINE Wide curvature(Wide score, int b, int h, int i, int j) const { SCORE_MOD_CURVATURE }
+#ifdef SCORE_MOD_MOTION
+  // The logit, its two derivatives by the score, and what the tangents of the arrays add to it and to the first.
+  struct Motion { Wide logit, slope, curvature, drift, slope_drift; };
+  INLINE Motion motion(Wide score, int b, int h, int i, int j) const { SCORE_MOD_MOTION }
 #endif
 };

@@ -4,7 +4,8 @@
 
 struct DualGradients {
   Scores weights;  // the final ones
-  Scores dbiases;
+  Scores scores;   // as `score_mod` gets them, with or without a weight
+  Scores dlogits, dbiases;
   Scores dscores;  // the gradient of scale * q·k
 
   template <class Queries, class Keys>
@@ -18,10 +19,13 @@ struct DualGradients {
     UNROLL for (int e = 0; e < Scores::SIZE; ++e) {
       const RowStatistics row = queries.statistics(tile.query_offset(e));
       const Logit logit = tile.logit(qk, e);
-      const Dual weight = row.weight(logit.logit), dbias = logit.dbias(row.dlogit(weight, dweights.at[e]));
+      const Dual weight = row.weight(logit.logit), dlogit = row.dlogit(weight, dweights.at[e]);
+      const Dual dbias = logit.dbias(dlogit);
       // Without a weight, what came from a bias or a score function may be anything.
       auto if_weighed = [&](Dual x) { return ScoreFunction::ADDS_DATA && weight.value == 0 ? Dual{} : x; };
       all.weights.at[e] = if_weighed(weight);
+      all.scores.at[e] = logit.score;
+      all.dlogits.at[e] = if_weighed(dlogit);
       all.dbiases.at[e] = if_weighed(dbias);
       all.dscores.at[e] = if_weighed(logit.dscore(dbias));
     }

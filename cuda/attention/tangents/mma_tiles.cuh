@@ -3,8 +3,8 @@
 // Shared memory has the block's own rows and STAGES tiles of the other side. A step's barrier says that its tile has
 // arrived and that the last step is over. With one stage, a second one comes before the next tile is fetched.
 //
-// A warp has registers for two sums of SLICE columns. Wider results are shared out along the grid's second axis, between
-// two blocks that each find the same scores.
+// A warp has registers for two sums of SLICE columns. Wider results are shared out along the grid's second axis, among
+// blocks that each find the same scores.
 #pragma once
 #include "attention/common/store.cuh"
 #include "attention/common/transposed_walk.cuh"
@@ -15,7 +15,6 @@ static_assert(THREADS == 2 * ROWS);
 constexpr int in_pieces(int dim) { return ceil_div(dim, 16) * 16; }
 constexpr int SLICE = 128;
 INLINE int slice_column() { return HEAD_DIM > SLICE || VALUE_DIM > SLICE ? blockIdx.y * SLICE : 0; }
-template <int DIM> INLINE bool has_column(int column) { return in_pieces(DIM) == 2 * SLICE || column < in_pieces(DIM); }
 
 template <int COUNT, int DIM, bool MOVE> struct DualMatrix {
   SharedMatrix<Element, COUNT, in_pieces(DIM)> parts[1 + MOVE];  // the value, and the tangent
@@ -154,7 +153,7 @@ INLINE void add_beyond_float16(Sums<DIM>& sums, Fragment<COLUMNS>& factors, cons
       if (float& x = factors.at[k / 2 + e]; abs(x) >= LEAST) large.at[e] = x / UNIT, x = 0;
     const Piece piece = narrowed_piece<f16>(large, 0);
     UNROLL for (int d = 0; d < slice_width(DIM); d += 16)
-      if (has_column<DIM>(slice_column() + d))
+      if (DIM == 2 * SLICE || slice_column() + d < in_pieces(DIM))
         add_product<f16>(sums, d, piece, walked.template transposed_piece<true>(k, slice_column() + d));
   }
   UNROLL for (int n = 0; n < sums.SIZE; ++n) sums[n] *= UNIT;
@@ -170,7 +169,7 @@ INLINE void add_weighted(Sums<DIM>& tangents, const Scores& factors, const DualM
   // Of the walked rows from k on, and 16 columns of the slice from `column` on.
   auto add_pieces = [&](int k, int column, auto* to_values, auto& to_tangents, auto add) {
     const int d = slice_column() + column;
-    if (!has_column<DIM>(d)) return;
+    if (d >= in_pieces(DIM)) return;
     const Piece a = narrowed_piece<Element>(value, k);
     if constexpr (WITH_VALUES || FACTORS_MOVE) {
       const Piece b = walked.parts[0].template transposed_piece<true>(k, d);

@@ -1,17 +1,17 @@
 // The score function on dual numbers, and the other options that have a tangent or a gradient.
 //
-// The host says which tangents a call has: TQ, TK, TV, TBIAS, TSLOPES and TSINKS. Every kernel must find the same bits
-// for a logit, so no step is left for the compiler to fuse.
+// The host says which tangents a call has: TQ, TK, TV, TBIAS, TSLOPES, TSINKS and TCAPTURED. Every kernel must find
+// the same bits for a logit, so no step is left for the compiler to fuse.
 #pragma once
 #include "attention/common/score_function.cuh"
 #include "core/dual.cuh"
 
 using Dual = DualOf<Wide>;
 
-constexpr bool WEIGHTS_MOVE = TQ || TK || TBIAS || TSLOPES || TSINKS;
+constexpr bool WEIGHTS_MOVE = TQ || TK || TBIAS || TSLOPES || TSINKS || TCAPTURED;
 
 struct Logit {
-  Dual logit;
+  Dual logit, score;          // what `score_mod` returns, and what it is given
   Dual mod_slope, cap_slope;  // the derivatives of `score_mod` and of the softcap
 
   // From the gradient of the logit to that of the bias, and on to that of scale * q·k.
@@ -45,15 +45,15 @@ struct DualScoreFunction {
     const Wide bias = BIAS ? Wide(widen(head.element_of(p.bias, head.bias_entry, i, j))) : 0;
     if constexpr (BIAS) x.value += bias;
     if constexpr (TBIAS) x.tangent += widen(head.element_of(p.tbias, head.bias_entry, i, j));
+    const Dual score = x;
     Dual mod_slope{1, 0};
     if constexpr (SCORE_MOD) {
-      const int sequence = head.sequence.index;
-      const auto [logit, slope] = (*p.score_mod)(x.value, sequence, head.index, i, j);
-      mod_slope = {slope, p.score_mod->curvature(x.value, sequence, head.index, i, j) * x.tangent};
-      x = {logit, rounded_product(x.tangent, slope)};
+      const auto mod = p.score_mod->motion(score.value, head.sequence.index, head.index, i, j);
+      mod_slope = {mod.slope, fma(mod.curvature, score.tangent, mod.slope_drift)};
+      x = {mod.logit, TCAPTURED ? fma(score.tangent, mod.slope, mod.drift) : rounded_product(score.tangent, mod.slope)};
     }
     if (BIAS && bias == -INF) x.value = -INF;
-    return {x, mod_slope, cap_slope};
+    return {x, score, mod_slope, cap_slope};
   }
 
   // It still lacks `ScoreFunction::weight_factor`.

@@ -16,11 +16,13 @@ constant constexpr bool kScoreFunctionHides = kBias;
 struct LoadGradient {
   long element;  // counted through all the arrays that get a gradient
   float derivative;
+  float curvature, drift;  // how the score and the arrays' tangents move that
 };
 
 struct ModifiedScore {
   float logit, slope, curvature;
   LoadGradient loads[kLoadGradients > 0 ? kLoadGradients : 1];
+  float drift, slope_drift;  // what the tangents of the arrays add to the logit and to its slope
 };
 
 // The first and second derivative of a step of the score function.

@@ -6,7 +6,7 @@
 namespace ua {
 
 constant constexpr bool kProductsMove = kTq || kTk;
-constant constexpr bool kWeightsMove = kProductsMove || kTbias || kTslopes || kTsinks;
+constant constexpr bool kWeightsMove = kProductsMove || kTbias || kTslopes || kTsinks || kTcaptured;
 
 template <class Value>
 struct Dual {

@@ -61,8 +61,9 @@ UA_INLINE Dual<Fragment> dweights_of(const thread Arguments& args, Dual<Fragment
   return products;
 }
 
-// All are 0 where a score is hidden.
+// All but the first are 0 where a score is hidden.
 struct DualGradients {
+  Dual<Fragment> dlogits;
   Fragment tweights;         // before dropout
   Fragment tdscores;         // the tangent of the gradient of what `score_mod` is given, which is also tdbias
   Dual<Fragment> dproducts;  // the gradient of q·k, divided by `ScoreFunction::gradient_scale`
@@ -74,9 +75,12 @@ struct DualGradients {
       const ScoreMotion motion = logits.motion[e];
       const Dual<float> p = rows.at[e].weight(logits.value.rounded.at[e], logits.value.remainders.at[e], motion.tlogit);
       const Dual<float> dlogit = rows.at[e].dlogit(p, {dweights.value.at[e], dweights.tangent.at[e]});
-      const Dual<float> dscore = back_through(motion.mod, motion.tscore, dlogit);
+      Dual<float> dscore = back_through(motion.mod, motion.tscore, dlogit);
+      if (kTcaptured) dscore.tangent = fma(dlogit.value, motion.slope_drift, dscore.tangent);
       const Dual<float> dproduct = back_through(motion.cap, motion.tscaled, dscore);
       g.tweights.at[e] = p.tangent;
+      g.dlogits.value.at[e] = dlogit.value;
+      g.dlogits.tangent.at[e] = dlogit.tangent;
       g.tdscores.at[e] = dscore.tangent;
       g.dproducts.value.at[e] = dproduct.value;
       g.dproducts.tangent.at[e] = dproduct.tangent;

@@ -6,8 +6,8 @@
 
 namespace ua {
 
-// Only differences within a row count, and these two tangents can add much more than that to all of it.
-constant constexpr bool kTangentRemainders = kTbias || kTslopes;
+// Only differences within a row count, and these tangents can add much more than that to all of it.
+constant constexpr bool kTangentRemainders = kTbias || kTslopes || kTcaptured;
 
 // Of one score.
 struct ScoreMotion {
@@ -15,6 +15,7 @@ struct ScoreMotion {
   float tscaled;     // the tangent of what `cap` is given
   float tscore;      // of what `mod` is given
   TwoFloats tlogit;  // 0 if it is hidden
+  float slope_drift;
 };
 
 struct DualLogits {
@@ -54,10 +55,11 @@ struct DualScoreFunction {
       if (kTslopes) tscore.add_product(-tslope, function.distance(place, e));
       if (kTbias) tscore.add_product(tbias.at[e], 1.0f);
       TwoFloats tlogit = kKeepsSlope ? tscore : tscore.times({modified.slope, 0.0f});
+      if (kTcaptured) tlogit.add_product(modified.drift, 1.0f);
       if (!kTangentRemainders) tlogit.remainder = 0.0f;
       if (!visible.has(e)) tlogit = {0.0f, 0.0f};
       const float tscaled = products.tangent.at[e] * scale;
-      logits.motion[e] = {cap, {modified.slope, modified.curvature}, tscaled, tscore.rounded, tlogit};
+      logits.motion[e] = {cap, {modified.slope, modified.curvature}, tscaled, tscore.rounded, tlogit, modified.slope_drift};
     }
     return logits;
   }

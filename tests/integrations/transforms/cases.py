@@ -15,7 +15,7 @@ import unified_attn as ua
 VALUE, MAPPED, TRACED, REVERSE, FORWARD, SECOND = "value", "mapped", "traced", "reverse", "forward", "second"
 TWICE_FORWARD, THIRD = "twice forward", "third"  # a second derivative that is taken through one of these
 CONSTANT = frozenset({VALUE, MAPPED, TRACED})
-FIRST_REVERSE, FIRST = CONSTANT | {REVERSE}, CONSTANT | {REVERSE, FORWARD}
+FIRST = CONSTANT | {REVERSE, FORWARD}
 ATTENTION, EVERYTHING = FIRST | {SECOND}, FIRST | {SECOND, TWICE_FORWARD, THIRD}
 
 QKV = {"q": (2, 2, 3, 8), "k": (2, 1, 4, 8), "v": (2, 1, 4, 8)}
@@ -109,13 +109,11 @@ CASES = {
         with_functions(functools.partial(calling, "attention"), mask=lambda b, h, i, j: j <= i + b + 1),
         QKV | OF_FUNCTIONS | OF_SCORES,
         ATTENTION,
-        {"table": FIRST_REVERSE},
     ),
     "varlen-functions": Case(
         with_functions(functools.partial(packed, "varlen_attention")),
         PACKED | OF_FUNCTIONS | {"alibi_slopes": (2,)},
         ATTENTION,
-        {"table": FIRST_REVERSE},
     ),
     "merge": Case(calling("merge_attention"), {"outs": (2, *X), "lses": (2, *X[:3])}, EVERYTHING),
     "weights": Case(calling("attention_weights"), {"q": QKV["q"], "k": QKV["k"]} | OF_SCORES, CONSTANT),

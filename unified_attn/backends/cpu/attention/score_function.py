@@ -27,6 +27,8 @@ class Slopes(NamedTuple):
     cap_curvature: Array | float
     function: Array | float
     function_curvature: Array | float
+    drift: Array | float  # this and the next are those of the function's `Graph`
+    slope_drift: Array | float
 
 
 class ScoreFunction:
@@ -35,7 +37,7 @@ class ScoreFunction:
     def __init__(self, problem: AttentionProblem, operands: AttentionOperands, group: SequenceGroup) -> None:
         self._softcap, self._bias, self._group = problem.softcap, operands.bias, group
         score_mod = problem.score_mod
-        self._traced = score_mod and TracedFunction(score_mod, operands.captured, problem.dtype, group)
+        self.traced = score_mod and TracedFunction(score_mod, operands.captured, problem.dtype, group)
         #: Whether a change to a score is the same change to its logit.
         self.only_adds = problem.softcap is None and (score_mod is None or score_mod.graph.keeps_slope)
         self._bias_entries = entries(group.sequences, problem.bias_repeats) if problem.bias_repeats else None
@@ -61,9 +63,9 @@ class ScoreFunction:
         if self._bias is not None:
             bias = self._tile_of(self._bias, tile).astype(scores.dtype, copy=False)
             scores += bias
-        if self._traced:
+        if self.traced:
             given = scores.copy()
-            scores[...] = self._traced.logits(given, tile)
+            scores[...] = self.traced.logits(given, tile)
         if bias is not None:
             np.copyto(scores, -np.inf, where=bias == -np.inf)  # it hides a score that is NaN or inf too
         return Saved(tanh, given)
@@ -73,8 +75,8 @@ class ScoreFunction:
     ) -> None:
         """The gradients of logits become those of scores, in place. Adds the tile's share to the last two."""
         tanh, scores = saved
-        if self._traced and scores is not None:
-            self._traced.backward(dlogits, scores, tile, dcaptured)
+        if self.traced and scores is not None:
+            self.traced.backward(dlogits, scores, tile, dcaptured)
         if dbias is not None:
             self.add_to_dbias(dbias, dlogits, tile)
         if tanh is not None:
@@ -83,7 +85,7 @@ class ScoreFunction:
     def slopes(self, tile: Tile, saved: Saved) -> Slopes:
         """Those of a hidden key may be NaN."""
         tanh, scores = saved
-        function = self._traced.slopes(scores, tile) if self._traced and scores is not None else (1.0, 0.0)
+        function = self.traced.slopes(scores, tile) if self.traced and scores is not None else (1.0, 0.0, 0.0, 0.0)
         if tanh is None or self._softcap is None:
             return Slopes(1.0, 0.0, *function)
         slope = 1 - tanh * tanh

@@ -23,6 +23,7 @@ class _Scores(NamedTuple):
     v: Array
     tk: Array
     tv: Array
+    given: Array | None  # to the user's function
     slopes: Slopes
     kept: Array | float
     ts: Array
@@ -83,7 +84,8 @@ class _MovingRows:
             products = self.per_query(self.tq, k.swapaxes(2, 3)) + self.per_query(self.q, tk.swapaxes(2, 3))
             ts = seen(rows.problem.scale * products)
             tu = slopes.cap * ts + seen(seams.score_function.added_tangent(tile, operands.tbias, operands.tslopes))
-            yield _Scores(tile, k, v, tk, tv, slopes, seams.dropout.factors(tile), ts, tu, slopes.function * tu, p)
+            tz, kept = slopes.function * tu + slopes.drift, seams.dropout.factors(tile)
+            yield _Scores(tile, k, v, tk, tv, logits.saved.scores, slopes, kept, ts, tu, tz, p)
 
 
 class _MovingGradients:
@@ -96,11 +98,10 @@ class _MovingGradients:
             self.delta -= operands.dlse[moving.rows.index][..., None]
 
     def of(self, x: _Scores) -> tuple[Array, Array, Array]:
-        """`tp`, `du` and `tdu`."""
+        """`tp`, `dz` and `tdz`."""
         dp, tdp = (x.kept * self._moving.per_query(self.dout, v.swapaxes(2, 3)) for v in (x.v, x.tv))
         tp = x.p * (x.tz - self._moving.tlse)
-        dz, tdz = x.p * (dp - self.delta), tp * (dp - self.delta) + x.p * (tdp - self.tdelta)
-        return tp, dz * x.slopes.function, tdz * x.slopes.function + dz * x.slopes.function_curvature * x.tu
+        return tp, x.p * (dp - self.delta), tp * (dp - self.delta) + x.p * (tdp - self.tdelta)
 
     def against_distances(self, x: _Scores, du: Array) -> Array:
         total: Array = -(du * self._moving.rows.seams.score_function.distances(x.tile, np.float64)).sum(-1)
@@ -137,6 +138,8 @@ def tangent_backward(problem: TangentProblem, operands: Any) -> tuple[Any, ...]:
     tdq, tdk, tdv = (zeros(x.shape, problem.dtype, attention.token_major) for x in operands[:3])
     tdbias = np.zeros(operands.bias.shape, tlse.dtype) if attention.wants_dbias else None
     tdslopes, tdsinks = (None if x is None else np.zeros_like(tlse) for x in (operands.alibi_slopes, operands.sinks))
+    captured = without_tangents(operands).captured
+    tdcaptured = {slot: np.zeros(captured[slot].shape) for slot in attention.wants_dcaptured}
 
     for group, tiles in _groups(problem, operands):
         all_keys = (len(group.sequences), group.kv_heads.stop - group.kv_heads.start, group.kv_len)
@@ -145,7 +148,9 @@ def tangent_backward(problem: TangentProblem, operands: Any) -> tuple[Any, ...]:
             gradients, index = _MovingGradients(operands, moving), moving.rows.index
             rows_tdq, rows_tdslopes = np.zeros_like(moving.q), np.zeros(moving.q.shape[:3])
             for x in moving.scores():
-                tp, du, tdu = gradients.of(x)
+                tp, dz, tdz = gradients.of(x)
+                du = dz * x.slopes.function
+                tdu = tdz * x.slopes.function + dz * (x.slopes.function_curvature * x.tu + x.slopes.slope_drift)
                 ds, tds = du * x.slopes.cap, tdu * x.slopes.cap + du * x.slopes.cap_curvature * x.ts
                 rows_tdq += moving.per_query(tds, x.k) + moving.per_query(ds, x.tk)
                 group_tdk[:, :, x.tile.keys] += per_key(attention, tds, moving.q) + per_key(attention, ds, moving.tq)
@@ -154,6 +159,8 @@ def tangent_backward(problem: TangentProblem, operands: Any) -> tuple[Any, ...]:
                     moving.rows.seams.score_function.add_to_dbias(tdbias, tdu, x.tile)
                 if tdslopes is not None:
                     rows_tdslopes += gradients.against_distances(x, tdu)
+                if (traced := moving.rows.seams.score_function.traced) and x.given is not None:
+                    traced.add_tangents_of_gradients(tdcaptured, dz, tdz, x.tu, x.given, x.tile)
             tout[index], tlse[index], tdq[index] = moving.tout, moving.tlse[..., 0], scale * rows_tdq
             if tdslopes is not None:
                 tdslopes[index] = rows_tdslopes
@@ -162,7 +169,7 @@ def tangent_backward(problem: TangentProblem, operands: Any) -> tuple[Any, ...]:
                 tdsinks[index] = -(moving.p_sink * terms)[..., 0]
         keys = group.of_keys(slice(0, group.kv_len))
         tdk[keys], tdv[keys] = scale * group_tdk, group_tdv
-    return tout, tlse, tdq, tdk, tdv, tdbias, tdslopes, tdsinks
+    return tout, tlse, tdq, tdk, tdv, tdbias, tdslopes, tdsinks, *(x.astype(tlse.dtype) for x in tdcaptured.values())
 
 
 def slopes_gradient(problem: SlopesProblem, operands: Any) -> tuple[Array]:
@@ -171,6 +178,6 @@ def slopes_gradient(problem: SlopesProblem, operands: Any) -> tuple[Array]:
         for moving in tiles:
             gradients = _MovingGradients(operands, moving)
             dslopes[moving.rows.index] = sum(
-                gradients.against_distances(x, gradients.of(x)[1]) for x in moving.scores()
+                gradients.against_distances(x, gradients.of(x)[1] * x.slopes.function) for x in moving.scores()
             )
     return (dslopes,)

@@ -56,7 +56,7 @@ class TiledArguments:
 
     def __init__(self, problem: AttentionProblem, operands: AttentionOperands) -> None:
         self._problem = problem
-        self._derivatives = int(problem.backward)
+        self._derivative = problem.backward
         self._graph = problem.score_mod.graph if problem.score_mod else None
         self._constants: dict[str, bool | int | str] = {}
         self._views: dict[str, Array | None] = {"q": operands.q, "dout": operands.dout}
@@ -90,7 +90,7 @@ class TiledArguments:
             groups=pieces,
             threads=tiling.threads,
             piece_scalars=PIECE_SCALARS,
-            appendix=score_mod.definition(self._graph, self._derivatives, gradients_of),
+            appendix=score_mod.definition(self._graph, self._derivative, gradients_of),
             includes=self._includes,
             may_gather_strides=self._MAY_GATHER_STRIDES,
         )
@@ -207,9 +207,10 @@ class TangentArguments(TiledArguments):
         if isinstance(problem, SlopesProblem):
             given = given._replace(tslopes=Table.of(np.ones(specs.alibi_slopes.shape, np.float32)))
         self.given = frozenset(name for name in TANGENTS if getattr(given, name))
-        self._derivatives = 1 + problem.backward
+        self._derivative = True
         self._scalars["large_score"] = min(_large_score(problem.attention), _LARGE_SCORE_WITH_TANGENTS)
         self._constants |= {f"k{name.title()}": name in self.given for name in TANGENTS}
+        self._constants["kTcaptured"] = self._graph is not None and self._graph.drift is not None
         self._constants["kRowStatistics"] = ROW_STATISTICS
         if not all(x.strides and x.strides[3] == 1 for x in (specs.tq, specs.tk, specs.tv) if x):
             self._constants["kUnitStrides"] = False

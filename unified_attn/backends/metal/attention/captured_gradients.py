@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from ..plan import Array, Kernel, Step
 from . import pieces
 from .arguments import TiledArguments
 from .passes import RowTerms
-from .tiling import MAX_THREADS, tiling_of
+from .tiling import MAX_THREADS, Tiling, tiling_of
 
 _DCAPTURED = Kernel("attention/backward_dcaptured.metal", "attention_dcaptured", shared="Shared")
 _ADD = Kernel("attention/passes/dcaptured_sum.metal", "add_exact_sums")
@@ -26,21 +27,36 @@ def dcaptured_steps(
     problem: AttentionProblem, gpu: Gpu, arguments: TiledArguments, terms: RowTerms
 ) -> tuple[list[Step], list[Array]]:
     """The steps, and a gradient for each of `wants_dcaptured`."""
-    slots, tiling = problem.wants_dcaptured, tiling_of("dbias", problem, gpu)
+    tiling = tiling_of("dbias", problem, gpu)
+    return captured_sums(_DCAPTURED, problem, gpu, arguments, tiling, 2, terms.constants, terms._asdict())
+
+
+def captured_sums(
+    kernel: Kernel,
+    problem: AttentionProblem,
+    gpu: Gpu,
+    arguments: TiledArguments,
+    tiling: Tiling,
+    products: int,
+    constants: Mapping[str, bool | int],
+    buffers: Mapping[str, Array | None],
+) -> tuple[list[Step], list[Array]]:
+    """The same, of any kernel that is built on `pending_sum.h`."""
+    slots = problem.wants_dcaptured
     shapes = [problem.operands.captured[slot].shape for slot in slots]
     *firsts, count = itertools.accumulate(map(math.prod, shapes), initial=0)
     if count >= 2**31:
         raise UnsupportedError(f"Metal has no gradient for {count} captured elements: pass the largest array as bias")
     sums, total = (Array(name, (count, _SUM_WORDS), "uint32") for name in ("piece_sums", "exact_sums"))
-    flops = pieces.score_flops(problem, tiling, products=2, atomics=arguments.load_gradients(slots))
+    flops = pieces.score_flops(problem, tiling, products, atomics=arguments.load_gradients(slots))
 
     steps: list[Step] = []
     for piece in pieces.of_queries(problem, gpu, tiling, flops):
         step = arguments.step(
-            _DCAPTURED,
+            kernel,
             tiling,
-            constants=terms.constants,
-            buffers=terms._asdict(),
+            constants=constants,
+            buffers=buffers,
             outputs={"sums": sums if steps else total},
             scalars={f"first_sum_{slot}": np.int64(first) for slot, first in zip(slots, firsts, strict=True)},
             pieces=[piece._replace(window=())],

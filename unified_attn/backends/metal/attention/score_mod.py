@@ -22,13 +22,13 @@ def scalars_of(problem: AttentionProblem, operands: AttentionOperands) -> dict[s
 
 
 @functools.cache
-def definition(graph: Graph | None, derivatives: int, gradients_of: tuple[int, ...] = ()) -> str:
-    """With none, one or two `derivatives` by the score.
+def definition(graph: Graph | None, derivative: bool, gradients_of: tuple[int, ...] = ()) -> str:
+    """With `derivative`, it has those of the graph's derivatives and drifts that concern the score.
 
     The elements of the array in slot n of `gradients_of` are counted from the scalar `first_sum_<n>`.
     """
     if graph is None:
-        return _function([], "score", "1.0f", "0.0f", [])
+        return _function((), "score", "1.0f", "0.0f", "{}", "0.0f", "0.0f")
     types = {node.value: node.type for node in graph.nodes if node.op == "load"}
     dialect = Dialect(
         real="float",
@@ -37,16 +37,19 @@ def definition(graph: Graph | None, derivatives: int, gradients_of: tuple[int, .
         size=lambda slot, axis: f"args.size_{slot}_{axis}",
         load=lambda slot, offset: f"{types[slot]}(args.{CAPTURED[slot]}[{offset}])",
     )
-    code = emit(graph, dialect, derivatives > 0, gradients_of)
-    statements, curvature = code.statements, "0.0f"
-    if derivatives > 1 and graph.d2score is not None:
-        second = emit(graph._replace(result=graph.d2score), dialect)
-        statements, curvature = tuple(dict.fromkeys(statements + second.statements)), second.result
-    loads = [f"{{args.first_sum_{load.slot} + {load.offset}, {load.derivative}}}" for load in code.gradients]
-    return _function(list(statements), code.result, code.dscore or "1.0f", curvature, loads)
+    code = emit(graph, dialect, derivative, gradients_of)
+    loads = [
+        _braced(f"args.first_sum_{x.slot} + {x.offset}", x.derivative, x.curvature, x.drift) for x in code.gradients
+    ]
+    values = code.result, code.dscore or "1.0f", code.d2score, _braced(*loads), code.drift, code.slope_drift
+    return _function(code.statements, *values)
 
 
-def _function(statements: list[str], logit: str, slope: str, curvature: str, loads: list[str]) -> str:
-    result = f"return {{{logit}, {slope}, {curvature}, {{{', '.join(loads)}}}}};"
+def _braced(*values: str) -> str:
+    return f"{{{', '.join(values)}}}"
+
+
+def _function(statements: tuple[str, ...], *values: str) -> str:
+    result = f"return {_braced(*values)};"
     body = "".join(f"  {line}\n" for line in [*statements, result])
     return f"{_SIGNATURE} {{\n{body}}}"

@@ -9,11 +9,12 @@ from ..strides import with_gathering
 from . import pieces
 from .arguments import ROW_STATISTICS, TangentArguments
 from .bias_gradient import bias_steps
+from .captured_gradients import captured_sums
 from .passes import clamp_cu_seqlens
 from .tiling import Tiling, tangent_tiling
 
 # With every tangent. One more stands for the arithmetic on each score, which is longer than in the other kernels.
-_PRODUCTS = {"tout": 6 + 1, "statistics": 5 + 1, "tdq": 7 + 1, "tdkv": 8 + 1, "tdbias": 5 + 1}
+_PRODUCTS = {"tout": 6 + 1, "statistics": 5 + 1, "tdq": 7 + 1, "tdkv": 8 + 1, "tdbias": 5 + 1, "tdcaptured": 5 + 1}
 _KERNELS = {name: Kernel(f"attention/tangents/{name}.metal", f"attention_{name}", "DualShared") for name in _PRODUCTS}
 
 
@@ -37,7 +38,8 @@ def plan(problem: TangentProblem, gpu: Gpu) -> LaunchPlan:
     planner.add("tdq", {"tdq": tdq, "tdslopes": tdslopes}, {"kTdslopes": tdslopes is not None}, statistics=statistics)
     planner.add("tdkv", {"tdk": tdk, "tdv": tdv}, statistics=statistics)
     tdbias = planner.add_tdbias(statistics) if attention.wants_dbias else None
-    return planner.finish("tangent_backward", tout, tlse, tdq, tdk, tdv, tdbias, tdslopes, tdsinks)
+    tdcaptured = planner.add_tdcaptured(statistics) if attention.wants_dcaptured else []
+    return planner.finish("tangent_backward", tout, tlse, tdq, tdk, tdv, tdbias, tdslopes, tdsinks, *tdcaptured)
 
 
 def plan_slopes(problem: SlopesProblem, gpu: Gpu) -> LaunchPlan:
@@ -95,6 +97,14 @@ class _Planner:
             kernel, self._problem, self._gpu, self._arguments, tiling, _PRODUCTS["tdbias"], {}, buffers
         )
         return self._steps[-1].outputs[0]
+
+    def add_tdcaptured(self, statistics: Array) -> list[Array]:
+        kernel, tiling, buffers = _KERNELS["tdcaptured"], self._tiling("tdbias"), {"statistics": statistics}
+        steps, gradients = captured_sums(
+            kernel, self._problem, self._gpu, self._arguments, tiling, _PRODUCTS["tdcaptured"], {}, buffers
+        )
+        self._steps += steps
+        return gradients
 
     def finish(self, name: str, *results: Array | None) -> LaunchPlan:
         return LaunchPlan(f"attention_{self._tiling('tout').path}_{name}", with_gathering(self._steps), results)

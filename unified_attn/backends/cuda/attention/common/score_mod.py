@@ -8,7 +8,7 @@ from typing import Any
 from .....dtypes import accumulator
 from .....expressions import Graph, LoadDerivative
 from .....problems import CAPTURED, AttentionProblem
-from ....emitter import Dialect, emit
+from ....emitter import Code, Dialect, emit
 from ...compiler import TYPES, Macro
 from ...structs import Array, Struct
 
@@ -61,7 +61,7 @@ def _dialect(arrays: _Signature) -> Dialect:
 @functools.lru_cache(256)
 def _result(graph: Graph, arrays: _Signature) -> Macro:
     code = emit(graph, _dialect(arrays), derivative=True)
-    return Macro(" ".join([*code.statements, f"return {{{code.result}, {code.dscore}}};"]))
+    return _returning(code, code.result, code.dscore)
 
 
 def constants(problem: AttentionProblem) -> dict[str, int | str]:
@@ -79,15 +79,19 @@ def load_statements(problem: AttentionProblem, load: LoadDerivative) -> Macro:
     graph = problem.score_mod.graph._replace(dloads=(load,))
     code = emit(graph, _dialect(_signature(problem)), gradients_of=[load.slot])
     (gradient,) = code.gradients
-    return Macro(" ".join([*code.statements, f"return {{{gradient.offset}, {gradient.derivative}}};"]))
+    return _returning(code, gradient.offset, gradient.derivative, gradient.curvature, gradient.drift)
 
 
-def curvature_statements(problem: AttentionProblem) -> Macro:
-    """SCORE_MOD_CURVATURE."""
-    if not problem.score_mod or (node := problem.score_mod.graph.d2score) is None:
-        return Macro("return 0;")
-    code = emit(problem.score_mod.graph._replace(result=node), _dialect(_signature(problem)))
-    return Macro(" ".join([*code.statements, f"return {code.result};"]))
+def motion_statements(problem: AttentionProblem) -> Macro:
+    """SCORE_MOD_MOTION."""
+    if not problem.score_mod:
+        return Macro("return {};")
+    code = emit(problem.score_mod.graph, _dialect(_signature(problem)), derivative=True)
+    return _returning(code, code.result, code.dscore, code.d2score, code.drift, code.slope_drift)
+
+
+def _returning(code: Code, *values: str | None) -> Macro:
+    return Macro(" ".join([*code.statements, f"return {{{', '.join(map(str, values))}}};"]))
 
 
 def registers_per_score(problem: AttentionProblem, with_derivative: bool) -> float:

@@ -1,6 +1,7 @@
 """The gradients of the bias and of the arrays that `score_mod` reads, which every kernel family leaves to passes."""
 
 import math
+from collections.abc import Sequence
 
 from .....dtypes import HALVES, accumulator
 from .....expressions import Graph, LoadDerivative
@@ -72,17 +73,25 @@ def _line(graph: Graph, load: LoadDerivative) -> dict[str, bool]:
 def _add_captured_gradient(builder: AttentionBuilder, slot: int) -> None:
     problem, (rows, threads) = builder.problem, _tile(builder)
     assert problem.score_mod
-    graph, shape = problem.score_mod.graph, problem.operands.captured[slot].shape
-    size, order = math.prod(shape), query_order(problem, builder.device, rows)
-    sums = FIXED_POINT_SUMS(totals=builder.workspace((size + 2,), "int64", cleared=True), size=size)
+    graph = problem.score_mod.graph
     modules = [
         _module(builder, "passes/captured_gradient.cu", SCORE_MOD_LOAD=load_statements(problem, x), **_line(graph, x))
         for x in graph.dloads
         if x.slot == slot
     ]
+    add_captured_sums(builder, slot, modules, "add_terms", rows, threads)
+
+
+def add_captured_sums(
+    builder: AttentionBuilder, slot: int, modules: Sequence[Module], name: str, rows: int, threads: int, shared: int = 0
+) -> None:
+    """Fill the result `dcaptured_<slot>` with a kernel for each load, which is built on `captured_sums.cuh`."""
+    problem, shape = builder.problem, builder.problem.operands.captured[slot].shape
+    size, order = math.prod(shape), query_order(problem, builder.device, rows)
+    sums = FIXED_POINT_SUMS(totals=builder.workspace((size + 2,), "int64", cleared=True), size=size)
     for measures in (1, 0):
         for module in modules:
             arguments = [order.argument, sums, scalar("int", measures)]
-            builder.with_params(module, "add_terms", order.blocks, threads, arguments)
+            builder.with_params(module, name, order.blocks, threads, arguments, shared)
     gradient = scalar("Wide*", builder.named_result(f"dcaptured_{slot}", shape, accumulator(problem.dtype)))
     builder.kernel(modules[0], "finish_gradient", ceil_div(size, threads), threads, [sums, gradient])

@@ -46,6 +46,7 @@ class TangentBuilder(AttentionBuilder):
     def __init__(self, given: TangentProblem | SlopesProblem, device: Device) -> None:
         problem, moves = repack.in_vectors(given.attention), isinstance(given, TangentProblem)
         names = (_RESULTS if given.backward else _RESULTS[:2]) if moves else ["row_dslopes"]
+        names = [*names, *(f"dcaptured_{slot}" for slot in problem.wants_dcaptured)]
         self._begin(problem, given.operands, names, _params_struct(params.struct_for(problem)), device)
         self._given = given
         self._operands = given.operands._replace(**repack.copies_of(given.operands, _ROWS))

@@ -67,6 +67,8 @@ def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], devic
 
 def _longest_step(kernel: str, problem: AttentionProblem) -> int:
     """That leaves a thread registers for its sums. It has half of their columns, and half of a step's."""
+    if kernel == "captured":  # which keeps the scores beside their gradients, and has long code for each
+        return 16
     operands, sums = problem.operands, sum(min(dim, _SLICE) for dim in _summed(kernel, problem))
     has_options = operands.bias or problem.score_mod or problem.softcap or problem.dropout or operands.alibi_slopes
     per_score = (4 if problem.backward else 3) * (2 if problem.dtype == "float32" else 1) + 3 * bool(has_options)
