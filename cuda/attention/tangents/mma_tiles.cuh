@@ -146,6 +146,8 @@ INLINE void add_beyond_float16(Sums<DIM>& sums, Fragment<COLUMNS>& factors, cons
   UNROLL for (int e = 0; e < factors.SIZE; ++e) largest = max(largest, abs(factors.at[e]));
   if (!__any_sync(ALL_LANES, largest >= LEAST)) return;
 
+  int first = slice_column();
+  asm volatile("" : "+r"(first));  // or what follows from it takes registers throughout the main loop
   UNROLL for (int n = 0; n < sums.SIZE; ++n) sums[n] *= 1 / UNIT;
   UNROLL for (int k = 0; k < COLUMNS; k += 16) {
     Fragment<16> large{};
@@ -153,8 +155,8 @@ INLINE void add_beyond_float16(Sums<DIM>& sums, Fragment<COLUMNS>& factors, cons
       if (float& x = factors.at[k / 2 + e]; abs(x) >= LEAST) large.at[e] = x / UNIT, x = 0;
     const Piece piece = narrowed_piece<f16>(large, 0);
     UNROLL for (int d = 0; d < slice_width(DIM); d += 16)
-      if (DIM == 2 * SLICE || slice_column() + d < in_pieces(DIM))
-        add_product<f16>(sums, d, piece, walked.template transposed_piece<true>(k, slice_column() + d));
+      if (first + d < in_pieces(DIM))
+        add_product<f16>(sums, d, piece, walked.template transposed_piece<true>(k, first + d));
   }
   UNROLL for (int n = 0; n < sums.SIZE; ++n) sums[n] *= UNIT;
 }

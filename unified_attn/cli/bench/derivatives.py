@@ -7,6 +7,9 @@ from typing import Any
 
 import unified_attn as ua
 
+from ... import bindings
+from ...ops.attention import describe_attention
+from ...ops.attention_op import ATTENTION_TANGENT, BACKWARD_TANGENT, tangent_call
 from ...oracle import _Attention
 from ...oracle_tangents import Tangents
 from ..accuracy import on_host, relative_error
@@ -43,7 +46,7 @@ class Derivatives:
                 entries,
                 (inputs.dout,),
                 functools.partial(inputs.error, direction),
-                lambda: ua.plan(ua.attention, *inputs.qkv, backend=machine.backend).kernel,
+                functools.partial(inputs.kernel, direction),
                 tolerances=2 if direction in (TANGENT, SECOND) else 1,
             )
 
@@ -85,6 +88,19 @@ class _Inputs:
             return xp.autograd.grad(first, leaves, tangents) if direction == SECOND else first
 
         return by_autograd
+
+    def kernel(self, direction: str) -> str:
+        """Of the last pass that the direction takes."""
+        backend = self.machine.backend
+        if direction == FORWARD:
+            return ua.plan(ua.attention, *self.qkv, backend=backend).kernel
+        if direction == BOTH:
+            results = ua.attention(*self.qkv, return_lse=True, backend=backend)
+            return ua.plan(ua.attention_backward, self.dout, *self.qkv, *results, backend=backend).kernel
+        op, dout = (ATTENTION_TANGENT, None) if direction == TANGENT else (BACKWARD_TANGENT, self.dout)
+        _, operands, options, _, _ = describe_attention(*self.qkv)
+        call = tangent_call(operands, options, dict(enumerate(self.tangents)), dout)
+        return bindings.prepare(op, *call, backend).launch.kernel
 
     def error(self, direction: str, name: str, call: Callable[..., Any]) -> float:
         """Of the last head: in the probed rows, and for a dout that is zero in all others."""
