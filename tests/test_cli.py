@@ -286,6 +286,11 @@ def test_a_training_step_is_checked_against_the_stock_model(monkeypatch):
     assert not row.failed and "needs PyTorch" in row.absent["ours"]
 
 
+def test_each_derivative_is_listed_under_its_own_kernel():
+    contests = derivatives.Derivatives(1, 1, 8, 8, "float32").contests(Machine("cpu", False))
+    assert len({contest.kernel() for contest in contests}) == 4
+
+
 def test_cases_of_a_suite_have_different_names():
     assert all(len(set(map(str, suite.cases))) == len(suite.cases) for suite in suites.SUITES.values())
 

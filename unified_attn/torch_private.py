@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -85,8 +86,9 @@ def run_while_dynamo_traces(*functions: Any) -> None:
 
 
 def script_as(function: Callable[..., Any], op: str) -> None:
-    """Make TorchScript compile a call of `function` as this op."""
+    """Make TorchScript compile a call of `function` as this op. It notes the address, which may be used again."""
     torch.jit._builtins._register_builtin(function, op)
+    weakref.finalize(function, torch.jit._builtins._get_builtin_table().pop, id(function), None)
 
 
 def encoder_blocks(layer: Any) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:

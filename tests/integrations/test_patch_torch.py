@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import gc
 import importlib.metadata
 import importlib.util
 import pickle
@@ -135,6 +136,19 @@ LEFT = {
 @pytest.mark.parametrize("reason", LEFT)
 def test_what_we_cannot_serve_goes_to_the_original(reason):
     assert reason in only_reason(same_when_patched(LEFT[reason], 0))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_takes_no_later_function_for_an_undone_patch():
+    """It knows its builtins by address, and PyTorch's first jvp scripts functions that it has just made."""
+    addresses = set()
+    for _ in range(20):
+        with ua.patch():
+            addresses.add(id(F.scaled_dot_product_attention))
+    gc.collect()
+    made = [lambda: None for _ in range(100_000)]
+    heirs = [function for function in made if id(function) in addresses]
+    assert heirs and not any(map(torch.jit._builtins._find_builtin, heirs))
 
 
 def test_a_backend_that_is_missing_fails_nothing(monkeypatch):
