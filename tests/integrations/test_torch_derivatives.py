@@ -114,23 +114,57 @@ def test_attention_jvp_under_autocast():
     assert_close(found, torch.func.jvp(dense, primals, tangents), 2e-2)
 
 
+def with_launches(function, *inputs):
+    calls, prepare = [], cpu.prepare
+
+    def counting(problem, library):
+        launch = prepare(problem, library)
+        return dataclasses.replace(launch, run=lambda operands: calls.append(1) or launch.run(operands))
+
+    clear_plans()
+    with mock.patch.object(cpu, "prepare", counting):
+        result = function(*inputs)
+    clear_plans()
+    return result, len(calls)
+
+
 @pytest.mark.parametrize("transform", ["grad", "jacfwd", "hessian"])
 def test_examples_and_directions_share_their_launches(transform):
     def launches(count):
         (x,) = randn((count, 1, count, 2), grad=False)
-        calls, prepare = [], cpu.prepare
-
-        def counting(problem, library):
-            launch = prepare(problem, library)
-            return dataclasses.replace(launch, run=lambda operands: calls.append(1) or launch.run(operands))
-
-        clear_plans()
-        with mock.patch.object(cpu, "prepare", counting):
-            torch.vmap(getattr(torch.func, transform)(lambda x: ua.attention(x, x, x).square().sum()))(x)
-        clear_plans()
-        return len(calls)
+        each = getattr(torch.func, transform)(lambda x: ua.attention(x, x, x).square().sum())
+        return with_launches(torch.vmap(each), x)[1]
 
     assert launches(2) == launches(5) > 0
+
+
+@pytest.mark.parametrize("transform", ["grad", "jacfwd", "hessian"])
+@pytest.mark.parametrize("lead", [(), (2,)], ids=["one sequence", "two"])
+@pytest.mark.parametrize("mapped", ["mask", "kv_lengths", "bias"])
+def test_examples_with_their_own_padding_and_a_learned_bias_share_their_launches(mapped, lead, transform):
+    x, bias, noise = randn((3, *lead, 2, 3, 2), (3, 3, 3), (3, 3), grad=False, **DOUBLE)
+    lengths = (torch.arange(x[..., 0, 0, 0].numel()) % 3 + 1).reshape(3, *lead)
+    arrays = {"bias": bias, "mask": noise > -0.5, "kv_lengths": lengths}
+
+    def loss(bias, mask, kv_lengths, x):
+        return ua.attention(x, x, x, bias=bias, mask=mask, kv_lengths=kv_lengths).square().sum()
+
+    each = getattr(torch.func, transform)(loss, argnums=0)
+    expected = [
+        with_launches(each, *(array[n if name == mapped else 0] for name, array in arrays.items()), x[n])
+        for n in range(3)
+    ]
+    axes = [0 if name == mapped else None for name in arrays]
+    given = [array if name == mapped else array[0] for name, array in arrays.items()]
+    found, launches = with_launches(torch.vmap(each, (*axes, 0)), *given, x)
+    assert_close(found, torch.stack([result for result, _ in expected]), 1e-12)
+    assert launches == expected[0][1] <= 5
+
+
+def test_attention_jvp_takes_an_array_as_its_scale():
+    primals, tangents = (tuple(randn(*[(2, 5, 4)] * 3, grad=False, seed=seed)) for seed in (0, 1))
+    found = ua.attention_jvp(primals, tangents, scale=torch.tensor(0.3))
+    assert_close(found, ua.attention_jvp(primals, tangents, scale=0.3))
 
 
 def test_memory_is_linear():
@@ -165,7 +199,7 @@ def test_mistakes_in_attention_jvp_are_named():
         ("tk must have the shape of k", ValueError, (x, x, x), (x, x[:2], x), {}),
         ("tv must have the dtype of v", TypeError, (x, x, x), (x, x, x.double()), {}),
         ("unexpected keyword argument 'dlse'", TypeError, (x, x, x), (x, x, x), {"dlse": x}),
-        ("scale must be a number", ua.UnsupportedError, (x, x, x), (x, x, x), {"scale": x[0, 0]}),
+        ("scale must be a number or an array with no axes", ValueError, (x, x, x), (x, x, x), {"scale": x[0]}),
         ("quantized keys and values has no", ua.UnsupportedError, (x, cache, cache), (x, None, None), {}),
     ]:
         with pytest.raises(error, match=words):

@@ -37,7 +37,7 @@ CALLS = {
     "mse-none": (calling("mse_loss", reduction="none"), [(5, 7), (5, 7)], True),
     "attention": (calling("attention", causal=True), QKV, True),
     "attention-dropout": (calling("attention", dropout=0.3, seed=5), QKV, False),
-    "attention-bias": (with_bias, [*QKV, (9, 11)], False),
+    "attention-bias": (with_bias, [*QKV, (9, 11)], True),
     "merge": (merged, [(2, 4, 9, 16), (2, 4, 9)], False),
 }
 

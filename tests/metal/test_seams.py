@@ -12,7 +12,7 @@ SOURCES = {
     str(path.relative_to(METAL)): path.read_text(encoding="utf-8") for path in METAL.rglob("*") if path.is_file()
 }
 WALKS = ["forward", "backward_dq", "backward_dkv", "backward_dbias", "backward_dcaptured", "passes/lse_residual"]
-TANGENT_WALKS = ["tout", "statistics", "tdq", "tdkv", "tdbias"]
+TANGENT_WALKS = ["tout", "statistics", "tdq", "tdkv", "tdbias", "tdcaptured"]
 
 
 def files_with(pattern):

@@ -75,7 +75,7 @@ def describe_attention(
     if type(window) is list:  # a plan's key must be hashable
         window = tuple(window)
     if scale is not None and type(scale) is not float:
-        q, scale = _with_scale(q, scale)
+        q, scale = with_scale(q, scale)
     operands = (q, k, v, mask, bias, alibi_slopes, sinks, q_lengths, kv_lengths, q_offset, None, None, seed)
     options = AttentionOptions(
         layout, num_heads, scale, causal, window, softcap, dropout, return_lse, deterministic, tiles, False
@@ -95,7 +95,7 @@ def describe_varlen_attention(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seql
     if options.get("seed") is None and options.get("dropout"):
         options["seed"] = library_of(q).draw_seed()
     if (scale := options.get("scale")) is not None and type(scale) is not float:
-        q, options["scale"] = _with_scale(q, scale)
+        q, options["scale"] = with_scale(q, scale)
     operands, settings, backend = _call("varlen_attention", options, q, k, v, (cu_seqlens_q, cu_seqlens_k))
     deliver = tuple if settings.return_lse else first
     if not _is_flex(k, v, options):
@@ -135,7 +135,7 @@ def has_cache(k: Any, v: Any, given: dict[str, Any]) -> bool:
     return given.get("block_table") is not None or type(k) is Quantized or type(v) is Quantized
 
 
-def _with_scale(q: Any, scale: Any) -> tuple[Any, Any]:
+def with_scale(q: Any, scale: Any) -> tuple[Any, Any]:
     """A scale in a library's array goes into the queries: so it has every derivative, and nothing waits for it."""
     source, library = library_of(scale), library_of(q)
     if source is NUMPY or source.name != library.name or library.dtype(q) not in FLOATS:

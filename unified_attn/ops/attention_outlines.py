@@ -10,7 +10,7 @@ from ..arrays import Library, library_of
 from ..dispatch import Layout
 from ..dtypes import FLOATS, accumulator
 from ..expressions import MAX_CAPTURED
-from ..problems import AttentionOperands, without_tangents
+from ..problems import AttentionOperands, TangentOperands, without_tangents
 from .attention_form import AttentionOptions, FlexOptions, Options, token_axis
 from .batching import ndim
 from .definition import Fold, Split, replaced
@@ -72,14 +72,22 @@ def layouts_of_slopes(library: Library, operands: Sequence[Any], options: Any) -
 
 
 def fold(operands: Sequence[Any], options: AttentionOptions) -> Fold | None:
-    """Dropout depends on the batch index, and the gradients of bias and sinks are sums over it."""
+    """Dropout depends on the batch index, and the gradient of the sinks is a sum over it."""
     given = AttentionOperands(*operands)
-    per_batch = [given.q_lengths, given.kv_lengths, given.cu_seqlens_q, given.seed]
-    summed = [given.bias, given.sinks] if given.dout is not None else []
-    if any(x is not None for x in per_batch + summed) or ndim(given.q_offset) or ndim(given.alibi_slopes) > 1:
+    if given.cu_seqlens_q is not None or given.seed is not None or (given.dout is not None and given.sinks is not None):
         return None
-    has_heads = given.q.ndim > 2  # or else the new axis would be taken for them
-    return Fold(("q", "k", "v", "dout", "out", "lse", "dlse"), options) if has_heads else None
+    if given.q.ndim < 3:  # the new axis would be taken for the heads
+        return None
+    lead = given.q.ndim - (3 if options.num_heads is None else 2)
+    per_batch = {name: ndim(getattr(given, name)) for name in ("q_lengths", "kv_lengths", "q_offset")}
+    per_batch["alibi_slopes"] = ndim(given.alibi_slopes) - 1
+    names = [name for name, axes in per_batch.items() if axes > 0]
+    names += [name for name in ("q_lengths", "kv_lengths") if getattr(given, name) is not None]
+    if any(per_batch[name] != lead for name in names) or max(ndim(given.mask), ndim(given.bias)) > lead + 3:
+        return None
+    names += ["q", "k", "v", "dout", "out", "lse", "dlse", *["bias"] * options.bias_grad]
+    broadcast = tuple((name, lead + 3) for name in ("mask", "bias", "tbias"))
+    return Fold(tuple(names), options, broadcast, (("dbias", "bias"), ("tdbias", "bias")))
 
 
 def fold_of_tangent(operands: Sequence[Any], options: Any) -> Fold | None:
@@ -87,8 +95,11 @@ def fold_of_tangent(operands: Sequence[Any], options: Any) -> Fold | None:
     given = without_tangents(operands)
     if options.mask_sizes or options.structure or (given.dout is not None and given.alibi_slopes is not None):
         return None
-    found = fold(given, options)
-    return found and Fold((*found.operands, "tq", "tk", "tv"), options)
+    if (found := fold(given, options)) is None:
+        return None
+    names = ["tq", "tk", "tv", *["tslopes"] * ("alibi_slopes" in found.operands)]  # a tangent has its array's shape
+    names += [] if TangentOperands(*operands).tbias is None else ["bias", "tbias"]
+    return found._replace(operands=(*found.operands, *names))
 
 
 def split(operands: Sequence[Any], options: AttentionOptions, axis: int, parts: int) -> Split | None:

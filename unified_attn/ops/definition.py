@@ -64,6 +64,9 @@ class Fold(NamedTuple):
 
     operands: tuple[str, ...]  # those that take the mapped axis as a new first axis
     options: Any
+    # Operands that broadcast, and against how many axes. They also take the mapped axis if they have it.
+    broadcast: tuple[tuple[str, int], ...] = ()
+    gradients: tuple[tuple[str, str], ...] = ()  # results that have the shape of such an operand, and its name
 
 
 class Split(NamedTuple):

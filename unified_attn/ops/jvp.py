@@ -5,9 +5,8 @@ from typing import Any
 
 from ..arrays import library_of
 from ..dtypes import FLOATS
-from . import scalars
 from .arithmetic import zeros_like
-from .attention import KEYWORDS, describe_attention
+from .attention import KEYWORDS, describe_attention, with_scale
 from .attention_op import ATTENTION_TANGENT, tangent_call
 from .definition import Apply
 
@@ -19,8 +18,8 @@ def find_jvp(apply: Apply, primals: Sequence[Any], tangents: Sequence[Any], give
     for name in given:
         if name not in KEYWORDS:
             raise TypeError(f"attention_jvp() got an unexpected keyword argument {name!r}")
-    if hasattr(given.get("scale"), "ndim"):  # `describe_attention` would scale q, but not its tangent
-        given = {**given, "scale": scalars.real("scale", given["scale"])}
+    if hasattr(scale := given.get("scale"), "ndim") and hasattr(tangents[0], "ndim"):
+        tangents = with_scale(tangents[0], scale)[0], *tangents[1:]  # as `describe_attention` does to q
     op, operands, options, backend, deliver = describe_attention(*primals, **given)
     if op.derivative is None:
         op.refuse_tangent()

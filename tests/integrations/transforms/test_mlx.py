@@ -5,11 +5,13 @@ import functools
 import numpy as np
 import pytest
 
+import unified_attn as ua
 from tests.conformance import targets
 
 from .cases import FORWARD, MAPPED, REVERSE, SECOND, TRACED, TWICE_FORWARD, VALUE, Probe, operands_for
 
 mx = pytest.importorskip("mlx.core")
+binding = pytest.importorskip("unified_attn.bindings.mlx")
 
 
 def by_grad(f, x, t):
@@ -82,3 +84,11 @@ def test_a_transform(outer, transform, name, operand, backend):
 def _after_tracing(function, example, x):
     function(example)
     return function(x)
+
+
+def test_a_tangent_does_not_run_the_forward_pass_again(monkeypatch):
+    ops, execute = [], binding.execute
+    monkeypatch.setattr(binding, "execute", lambda op, *others: ops.append(op.name) or execute(op, *others))
+    x = put(np.ones((1, 4, 8)))
+    mx.jvp(lambda x: ua.attention(x, x, x, backend="cpu"), [x], [x])
+    assert ops == ["attention", "attention_tangent"]
