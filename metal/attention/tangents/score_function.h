@@ -59,7 +59,8 @@ struct DualScoreFunction {
       if (!kTangentRemainders) tlogit.remainder = 0.0f;
       if (!visible.has(e)) tlogit = {0.0f, 0.0f};
       const float tscaled = products.tangent.at[e] * scale;
-      logits.motion[e] = {cap, {modified.slope, modified.curvature}, tscaled, tscore.rounded, tlogit, modified.slope_drift};
+      const Curve mod = {modified.slope, modified.curvature};
+      logits.motion[e] = {cap, mod, tscaled, tscore.rounded, tlogit, modified.slope_drift};
     }
     return logits;
   }
