@@ -125,7 +125,7 @@ def learned(score, b, h, i, j, table, gain):
 )
 def test_arrays_that_a_score_function_reads(target, dtype, moving):
     """Against differences of the oracle. The function reads `gain` first."""
-    q, k, v, dout = Shape(2, 2, 1, 37, 70, 32).arrays(dtype)
+    q, k, v, dout = Shape(2, 2, 1, 37, 70, 40).arrays(dtype)
     table, gain, ttable, tgain = normal(FLOAT32, *[(2, 18), (2,)] * 2, seed=7)
     arrays = {"q": q, "k": k, "v": v, "captured_0": gain, "captured_1": table}
     tangents = random_tangents(q, k, v, {}) | {"captured_0": tgain, "captured_1": ttable}
@@ -189,7 +189,7 @@ def test_hard_inputs(target, kind, dtype):
 @pytest.mark.cuda_stand_in
 @pytest.mark.parametrize("kind", ["logits", "gradients"])
 def test_float16_holds_the_results_but_not_the_tangents_on_the_way(target, kind):
-    q, k, v, dout = Shape(1, 2, 1, 40, 150, 32).arrays(FLOAT16)
+    q, k, v, dout = Shape(1, 2, 1, 40, 150, 40).arrays(FLOAT16)
     options = {"bias": np.zeros((40, 150), FLOAT32)} if kind == "logits" else {}
     tangents = random_tangents(q, k, v, options)
     if kind == "logits":

@@ -27,10 +27,12 @@ def tangent_plan(arch, backward, dtype, head_dim, value_dim=None, tokens=2048, *
 @pytest.mark.parametrize("arch", DEVICES)
 def test_every_head_dim_fits_the_shared_memory(arch, backward):
     widest = {"float16": 256, "bfloat16": 256 * (arch >= 80), "float32": 128 * (arch >= 80), "float64": 0}
+    on_wgmma = ["bfloat16"] if backward else ["bfloat16", "float16"]
     for dtype, on_tensor_cores in widest.items():
         for dims in [(8, 8), (40, 72), (128, 128), (192, 128), (256, 256), (1024, 1024)]:
             plan = tangent_plan(arch, backward, dtype, *dims, bias=shaped(2048, dtype=dtype))
-            assert plan.kernel.startswith("tangent mma" if max(dims) <= on_tensor_cores else "tangent plain")
+            family = "hopper" if arch == 90 and dtype in on_wgmma and 32 < max(dims) <= 128 else "mma"
+            assert plan.kernel.startswith(f"tangent {family if max(dims) <= on_tensor_cores else 'plain'}")
             assert max(kernel.shared_bytes for kernel in plan.kernels) <= DEVICES[arch].shared_bytes
 
 
@@ -47,7 +49,8 @@ def test_every_head_dim_fits_the_shared_memory(arch, backward):
 )
 def test_kernels_keep_to_their_registers(arch, dtype, head_dim, allowed, backward):
     for kernel in tangent_plan(arch, backward, dtype, head_dim, causal=True).kernels:
-        assert spilled_bytes(build(arch, kernel.module).log) <= allowed, kernel.name
+        log = build(arch, kernel.module).log
+        assert spilled_bytes(log) <= allowed and "serialized" not in log, kernel.name
 
 
 def test_the_workspace_is_eight_numbers_for_each_query():

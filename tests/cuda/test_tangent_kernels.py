@@ -33,11 +33,23 @@ def test_the_widest_heads_on_tensor_cores_in_a_window(cuda, dtype, dims):
     check_tangents(cuda, *shape.arrays(dtype), window=(70, 9), bias=normal(dtype, (150, 190))[0])
 
 
+@pytest.mark.parametrize(
+    ("dims", "moving"),
+    [pytest.param((128, 128), "qkv", marks=pytest.mark.cuda_stand_in), ((96, 24), "k"), ((40, 80), "v")],
+    ids=str,
+)
+def test_two_warpgroups_among_scattered_blocks(cuda, dims, moving):
+    q, k, v, dout = Shape(1, 2, 1, 200, 270, *dims).arrays(BFLOAT16)
+    keep = np.random.default_rng(0).random((1, 2, 7, 9)) < 0.4
+    mask, tangents = ua.block_mask(cuda.put(keep), 200, 270, block_size=32), random_tangents(q, k, v, {}, moving)
+    check_tangents(cuda, q, k, v, dout, tangents=tangents, mask=mask, causal=True)
+
+
 @pytest.mark.every_path
-@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
-def test_one_key_has_all_but_a_millionth_of_each_rows_weight(cuda, dtype):
+@pytest.mark.parametrize(("dtype", "dim"), [(BFLOAT16, 32), (BFLOAT16, 64), (FLOAT32, 32)], ids=str)
+def test_one_key_has_all_but_a_millionth_of_each_rows_weight(cuda, dtype, dim):
     """All results are then that small, so any rounding of that key's own terms would be larger than they are."""
-    q, k, v, dout = Shape(1, 2, 1, 70, 150, 32).arrays(dtype)
+    q, k, v, dout = Shape(1, 2, 1, 70, 150, dim).arrays(dtype)
     bias = np.where(np.arange(150) == np.arange(70)[:, None] * 2, 0, -20).astype(FLOAT32)
     check_tangents(cuda, q, k, v, dout, bias=bias, tangents=random_tangents(q, k, v, {}, ["q", "k"]))
 

@@ -11,7 +11,11 @@ KERNEL __launch_bounds__(THREADS, 1) tangent_keys(const __grid_constant__ Params
 
   Sums<HEAD_DIM> tdk{};
   Sums<VALUE_DIM> tdv{};
-  auto queries_of = [&](const auto& tile) { return QueryRows::of({p, sequence, tile.head}, tile.first); };
+  auto queries_of = [&](const auto& tile) {
+    Sequence own = sequence;
+    if constexpr (WGMMA) asm volatile("" : "+r"(own.index));  // as in `for_each_key_tile`
+    return QueryRows::of({p, own, tile.head}, tile.first);
+  };
   auto add_tile = [&](const auto& tile, const auto& keys, const auto& queries) {
     const auto scores = ScoreTile::of(DualScoreFunction::of({p, sequence, tile.head}), tile, tile.first, block.first);
     if (Scores::may_skip(scores.hidden)) return;

@@ -1,6 +1,6 @@
 // The tiles that the kernels of this folder are written in, with or without tensor cores.
 //
-// A block owns ROWS queries, or with OWNS_KEYS keys, and walks the other side COLUMNS at a time. Both forms define:
+// A block owns ROWS queries, or with OWNS_KEYS keys, and walks the other side COLUMNS at a time. Every form defines:
 //
 //   Scores         a thread's share of a tile, in OWN_ROWS rows that it shares with LANES neighbouring lanes. `hidden`
 //                  has a bit for each of them that the walk hides, and `may_skip` says that the warp can leave them out
@@ -14,7 +14,7 @@
 #pragma once
 #include "attention/common/transposed_walk.cuh"
 #if TENSOR_CORES
-#include "attention/tangents/mma_tiles.cuh"
+#include "attention/tangents/fragment_tiles.cuh"
 #else
 #include "attention/tangents/simt_tiles.cuh"
 #endif

@@ -11,7 +11,7 @@ from ..common.score_mod import load_statements, motion_statements
 from ..passes.score_gradients import add_bias_sums, add_captured_sums
 from ..passes.spans_and_delta import add_walk_passes
 from .builder import TangentBuilder
-from .tiling import Tiling, on_tensor_cores, slices, tiling_for
+from .tiling import Tiling, on_tensor_cores, on_wgmma, slices, tiling_for
 
 
 def plan_of(builder: TangentBuilder, name: str, kernels: Sequence[str]) -> LaunchPlan:
@@ -23,7 +23,8 @@ def plan_of(builder: TangentBuilder, name: str, kernels: Sequence[str]) -> Launc
         for slot in problem.wants_dcaptured:
             _add_captured(builder, slot)
     if on_tensor_cores(problem, builder.device):
-        return builder.finish(f"{name} mma {tilings[-1].rows}x{tilings[-1].columns}", accumulator(problem.dtype))
+        name += " hopper" if on_wgmma(problem, builder.device) else " mma"
+        return builder.finish(f"{name} {tilings[-1].rows}x{tilings[-1].columns}", accumulator(problem.dtype))
     return builder.finish(f"{name} plain", accumulator(problem.dtype))
 
 
@@ -34,6 +35,7 @@ def _module(builder: TangentBuilder, kernel: str, tiling: Tiling, **more: Macro)
         HEAD_DIM=problem.head_dim,
         VALUE_DIM=problem.value_dim,
         TENSOR_CORES=Macro(int(on_tensor_cores(problem, device))),
+        WGMMA=Macro(int(on_wgmma(problem, device))),
         OWNS_KEYS=kernel == "keys",
         READS_DOUT=problem.backward,
         READS_STATISTICS=problem.backward and kernel != "statistics",
