@@ -138,7 +138,8 @@ def with_tangents(problem: AttentionProblem, tangents: Collection[str] = TANGENT
 def _tangent_samples() -> Iterator[Sample]:
     plain = _attention("bfloat16", (4, 16, 2048, 2048, 128))[0]
     forward, backward = _attention("float16", (4, 16, 2048, 2048, 32), options=True)
-    for sample, tangents in ((plain, TANGENTS), (forward, TANGENTS), (backward, TANGENTS), (backward, ())):
+    flex = _flex("bfloat16", (4, 16, 2048, 2048, 64))[1]
+    for sample, tangents in [*((x, TANGENTS) for x in (plain, forward, backward, flex)), (backward, ())]:
         assert isinstance(sample.problem, AttentionProblem)
         case = f"{sample.case}, {'tangent' if tangents else 'slopes'}"
         yield sample._replace(case=case, problem=with_tangents(sample.problem, tangents))
