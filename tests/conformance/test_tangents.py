@@ -5,6 +5,7 @@ import pytest
 
 import unified_attn as ua
 from unified_attn import oracle
+from unified_attn.ops.attention_op import ATTENTION_TANGENT, BACKWARD_TANGENT
 
 from .checks import GRADIENT, assert_close, assert_same_bits
 from .inputs import (
@@ -25,7 +26,7 @@ from .inputs import (
     one_head,
     option_values,
 )
-from .tangents import MOVING, check_tangents, random_tangents
+from .tangents import MOVING, check_tangents, random_tangents, run_tangents
 
 
 @pytest.mark.every_path
@@ -107,6 +108,46 @@ def test_a_block_mask_and_a_score_function(target, dtype):
     check_tangents(target, *SMALL.arrays(dtype), score_mod=Reading(curved, *normal(FLOAT32, (2, 131))), **options)
 
 
+def learned(score, b, h, i, j, table, gain):
+    bent = np.sin(score * gain[h]) * table[h, abs(i - j) // 4] + gain[0] * table[0, j % 3] ** 2
+    return np.where((i + j) % 7 == 0, -np.inf, score + bent)
+
+
+@pytest.mark.every_path
+@pytest.mark.parametrize(
+    ("dtype", "moving"),
+    [
+        pytest.param(FLOAT16, ("q", "k", "v", "captured_0", "captured_1"), marks=pytest.mark.cuda_stand_in),
+        (FLOAT32, ("captured_1",)),
+        (BFLOAT16, ("q",)),
+    ],
+    ids=str,
+)
+def test_arrays_that_a_score_function_reads(target, dtype, moving):
+    """Against differences of the oracle. The function reads `gain` first."""
+    q, k, v, dout = Shape(2, 2, 1, 37, 70, 40).arrays(dtype)
+    table, gain, ttable, tgain = normal(FLOAT32, *[(2, 18), (2,)] * 2, seed=7)
+    arrays = {"q": q, "k": k, "v": v, "captured_0": gain, "captured_1": table}
+    tangents = random_tangents(q, k, v, {}) | {"captured_0": tgain, "captured_1": ttable}
+    tangents, options = {name: tangents[name] for name in moving}, {"softcap": 5.0, "causal": True}
+
+    def results(step):
+        moved = (x.astype(float) + step * tangents.get(name, np.zeros(())).astype(float) for name, x in arrays.items())
+        q, k, v, gain, table = moved
+        out, lse = oracle.attention(q, k, v, score_mod=Reading(learned, table, gain), return_lse=True, **options)
+        found = oracle.attention_backward(dout, q, k, v, out, lse, score_mod=Reading(learned, table, gain), **options)
+        return out, lse, *found[:3], *found.dcaptured
+
+    names = "tout", "tlse", "tdq", "tdk", "tdv", "tdcaptured_0", "tdcaptured_1"
+    expected = {name: (x - y) / 2e-6 for name, x, y in zip(names, results(1e-6), results(-1e-6), strict=True)}
+    for op, count in ((ATTENTION_TANGENT, 2), (BACKWARD_TANGENT, 7)):
+        score_mod = Reading(learned, table, gain)
+        found = run_tangents(target, op, q, k, v, dout, tangents, score_mod=score_mod, captured_grad=(0, 1), **options)
+        assert tuple(found) == names[:count]
+        for name, x in found.items():
+            assert_close(x, expected[name], 2 * GRADIENT[dtype], name)
+
+
 @pytest.mark.parametrize("view", ["transposed", "outer-axes-swapped", "misaligned", "slice-of-fused", "reversed"])
 def test_strides(target, view):
     arrays = Shape(2, 2, 1, 20, 37).arrays(FLOAT16)
@@ -142,6 +183,23 @@ def test_hard_inputs(target, kind, dtype):
     else:
         options = {"causal": True, "q_offset": -30}
     check_tangents(target, q, k, v, dout, tangents=tangents, **options)
+
+
+@pytest.mark.every_path
+@pytest.mark.cuda_stand_in
+@pytest.mark.parametrize("kind", ["logits", "gradients"])
+def test_float16_holds_the_results_but_not_the_tangents_on_the_way(target, kind):
+    q, k, v, dout = Shape(1, 2, 1, 40, 150, 40).arrays(FLOAT16)
+    options = {"bias": np.zeros((40, 150), FLOAT32)} if kind == "logits" else {}
+    tangents = random_tangents(q, k, v, options)
+    if kind == "logits":
+        tangents["bias"][::2] *= 2**19
+        v, dout = v / 2**5, dout / 2**4
+    else:
+        tangents["v"] *= 2**12
+        q, k, dout = q / 2**6, k / 2**6, dout * 2**10
+    found = check_tangents(target, q, k, v, dout, tangents=tangents, **options)
+    assert all(np.isfinite(x).all() for x in found.values())
 
 
 @pytest.mark.parametrize("keys", [0, 20])

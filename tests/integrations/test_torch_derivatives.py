@@ -28,20 +28,47 @@ def packed(q, k, v, slopes):
     return ua.varlen_attention(q, k, v, [0, 1, 3], [0, 2, 5], alibi_slopes=slopes, score_mod=curved)
 
 
+def learned(q, k, v, table, gain, slopes):
+    def score_mod(score, b, h, i, j):
+        return (score * gain).sin() * table[h, i - j] + table[0, j] ** 2
+
+    return ua.attention(q, k, v, score_mod=score_mod, alibi_slopes=slopes, return_lse=True)
+
+
 @on_each_device
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
         (every_option, [(2, 2, 2, 2), (2, 1, 4, 2), (2, 1, 4, 3), (2, 4), (2,), (2,), ()]),
         (packed, [(3, 2, 2), (5, 1, 2), (5, 1, 2), (2, 2)]),
+        (learned, [(1, 2, 2, 2), (1, 1, 3, 2), (1, 1, 3, 2), (2, 4), (), (2,)]),
         (functools.partial(ua.merge_attention, layout="bthd"), [(2, 3, 2, 2), (2, 2, 3)]),
     ],
-    ids=["attention", "packed", "merge"],
+    ids=["attention", "packed", "learned", "merge"],
 )
 def test_gradcheck_and_gradgradcheck_in_both_modes(function, shapes, device):
     inputs = randn(*shapes, device=device, **DOUBLE)
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True)
+
+
+def test_the_gradient_of_a_tangent_of_what_a_score_function_reads():
+    q, table, gain, slopes, ttable, tgain = randn((1, 2, 3, 2), (2, 4), (), (2,), (2, 4), (), **DOUBLE)
+
+    def tangent(q, table, gain, ttable, tgain):
+        return torch.func.jvp(lambda *x: learned(q, q, q, *x, slopes.detach()), (table, gain), (ttable, tgain))[1]
+
+    assert torch.autograd.gradcheck(tangent, (q, table, gain, ttable, tgain))
+
+
+def test_too_many_arrays_with_tangents_are_refused():
+    q, *tables = randn((1, 3, 2), *[(3,)] * 5, grad=False)
+
+    def attend(*tables):
+        return ua.attention(q, q, q, score_mod=lambda score, b, h, i, j: score + sum(x[j] for x in tables))
+
+    with pytest.raises(ua.UnsupportedError, match="reads 5 arrays, of which 5 have tangents"):
+        torch.func.jvp(attend, tuple(tables), tuple(tables))
 
 
 def test_the_gradient_of_dlse_is_zero_past_the_lengths():
@@ -87,23 +114,57 @@ def test_attention_jvp_under_autocast():
     assert_close(found, torch.func.jvp(dense, primals, tangents), 2e-2)
 
 
+def with_launches(function, *inputs):
+    calls, prepare = [], cpu.prepare
+
+    def counting(problem, library):
+        launch = prepare(problem, library)
+        return dataclasses.replace(launch, run=lambda operands: calls.append(1) or launch.run(operands))
+
+    clear_plans()
+    with mock.patch.object(cpu, "prepare", counting):
+        result = function(*inputs)
+    clear_plans()
+    return result, len(calls)
+
+
 @pytest.mark.parametrize("transform", ["grad", "jacfwd", "hessian"])
 def test_examples_and_directions_share_their_launches(transform):
     def launches(count):
         (x,) = randn((count, 1, count, 2), grad=False)
-        calls, prepare = [], cpu.prepare
-
-        def counting(problem, library):
-            launch = prepare(problem, library)
-            return dataclasses.replace(launch, run=lambda operands: calls.append(1) or launch.run(operands))
-
-        clear_plans()
-        with mock.patch.object(cpu, "prepare", counting):
-            torch.vmap(getattr(torch.func, transform)(lambda x: ua.attention(x, x, x).square().sum()))(x)
-        clear_plans()
-        return len(calls)
+        each = getattr(torch.func, transform)(lambda x: ua.attention(x, x, x).square().sum())
+        return with_launches(torch.vmap(each), x)[1]
 
     assert launches(2) == launches(5) > 0
+
+
+@pytest.mark.parametrize("transform", ["grad", "jacfwd", "hessian"])
+@pytest.mark.parametrize("lead", [(), (2,)], ids=["one sequence", "two"])
+@pytest.mark.parametrize("mapped", ["mask", "kv_lengths", "bias"])
+def test_examples_with_their_own_padding_and_a_learned_bias_share_their_launches(mapped, lead, transform):
+    x, bias, noise = randn((3, *lead, 2, 3, 2), (3, 3, 3), (3, 3), grad=False, **DOUBLE)
+    lengths = (torch.arange(x[..., 0, 0, 0].numel()) % 3 + 1).reshape(3, *lead)
+    arrays = {"bias": bias, "mask": noise > -0.5, "kv_lengths": lengths}
+
+    def loss(bias, mask, kv_lengths, x):
+        return ua.attention(x, x, x, bias=bias, mask=mask, kv_lengths=kv_lengths).square().sum()
+
+    each = getattr(torch.func, transform)(loss, argnums=0)
+    expected = [
+        with_launches(each, *(array[n if name == mapped else 0] for name, array in arrays.items()), x[n])
+        for n in range(3)
+    ]
+    axes = [0 if name == mapped else None for name in arrays]
+    given = [array if name == mapped else array[0] for name, array in arrays.items()]
+    found, launches = with_launches(torch.vmap(each, (*axes, 0)), *given, x)
+    assert_close(found, torch.stack([result for result, _ in expected]), 1e-12)
+    assert launches == expected[0][1] <= 5
+
+
+def test_attention_jvp_takes_an_array_as_its_scale():
+    primals, tangents = (tuple(randn(*[(2, 5, 4)] * 3, grad=False, seed=seed)) for seed in (0, 1))
+    found = ua.attention_jvp(primals, tangents, scale=torch.tensor(0.3))
+    assert_close(found, ua.attention_jvp(primals, tangents, scale=0.3))
 
 
 def test_memory_is_linear():
@@ -138,7 +199,7 @@ def test_mistakes_in_attention_jvp_are_named():
         ("tk must have the shape of k", ValueError, (x, x, x), (x, x[:2], x), {}),
         ("tv must have the dtype of v", TypeError, (x, x, x), (x, x, x.double()), {}),
         ("unexpected keyword argument 'dlse'", TypeError, (x, x, x), (x, x, x), {"dlse": x}),
-        ("scale must be a number", ua.UnsupportedError, (x, x, x), (x, x, x), {"scale": x[0, 0]}),
+        ("scale must be a number or an array with no axes", ValueError, (x, x, x), (x, x, x), {"scale": x[0]}),
         ("quantized keys and values has no", ua.UnsupportedError, (x, cache, cache), (x, None, None), {}),
     ]:
         with pytest.raises(error, match=words):
