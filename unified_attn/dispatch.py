@@ -59,6 +59,8 @@ class Resizing(NamedTuple):
     slots: tuple[int, ...]  # the operands whose shapes and strides may differ
     # (library, the planned call's operands, options, problem and layouts, the slots whose steps run in each call)
     resizer: Callable[[Library, Sequence[Any], Any, Any, Sequence[Layout | None], Collection[int]], Resize | None]
+    # (library, the planned call's operands, options and launch) -> whether the very same `run` serves a signature
+    stretcher: Callable[[Library, Sequence[Any], Any, Launch], Callable[[Any], bool] | None] | None = None
 
 
 class Plannable(Protocol):
@@ -178,11 +180,23 @@ def prepare(op: Plannable, library: Library, operands: Sequence[Any], options: A
             prepared = Prepared(problem, name, launch, direct, True, resize and _resized_by(resize, launch.resize))
             return prepared.within(lambda run: lambda x: run(_after(steps, x))) if steps else prepared
 
-    def run(operands: Sequence[Any]) -> Results:
-        canonical = form.canonical(operands)
-        return form.finish(launch.run(canonical), operands, canonical)
+    run = _in_form(form, launch.run, canonical[len(operands) :])
+    serves = op.resizing and op.resizing.stretcher and op.resizing.stretcher(library, operands, options, launch)
+    stretched = (lambda operands, signature: run if serves(signature) else None) if serves else None
+    return Prepared(problem, name, launch, run, resized=stretched)
 
-    return Prepared(problem, name, launch, run)
+
+def _in_form(form: Form, launch: Run, defaults: tuple[Any, ...]) -> Run:
+    """`form.canonical` is spelled out: a long NamedTuple's constructor takes two microseconds to fill in `defaults`."""
+    kind, steps, check, finish = form.operands, form.steps, form.check, form.finish
+
+    def run(operands: Sequence[Any]) -> Results:
+        if check:
+            check(operands)
+        canonical = tuple.__new__(kind, (*(_after(steps, operands) if steps else operands), *defaults))
+        return finish(launch(canonical), operands, canonical)
+
+    return run
 
 
 def _resized_by(resize: Resize, resize_launch: Any) -> Resized:

@@ -14,9 +14,10 @@ from tests.metal_standin import ON_A_MAC, dispatch, mlx_front
 from unified_attn.backends import metal
 from unified_attn.backends.metal import mlx_launcher
 from unified_attn.backends.metal.gpu import Gpu
-from unified_attn.cli.bench import runner, suites
-from unified_attn.cli.bench.host import NewLength
+from unified_attn.cli.bench import peers, runner, suites
+from unified_attn.cli.bench.host import NewLength, OnMps
 from unified_attn.cli.bench.machines import Machine
+from unified_attn.ops import attention_form
 from unified_attn.plans import prepared
 
 from .helpers import assert_close, graph_of, normal, standin_only
@@ -62,6 +63,50 @@ def test_the_benchmark_has_a_new_length_beside_mlxs_attention():
     case = NewLength(decodes=True)
     (row,) = runner.rows_of(suites.Suite("", [case]), case, Machine("metal"), budget=0)
     assert (list(row.errors), row.absent) == (["ours", "mx.fast"], {})
+
+
+def test_the_benchmark_has_pytorchs_launcher_too():
+    pytest.importorskip("torch")
+    case = OnMps(NewLength(decodes=True))
+    (row,) = runner.rows_of(suites.Suite("", [case]), case, Machine("metal"), budget=0)
+    assert (list(row.errors), row.absent) == (["ours", peers.PYTORCH], {})
+
+
+@pytest.mark.parametrize("layout", ["bhtd", "bthd"])
+def test_a_growing_cache_is_analysed_once_in_128_keys(metal_target, monkeypatch, layout):
+    analysed, read_call = [], attention_form.read_call
+    monkeypatch.setattr(attention_form, "read_call", lambda *x: analysed.append(length) or read_call(*x))
+    q, k, v = normal((1, 4, 1, 32)), *normal((2, 1, 2, 257, 32), seed=1)
+    for length in (200, 129, 256, 257, 128, 1, 130):
+        arrays = [x[:, :, :length].swapaxes(1, 1 + (layout == "bthd")).copy() for x in (q, k, v)]
+        options = {"causal": True, "scale": 0.321, "layout": layout}
+        assert_close(metal_target.call(ua.attention, *arrays, **options), ua.oracle.attention(*arrays, **options))
+    assert analysed == [200, 257, 128]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "kv_lengths", "message"),
+    [
+        ([(1, 4, 1, 32), (1, 2, 21, 32), (1, 2, 20, 32)], None, "v must match k"),
+        ([(1, 4, 1, 32), (1, 2, 21, 16), (1, 2, 21, 32)], None, "k must have the head dim"),
+        ([(1, 3, 1, 32), (1, 2, 21, 32), (1, 2, 21, 32)], None, "must be a multiple"),
+        ([(1, 4, 1, 32), (32,), (1, 2, 21, 32)], None, "as many axes"),
+        ([(1, 4, 1, 32), (1, 2, 19, 32), (1, 2, 19, 32)], [20], "kv_lengths must be between 0 and 19"),
+    ],
+)
+def test_a_mistake_at_a_new_length_is_named(shapes, kv_lengths, message):
+    ua.attention(mx.zeros((1, 4, 1, 32)), *[mx.zeros((1, 2, 20, 32))] * 2, kv_lengths=kv_lengths)
+    with pytest.raises(ValueError, match=message):
+        ua.attention(*map(mx.zeros, shapes), kv_lengths=kv_lengths)
+
+
+def test_a_new_length_with_another_last_stride_gets_its_own_plan():
+    torch = pytest.importorskip("torch")
+    q, cache = normal((1, 4, 1, 32)), normal((1, 2, 21, 64), seed=1)
+    for part in (np.s_[:, :, :20, :32], np.s_[..., ::2]):
+        x, kv = (torch.tensor(array, device="mps" if ON_A_MAC else "cpu") for array in (q, cache))
+        out = ua.attention(x, kv[part], kv[part], backend="metal")
+        assert_close(out.cpu(), ua.oracle.attention(q, cache[part], cache[part]))
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -14,6 +14,8 @@ from ..errors import UnsupportedError
 from ..problems import Shape, Spec
 from .base import Library
 
+_Array = mx.array
+
 
 def _mlx_dtype(name: str) -> Any:
     return mx.bool_ if name == "bool" else getattr(mx, name)
@@ -36,7 +38,8 @@ class MlxArrays(Library):
     has_warned = False
 
     def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
-        return *super().signature(operands, signature_of), _is_on_nvidia()
+        own = [x if x is None else (x.shape, None, x.dtype) if type(x) is _Array else signature_of(x) for x in operands]
+        return *own, _is_on_nvidia()
 
     def spec(self, x: Any) -> Spec:
         return Spec(tuple(x.shape), self.dtype(x))

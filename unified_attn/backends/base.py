@@ -26,6 +26,8 @@ class Launch:
     # A quick `prepare(problem, library).by_address(allocators)`, for a problem that differs from the launch's own only
     # in its lengths and in its arrays' shapes and strides. It may return None, and the problem is then planned in full.
     resize: Callable[[Problem, Allocators], Run | None] | None = None
+    # Of attention: the numbers of keys that `run` serves as it is, with any strides of k and v but the last.
+    kv_lens: range | None = None
 
 
 class Backend(Protocol):

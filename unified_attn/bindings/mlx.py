@@ -1,54 +1,105 @@
 """Our ops under MLX's function transformations: `mx.grad`, `mx.jvp`, `mx.vmap`, and any nesting in `mx.compile`."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
 
+from .. import dispatch
+from ..arrays import signature_of
 from ..arrays.mlx import MLX, device_for
-from ..dispatch import Results, execute
+from ..backends.base import Run
+from ..dispatch import Key, Prepared, Results, backend_setting, plans
 from ..ops import batching
 from ..ops.definition import Op, Saved
 
 
 def apply(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) -> Results:
+    key: Key | None
+    try:
+        settings = (op, _Call, backend or backend_setting(), options, *map(type, options))
+        run = plans.get(key := (settings, MLX.signature(operands, signature_of)))
+    except (TypeError, ValueError, RuntimeError):  # an unhashable option, a ragged list: the op will name it
+        key = run = None
+    run = (
+        run or dispatch.resized(op, key, operands) or dispatch.remember(op, key, _plan(op, operands, options, backend))
+    )
+    return run(operands)
+
+
+def _plan(op: Op, operands: Sequence[Any], options: Any, backend: str | None) -> Prepared:
     """MLX does not tell whether a derivative will be asked for, so every call is made ready for one."""
     derivative = op.derivative
     if derivative and derivative.options:
         options = derivative.options(options)
-    slots = [slot for slot, x in enumerate(operands) if x is not None and isinstance(x, mx.array)]
-    arrays, others = [operands[slot] for slot in slots], list(operands)
-    for slot in slots:
-        others[slot] = None
-    call = _Call(op, slots, others, [x.dtype for x in arrays], options, backend)
-    function = mx.custom_function(call.run)
-    function.vjp(call.vjp)
-    function.jvp(call.jvp)
-    function.vmap(call.vmap)
+    slots = [slot for slot, x in enumerate(operands) if isinstance(x, mx.array)]
+    dtypes = [operands[slot].dtype for slot in slots]
+    seldom = [slot for slot in slots if derivative and slot in derivative.seldom and _is_float(operands[slot])]
+    own = [slot for slot, x in enumerate(operands) if x is not None and slot not in slots]  # such as ints and lists
+    nothing = [None] * len(operands)
+    arrays_of = operator.itemgetter(*slots) if len(slots) > 1 else operator.itemgetter(slice(1))
 
-    with device_for(*call.dtypes):
-        for index, slot in enumerate(slots):
-            if derivative and slot in derivative.seldom and _is_float(arrays[index]):
-                arrays[index] = _on_demand(arrays[index], slot, call.postponed)
-                call.seldom.append(slot)
-        results = function(arrays)
-    return call.with_gaps(results)
+    @functools.lru_cache(maxsize=1)  # each length of a growing cache brings the same `run`
+    def recorded(run: Run) -> Run:
+        def call_with(others: list[Any]) -> _Call:
+            return _Call(op, run, slots, others, dtypes, options, backend, seldom)
+
+        def with_own_rules(operands: Sequence[Any]) -> Results:
+            others = nothing.copy()
+            for slot in own:
+                others[slot] = operands[slot]
+            call, arrays = call_with(others), [*arrays_of(operands)]
+            for slot in seldom:
+                arrays[slots.index(slot)] = _on_demand(operands[slot], slot, call.postponed)
+            return call.with_gaps(call.function()(arrays))
+
+        def on_the_cpu(operands: Sequence[Any]) -> Results:
+            with device_for(mx.float64):
+                return with_own_rules(operands)
+
+        if mx.float64 in dtypes:
+            return on_the_cpu
+        if own or seldom:
+            return with_own_rules
+        shared = call_with(nothing)
+        function = shared.function()
+        return lambda operands: shared.with_gaps(function([*arrays_of(operands)]))
+
+    with device_for(*dtypes):
+        return dispatch.prepare(op, MLX, operands, options, backend).within(recorded)
 
 
 class _Call:
-    """The rules of one call's custom function. They are given its arrays, so it keeps only the other operands."""
+    """The rules of a custom function. They are given its arrays, so it keeps only the other operands."""
 
     def __init__(
-        self, op: Op, slots: list[int], others: list[Any], dtypes: list[Any], options: Any, backend: str | None
+        self,
+        op: Op,
+        planned: Run,
+        slots: list[int],
+        others: list[Any],
+        dtypes: list[Any],
+        options: Any,
+        backend: str | None,
+        seldom: list[int],
     ) -> None:
-        self.op, self.slots, self.others, self.dtypes = op, slots, others, dtypes
-        self.options, self.backend = options, backend
-        self.seldom: list[int] = []
+        self.op, self.planned, self.slots, self.others, self.dtypes = op, planned, slots, others, dtypes
+        self.options, self.backend, self.seldom = options, backend, seldom
         self.postponed: dict[int, Callable[[], Any]] = {}  # by slot: what computes a `seldom` gradient
         self.present: list[bool] = []  # which results are arrays: a custom function may return nothing else
 
+    def function(self) -> Any:
+        function = mx.custom_function(self.run)
+        function.vjp(self.vjp)
+        function.jvp(self.jvp)
+        function.vmap(self.vmap)
+        return function
+
     def operands(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        if self.slots[-1] < len(arrays):  # they come first
+            return *arrays, *self.others[len(arrays) :]
         operands = self.others.copy()
         for index, slot in enumerate(self.slots):
             operands[slot] = arrays[index]
@@ -56,12 +107,15 @@ class _Call:
 
     def with_gaps(self, arrays: Sequence[Any]) -> Results:
         """From one for each result that is an array."""
+        if len(arrays) == len(self.present):
+            return tuple(arrays)
         remaining = iter(arrays)
         return tuple([next(remaining) if is_array else None for is_array in self.present])
 
     def run(self, arrays: list[Any]) -> list[Any]:
-        results = execute(self.op, MLX, self.operands(arrays), self.options, self.backend)
-        self.present = [x is not None for x in results]
+        results = self.planned(self.operands(arrays))
+        if not self.present:
+            self.present = [x is not None for x in results]
         return [x for x in results if x is not None]
 
     def vjp(self, arrays: list[Any], cotangents: list[Any], results: list[Any]) -> list[Any]:

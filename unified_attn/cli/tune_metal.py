@@ -19,7 +19,7 @@ from .accuracy import on_host, relative_error, tolerance
 from .bench import peers, runner, suites
 from .bench.attention import Attention
 from .bench.contest import BOTH, FORWARD, OURS
-from .bench.machines import Call, Machine, namespace
+from .bench.machines import Call, Machine, on_mps
 from .output import table, with_progress
 
 _MARGIN = 0.97  # of the default tile's time. A smaller gain may be noise
@@ -113,10 +113,5 @@ def _machines() -> Iterator[Machine]:
     """One for each library that reaches the GPU."""
     if device.mlx_has_gpu():
         yield Machine("metal")
-    if device.torch_device() is not None:
-        from ..arrays.torch import on_device
-
-        machine = Machine("metal")
-        machine.library = on_device(device.torch_device())
-        machine.xp = namespace(machine.library)
+    if machine := on_mps():
         yield machine

@@ -16,6 +16,8 @@ from ..ops.quantized import Quantized
 
 Triple = Sequence[mx.array]  # what `mx.quantize` returns
 
+_AS_IT_IS = contextlib.nullcontext()
+
 
 def scaled_dot_product_attention(
     q: mx.array,
@@ -105,13 +107,15 @@ def rope(
         angles = _angles(dims, base, scale, freqs)
         if isinstance(offset, mx.array) and offset.size == 1:
             offset = offset.reshape(())
-        x = a.reshape(a.shape[0], math.prod(a.shape[1:-2]), *a.shape[-2:])
+        x = a if a.ndim == 4 else a.reshape(a.shape[0], math.prod(a.shape[1:-2]), *a.shape[-2:])
         turned = api.rope(x, interleaved=traditional, offset=offset, rotary_dim=dims, backend=backend, **angles)
-        return turned.reshape(a.shape)
+        return turned if x is a else turned.reshape(a.shape)
 
 
 def _angles(dims: int, base: Any, scale: Any, freqs: Any) -> dict[str, Any]:
     """A `base` or `scale` that is an array stays one, so that it keeps its derivative."""
+    if type(base) is type(scale) is float and scale == 1:  # `rope` checks the base
+        return {"base": base}
     scale = _float32(scale) if _is_number_in_array(scale) else scalars.real("scale", scale)
     if freqs is not None:
         return {"freqs": scale / _array("freqs", freqs).astype(mx.float32)}
@@ -147,11 +151,12 @@ def _array(name: str, x: Any) -> mx.array:
     return x
 
 
-@contextlib.contextmanager
-def _on(stream: Any) -> Iterator[str | None]:
+def _on(stream: Any) -> contextlib.AbstractContextManager[str | None]:
     """Makes a stream or device the default, and gives the backend that it calls for."""
-    if stream is None:
-        yield None
-    else:
-        with mx.stream(stream):
-            yield "cpu" if mx.default_device() == mx.cpu else None
+    return _AS_IT_IS if stream is None else _on_stream(stream)
+
+
+@contextlib.contextmanager
+def _on_stream(stream: Any) -> Iterator[str | None]:
+    with mx.stream(stream):
+        yield "cpu" if mx.default_device() == mx.cpu else None

@@ -182,7 +182,11 @@ def analyse(library: Library, given: Sequence[Any], options: Options, backward: 
     else:
         unviews = [out.unview(library), chain(reshaper(library, rows, out.rows)) if wants_lse else None]
 
+    is_canonical = not backward and wants_lse and out.form == "bhtd" and len(out.lead) == 1
+
     def finish(results: Results, given: Sequence[Any], canonical: Any) -> Results:
+        if is_canonical:
+            return results[0], results[1]
         own = tuple([unview(x) if unview else None for x, unview in zip(results, unviews, strict=False)])
         if not (backward and is_flex):
             return own

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ..arrays import Library
-from ..backends.base import Allocators
+from ..backends.base import Allocators, Launch
 from ..dispatch import Layout, Resize
 from ..problems import MAX_POSITION, AttentionOperands, AttentionProblem, Shape, Spec
 from .attention_form import AttentionOptions, token_axis
@@ -87,6 +87,29 @@ def resizer(
         return problem.with_lengths(_new(AttentionOperands, specs), q_len, kv_len), allocators
 
     return resize
+
+
+def stretcher(
+    library: Library, operands: Sequence[Any], options: AttentionOptions, launch: Launch
+) -> Callable[[Sequence[Any]], bool] | None:
+    """For a launch that reads the number of keys from `k`. No step of the planned call may hold that number."""
+    kv_lens, axis = launch.kv_lens, token_axis(options)
+    if not kv_lens or operands[0].ndim != 4 or options.num_heads is not None:
+        return None
+    if any(operands[slot] is not None for slot in _OF_SCORES + _BOUNDED):
+        return None
+    q, k, v = (library.spec(x) for x in operands[:3])
+    before, k_after, v_after = k.shape[:axis], k.shape[axis + 1 :], v.shape[axis + 1 :]
+
+    def serves(signature: Sequence[Any]) -> bool:
+        new_q, new_k, new_v = signature[:3]
+        if new_q[:2] != (q.shape, q.strides) or len(new_k[0]) != 4 or (kv_len := new_k[0][axis]) not in kv_lens:
+            return False
+        if new_k[0] != (*before, kv_len, *k_after) or new_v[0] != (*before, kv_len, *v_after):
+            return False
+        return not (k.strides and v.strides) or (new_k[1][3], new_v[1][3]) == (k.strides[3], v.strides[3])
+
+    return serves
 
 
 def _canonical_strides(planned: Shape, axis: int, dim: int, is_packed: bool) -> Callable[..., Shape | None]:

@@ -193,7 +193,7 @@ ATTENTION = Op(
     outlines.fold,
     Autocast((0, 1, 2), to_float32=False),
     outlines.flops,
-    Resizing(attention_lengths.FORWARD_SLOTS, attention_lengths.resizer),
+    Resizing(attention_lengths.FORWARD_SLOTS, attention_lengths.resizer, attention_lengths.stretcher),
     outlines.split,
 )
 ATTENTION_BACKWARD = Op(

@@ -92,7 +92,9 @@ def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | N
 @functools.lru_cache(maxsize=64)
 def _launch(problem: Problem, gpu: Gpu, launcher: Launcher) -> Launch:
     plan = choose(problem, gpu)
-    return Launch(runner(plan, launcher), plan.name, "float32", plan.workspace_bytes)
+    run = runner(plan, problem.operands._fields, launcher)
+    kv_lens = decode.nearby_lengths(problem) if isinstance(problem, AttentionProblem) else None
+    return Launch(run, plan.name, "float32", plan.workspace_bytes, kv_lens=kv_lens)
 
 
 @functools.cache

@@ -1,17 +1,17 @@
 """Runs a launch plan on one call's operands, through the launcher of MLX or of PyTorch."""
 
-import ctypes
+import array
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ...arrays import library_of
 from ..base import Run
-from .plan import Array, LaunchPlan, Step, Table
+from .plan import Array, LaunchPlan, ScalarOperand, Step, Table
 
-#: Queues a step, from its inputs and the call's arrays by name, and gives its outputs.
-RunStep = Callable[[list[Any], Mapping[str, Any]], list[Any]]
+#: Queues a step, from a list of its inputs, which it may change, and the call's operands. It gives the outputs.
+RunStep = Callable[[list[Any], Any], list[Any]]
 
 
 class Launcher(Protocol):
@@ -22,39 +22,61 @@ class Launcher(Protocol):
     def __hash__(self) -> int: ...
 
 
-def runner(plan: LaunchPlan, launcher: Launcher) -> Run:
-    finder = functools.partial(_finder, launcher)
-    steps = [(launcher.prepare(x), [*map(finder, x.inputs)], [y.name for y in x.outputs]) for x in plan.steps]
-    results = [result and finder(result) for result in plan.results]
+def runner(plan: LaunchPlan, names: Sequence[str], launcher: Launcher) -> Run:
+    """`names` are the operands'. A call's arrays lie in one list: the operands, None, the tables, and the outputs."""
+    tables = list(dict.fromkeys(x for step in plan.steps for x in step.inputs if isinstance(x, Table)))
+    outputs = [x.name for step in plan.steps for x in step.outputs]
+    slots = {name: slot for slot, name in enumerate([*names, None, *tables, *outputs])}
+    constants = [None, *map(launcher.upload, tables)]
+
+    def finder(wanted: Sequence[Array | Table | None]) -> Callable[[list[Any]], Sequence[Any]]:
+        places = [slots[x.name if isinstance(x, Array) else x] for x in wanted]
+        views = [_viewer(x) for x in wanted]
+        if len(places) > 1 and not any(views):
+            return operator.itemgetter(*places)
+        if len(places) == 1 and not any(views):
+            return operator.itemgetter(slice(places[0], places[0] + 1))
+        pairs = list(zip(places, views, strict=True))
+        return lambda arrays: [view(arrays[slot]) if view else arrays[slot] for slot, view in pairs]
+
+    steps, results = [(launcher.prepare(x), finder(x.inputs)) for x in plan.steps], finder(plan.results)
 
     def run(operands: Any) -> tuple[Any, ...]:
-        arrays = operands._asdict()
-        for run_step, inputs, outputs in steps:
-            arrays.update(zip(outputs, run_step([find(arrays) for find in inputs], arrays), strict=True))
-        return tuple([find and find(arrays) for find in results])
+        arrays = [*operands, *constants]
+        for run_step, inputs in steps:
+            arrays += run_step([*inputs(arrays)], operands)
+        return tuple(results(arrays))
 
     return run
 
 
-def word_maker(step: Step, make: Callable[[list[int]], Any]) -> Callable[[Mapping[str, Any]], Any]:
-    """`make` of the words of a step's scalars, from a call's operands. A model's layers share one result."""
-    varying = [x for x in step.scalars if not isinstance(x, int)]
+def word_maker(words: Sequence[int | ScalarOperand], make: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`make` of a buffer of these 64-bit words, from a call's operands. A model's layers share one result."""
+    varying = {index: x for index, x in enumerate(words) if isinstance(x, ScalarOperand)}
+    fixed = array.array("q", [x if isinstance(x, int) else 0 for x in words])
 
     @functools.lru_cache(maxsize=2)
     def made(*values: int) -> Any:
-        given = iter(values)
-        return make([x if type(x) is int else ctypes.c_int64(next(given)).value for x in step.scalars])
+        buffer = fixed[:]
+        for number, index in enumerate(varying):
+            buffer[index] = values[number] if values[number] < 2**63 else values[number] - 2**64
+        return make(buffer)
 
-    return lambda arrays: made(
-        *[arrays[name] if axis is None else arrays[name].shape[axis] for name, _, axis in varying]
-    )
+    readers = [*map(_reader, varying.values())]
+    if not readers:
+        return lambda operands: made()
+    if len(readers) == 1:
+        return lambda operands: made(readers[0](operands))
+    return lambda operands: made(*[read(operands) for read in readers])
 
 
-def _finder(launcher: Launcher, wanted: Array | Table) -> Callable[[Mapping[str, Any]], Any]:
-    if isinstance(wanted, Table):
-        uploaded = launcher.upload(wanted)
-        return lambda arrays: uploaded
-    name, shape = wanted.name, wanted.shape
-    if wanted.view == "broadcast":
-        return lambda arrays: library_of(arrays[name]).broadcast_to(arrays[name], shape)
-    return (lambda arrays: arrays[name].reshape(shape)) if wanted.view == "reshape" else operator.itemgetter(name)
+def _reader(scalar: ScalarOperand) -> Callable[[Any], int]:
+    operand, axis = operator.attrgetter(scalar.name), scalar.axis
+    return operand if axis is None else lambda operands: operand(operands).shape[axis]
+
+
+def _viewer(wanted: Array | Table | None) -> Callable[[Any], Any] | None:
+    if not isinstance(wanted, Array) or wanted.view is None:
+        return None
+    shape = wanted.shape
+    return (lambda x: x.reshape(shape)) if wanted.view == "reshape" else lambda x: library_of(x).broadcast_to(x, shape)

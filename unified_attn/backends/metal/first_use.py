@@ -47,7 +47,7 @@ def _holds(function: str, launcher: Launcher) -> bool:
         threads=_THREADS,
     )
     try:
-        (holds,) = launcher.prepare(step)([], {})
+        (holds,) = launcher.prepare(step)([], ())
         return holds.tolist() == [1] * _THREADS
     except (RuntimeError, SyntaxError):  # MLX's and PyTorch's, for a shader that this GPU cannot compile
         if function == "check_lanes":

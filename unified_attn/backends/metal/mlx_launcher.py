@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
@@ -40,38 +39,45 @@ def prepare(step: Step) -> RunStep:
     launches = [_prepare_piece(step, piece) for piece in step.pieces]
     members = step.shader.inputs
     buffers = [slot for slot, x in enumerate(step.inputs) if members[slot].axes is None and isinstance(x, Array)]
+    # A plan also serves caches of fewer tokens, so only a last axis is sure to be as long as it says.
+    maybe_tiny = [slot for slot, x in enumerate(step.inputs) if _last_axis(x) < _MIN_DEVICE_ELEMENTS]
+    if len(launches) == 1 and not buffers and not maybe_tiny:
+        return launches[0]
 
-    def run(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
+    def run(inputs: list[Any], operands: Any) -> list[Any]:
         for slot in buffers:
             inputs[slot] = mx.contiguous(inputs[slot])
-        inputs = [*map(_in_device_space, inputs)]
+        for slot in maybe_tiny:
+            if inputs[slot].size < _MIN_DEVICE_ELEMENTS:
+                inputs[slot] = _in_device_space(inputs[slot])
         if len(launches) == 1:
-            return launches[0](inputs, arrays)
-        by_piece = [launch(inputs, arrays) for launch in launches]
+            return launches[0](inputs, operands)
+        by_piece = [launch(inputs.copy(), operands) for launch in launches]
         return [_joined(list(zip(step.pieces, parts, strict=True))) for parts in zip(*by_piece, strict=True)]
 
     return run
 
 
+def _last_axis(x: Array | Table) -> int:
+    return len(x.contents) // np.dtype(x.dtype).itemsize if isinstance(x, Table) else x.shape[-1] if x.shape else 1
+
+
 def _prepare_piece(step: Step, piece: Piece) -> RunStep:
     """A kernel's outputs are always new arrays, so each piece gets its own."""
-    kernel = compiled(step.shader)
+    kernel, grid, group = compiled(step.shader), step.grid(piece), (step.threads, 1, 1)
     outputs = [x._replace(shape=(*map(len, piece.window), *x.shape[len(piece.window) :])) for x in step.outputs]
     strides = [stride for x in outputs for stride in dense_strides(x.shape, x.token_major)]
-    settings = {
-        "output_shapes": [_shape_in_memory(output) for output in outputs],
-        "output_dtypes": [getattr(mx, output.dtype) for output in outputs],
-        "grid": step.grid(piece),
-        "threadgroup": (step.threads, 1, 1),
-        "init_value": 0 if step.starts_from_zero else None,
-    }
-
-    words_of = word_maker(step, lambda scalars: mx.array([*strides, *scalars, *piece.scalars, *_PADDING], mx.int64))
+    shapes, dtypes = [*map(_shape_in_memory, outputs)], [getattr(mx, output.dtype) for output in outputs]
     swapped = [index for index, output in enumerate(outputs) if output.token_major]
+    is_long = piece.is_long
+    if step.starts_from_zero:
+        kernel = functools.partial(kernel, init_value=0)
+    words_of = word_maker([*strides, *step.scalars, *piece.scalars, *_PADDING], mx.array)
 
-    def launch(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
-        words = words_of(arrays)
-        results = kernel(inputs=[*inputs, _ending_command_buffer(words) if piece.is_long else words], **settings)
+    def launch(inputs: list[Any], operands: Any) -> list[Any]:
+        words = words_of(operands)
+        inputs.append(_ending_command_buffer(words) if is_long else words)
+        results = kernel(inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, grid=grid, threadgroup=group)
         for index in swapped:
             results[index] = results[index].swapaxes(1, 2)
         return results
@@ -97,8 +103,6 @@ def _joined(parts: list[tuple[Piece, mx.array]], axis: int = 0) -> mx.array:
 
 def _in_device_space(array: mx.array) -> mx.array:
     """A tiny array gets one more axis, of stride 0. That copies nothing and leaves its own strides as they are."""
-    if array.size >= _MIN_DEVICE_ELEMENTS:
-        return array
     return mx.broadcast_to(mx.expand_dims(array, -1), (*array.shape, _MIN_DEVICE_ELEMENTS))
 
 

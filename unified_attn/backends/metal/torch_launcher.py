@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,22 +39,27 @@ def upload(table: Table) -> torch.Tensor:
 
 def prepare(step: Step) -> RunStep:
     kernel, members, group_size = compiled(step.shader), step.shader.inputs, (step.threads, 1, 1)
-    words_of, allocators = word_maker(step, list), [*map(_allocator, step.outputs)]
-    passes_strides = not step.shader.gathers_strides
+    words_of, allocators = word_maker(step.scalars, list), [*map(_allocator, step.outputs)]
+    buffers = [slot for slot, x in enumerate(step.inputs) if members[slot].axes is None and isinstance(x, Array)]
+    # From the last, as each one's strides go behind it.
+    views = [] if step.shader.gathers_strides else [slot for slot, x in enumerate(members) if x.axes][::-1]
+    has_destination = any(x.into for x in step.outputs)
+    dense = [stride for x in step.outputs for stride in dense_strides(x.shape, x.token_major)]
+    pieces = [(piece, step.grid(piece)) for piece in step.pieces]
 
-    def run(inputs: list[Any], arrays: Mapping[str, Any]) -> list[Any]:
-        results = [allocate(arrays) for allocate in allocators]
+    def run(arguments: list[Any], operands: Any) -> list[Any]:
+        results = [allocate(operands) for allocate in allocators]
         if step.starts_from_zero:
             results = [result.zero_() for result in results]
-        words = [stride for result in results for stride in result.stride()] + words_of(arrays)
-        arguments: list[Any] = []
-        for member, array in zip(members, inputs, strict=True):
-            arguments.append(array if member.axes is not None else array.contiguous())
-            if member.axes and passes_strides:
-                arguments.append(array.stride())
-        for piece in step.pieces:
-            parts = results if len(step.pieces) == 1 else [_part(result, piece) for result in results]
-            kernel(*arguments, [*words, *piece.scalars], *parts, threads=step.grid(piece), group_size=group_size)
+        strides = [stride for result in results for stride in result.stride()] if has_destination else dense
+        for slot in buffers:
+            arguments[slot] = arguments[slot].contiguous()
+        for slot in views:
+            arguments.insert(slot + 1, arguments[slot].stride())
+        scalars = words_of(operands)
+        for piece, grid in pieces:
+            parts = results if len(pieces) == 1 else [_part(result, piece) for result in results]
+            kernel(*arguments, [*strides, *scalars, *piece.scalars], *parts, threads=grid, group_size=group_size)
             if piece.is_long:
                 _event().record()
         return results
@@ -72,9 +77,9 @@ def _event() -> Any:
     return torch.mps.Event()
 
 
-def _allocator(output: Array) -> Callable[[Mapping[str, Any]], torch.Tensor]:
+def _allocator(output: Array) -> Callable[[Any], torch.Tensor]:
     if output.into is not None:
-        return operator.itemgetter(output.into)
+        return operator.attrgetter(output.into)
     strides, dtype = dense_strides(output.shape, output.token_major), getattr(torch, output.dtype)
-    gpu = device.torch_device()
-    return lambda arrays: torch.empty_strided(output.shape, strides, dtype=dtype, device=gpu)
+    shape, gpu = output.shape, device.torch_device()
+    return lambda operands: torch.empty_strided(shape, strides, dtype=dtype, device=gpu)

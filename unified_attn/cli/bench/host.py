@@ -11,8 +11,8 @@ import unified_attn as ua
 
 from ..accuracy import on_host, relative_error
 from . import peers
-from .contest import BOTH, FORWARD, OURS, Contest, Entry
-from .machines import HOST_CALLS, Machine
+from .contest import BOTH, FORWARD, OURS, Case, Contest, Entry
+from .machines import HOST_CALLS, Machine, on_mps
 
 _LAYERS = 8  # so that starting the backward pass, or entering a compiled graph, weighs what it does in a model
 _BATCH, _HEADS, _DIM = 2, 4, 64
@@ -106,6 +106,24 @@ class NewLength:
         entries: dict[str, Entry] = {name: functools.partial(entry, attend) for name, attend in contenders.items()}
         with _only_flash_attention() if on_cuda else contextlib.nullcontext():
             yield Contest(FORWARD, entries, (), error, kernel)
+
+
+@dataclass(frozen=True)
+class OnMps:
+    """The case through PyTorch's launcher, where the others go through MLX's."""
+
+    case: Case
+
+    def __str__(self) -> str:
+        return f"on MPS, {self.case}"
+
+    @property
+    def dtype(self) -> str:
+        return self.case.dtype
+
+    def contests(self, machine: Machine) -> Iterator[Contest]:
+        if machine.backend == "metal" and machine.library.name == "mlx" and (other := on_mps()):
+            yield from self.case.contests(other)
 
 
 def _only_flash_attention() -> contextlib.AbstractContextManager[Any]:

@@ -134,6 +134,20 @@ class Machine:
         return self.xp.cuda.max_memory_allocated()
 
 
+def on_mps() -> Machine | None:
+    """The metal backend with PyTorch's tensors, if PyTorch reaches the GPU."""
+    from ...backends.metal import device
+
+    if device.torch_device() is None:
+        return None
+    from ...arrays.torch import on_device
+
+    machine = Machine("metal")
+    machine.library = on_device(device.torch_device())
+    machine.xp = namespace(machine.library)
+    return machine
+
+
 def times_by_events(
     cuda: Any, flush: Call, flushes: dict[str, int], calls: dict[str, Call], order: list[str]
 ) -> dict[str, float]:

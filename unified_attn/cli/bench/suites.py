@@ -14,7 +14,7 @@ from .caches import Cached
 from .contest import BACKWARD, BOTH, FORWARD, Case
 from .derivatives import SECOND, TANGENT, Derivatives
 from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
-from .host import NewLength, TrainingStep
+from .host import NewLength, OnMps, TrainingStep
 from .losses import CrossEntropy, LinearLoss
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
 from .streaming import Mse, Rope, Softmax
@@ -200,6 +200,9 @@ SUITES = {
             NewLength(decodes=False),
             TrainingStep(128, compiled=False),
             TrainingStep(128, compiled=True),
+            OnMps(_decode(1, q_len=1, kv_len=2048)),
+            OnMps(Rope((2, 4, 16, 64), "float32")),
+            OnMps(NewLength(decodes=True)),
         ],
         HOST_TIME,
     ),

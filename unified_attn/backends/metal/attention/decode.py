@@ -19,17 +19,25 @@ def is_decoding(problem: AttentionProblem) -> bool:
     return has_few_queries(problem) and not problem.invariant
 
 
-def for_any_nearby_length(problem: AttentionProblem) -> AttentionProblem:
-    """A problem whose plan serves this one, and is the same while a cache grows by up to 128 keys.
+def nearby_lengths(problem: AttentionProblem) -> range | None:
+    """The 128 numbers of keys that one plan serves, if it serves more than one.
 
     The forward kernel takes the number of keys from `k` when it is launched, and an empty KV split changes no bit.
     """
-    specs = problem.operands
+    specs, step = problem.operands, min_split_keys(1)
     if problem.backward or problem.paged or not has_few_queries(problem):
-        return problem
+        return None
     if specs.mask or specs.bias or specs.mask_blocks:
+        return None
+    longest = ceil_div(problem.kv_len, step) * step
+    return range(longest - step + 1, longest + 1)
+
+
+def for_any_nearby_length(problem: AttentionProblem) -> AttentionProblem:
+    """A problem whose plan serves this one, and is the same at each of `nearby_lengths`."""
+    if not (lengths := nearby_lengths(problem)):
         return problem
-    kv_len = ceil_div(problem.kv_len, min_split_keys(1)) * min_split_keys(1)
+    specs, kv_len = problem.operands, lengths[-1]
     growing = {"k": specs.k, "v": specs.v}
     if problem.kv_format:
         growing |= {name: x for name in _SCALES if (x := getattr(specs, name)) and x.shape[2] > 1}
