@@ -3,6 +3,7 @@
 // A threadgroup owns kTileRows queries of one KV head's group, with q and out in registers (common/fragment.h), and
 // walks over the keys that they may see. Threadgroup memory holds a tile of k and one of v, between the two barriers of
 // `Stage::load`. With kSplitKv a threadgroup takes one split of those keys, and leaves the rest to passes/merge.metal.
+// With kOnlySplit that split is all of them, and the kernel does the rest itself.
 
 #include "attention/common/dropout.h"
 #include "attention/common/row_tile.h"
@@ -41,12 +42,17 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
 
   // Splits follow one another along the batch axis. They leave row_max and row_sum in place of lse, in which a huge
   // bias would absorb the sum.
-  const RowEnd end = softmax.finish(kSplitKv ? -INFINITY : rows.head.sink(args));
+  RowEnd end = softmax.finish(kSplitKv || kOnlySplit ? -INFINITY : rows.head.sink(args));
   if (!rows.is_written(args)) return;
-  out.store(rows.row_of(args, args.out, first_batch), end.factor * Dropout::keep_scale(args), lane);
+  end.factor *= Dropout::keep_scale(args);
+  if (kOnlySplit) {
+    out.scale(end.factor);
+    end = merge_only_split(end, rows.head.sink(args));
+  }
+  out.store(rows.row_of(args, args.out, first_batch), end.factor, lane);
   if (!lane.leads_row()) return;
   *rows.row_of(args, args.lse, first_batch) = kSplitKv ? end.row_max : end.lse();
-  if (kSplitKv) *rows.row_of(args, args.row_sum, first_batch) = end.row_sum * precise::exp(end.max_remainder);
+  if (kSplitKv) *rows.row_of(args, args.row_sum, first_batch) = end.sum_with_remainder();
 }
 
 }  // namespace ua

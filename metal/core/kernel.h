@@ -10,6 +10,7 @@
 
 #define UA_INLINE inline __attribute__((always_inline))
 #define UA_UNROLL _Pragma("clang loop unroll(full)")
+#define UA_ROLLED _Pragma("clang loop unroll(disable)")
 
 using namespace metal;
 

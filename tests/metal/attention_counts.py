@@ -9,7 +9,8 @@ import unified_attn as ua
 from tests import metal_standin
 from tests.conformance.inputs import FLOAT16, Shape
 from tests.metal_standin import dispatch
-from unified_attn.backends.metal.attention.tiling import Footprint, choose
+from unified_attn.backends.metal.attention.tiling import Footprint, choose, default_tiling
+from unified_attn.backends.metal.gpu import Gpu
 
 from .test_standin_is_faithful import run_shipped
 
@@ -45,7 +46,7 @@ def row(name, head_dim, tile, work, registers, streamed):
 
 def our_row(kernel, head_dim, work, name=None, **rows):
     footprint = Footprint.of(kernel, "float16", head_dim, head_dim)
-    tiling = choose(footprint, **rows)
+    tiling = choose(footprint, **rows) if rows else default_tiling(kernel, footprint, Gpu())
     registers = footprint.accumulator_registers(tiling), footprint.operand_registers(tiling)
     tile = f"{tiling.rows} x {tiling.columns}" + f", {tiling.dim_slices} slices" * (tiling.dim_slices > 1)
     streamed = ("in_q", "in_dout") if kernel == "dkv" else ("in_k", "in_v")

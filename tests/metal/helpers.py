@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.metal_standin import ON_A_MAC
-from unified_attn.backends.metal import gpu
+from unified_attn.backends.metal import device, gpu
 from unified_attn.dispatch import clear_plans
 
 standin_only = pytest.mark.skipif(ON_A_MAC, reason="this tests the stand-in, which a Mac does not use")
@@ -27,14 +27,22 @@ def assert_close(got, want, slack=1):
 
 
 @contextlib.contextmanager
-def piece_flops(limit):
-    """As on a GPU so slow that a launch may have no more work than this."""
-    with mock.patch.object(gpu, "_PIECE_FLOPS", limit):
+def _planning_with(owner, name, value):
+    with mock.patch.object(owner, name, value):
         clear_plans()
         try:
             yield
         finally:
             clear_plans()
+
+
+def piece_flops(limit):
+    """As on a GPU so slow that a launch may have no more work than this."""
+    return _planning_with(gpu, "_PIECE_FLOPS", limit)
+
+
+def gpu_named(name):
+    return _planning_with(device, "name", lambda: name)
 
 
 def graph_of(*arrays):

@@ -10,9 +10,13 @@ import unified_attn as ua
 from tests.conformance.checks import FORWARD, GRADIENT, assert_close, assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, one_head, option_values
 from tests.conformance.test_varlen import every_option, pack
-from unified_attn.backends.metal import mlx_launcher
+from unified_attn.backends import metal
+from unified_attn.backends.metal import gpu, mlx_launcher
 from unified_attn.backends.metal.attention.decode import MAX_KV_SPLITS
-from unified_attn.backends.metal.attention.tiling import MAX_MATRIX_DIM, Footprint, choose
+from unified_attn.backends.metal.attention.tiling import MAX_MATRIX_DIM, Footprint, choose, default_tiling
+
+from .helpers import gpu_named
+from .test_plans import problem_of
 
 SMALL = Shape(2, 2, 1, 40, 70)
 
@@ -73,12 +77,39 @@ def test_kv_splits_that_grow_with_a_long_cache_ignore_its_padding(metal_target):
         assert_same_bits(alone[:2], (padded.out[b : b + 1], padded.lse[b : b + 1]))
 
 
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+def test_a_short_cache_in_one_launch_has_the_bits_of_a_padded_one(metal_target, dtype):
+    shape = Shape(3, 4, 1, 2, 300)
+    q, k, v, _ = shape.arrays(dtype)
+    options = option_values(["sinks", "dropout"], shape, dtype) | {"kv_lengths": int32([128, 0, 5]), "scale": 1.5}
+    short = check_attention(metal_target, q, k[:, :, :128], v[:, :, :128], **options)
+    assert_same_bits(short[:2], run_attention(metal_target, q, k, v, **options)[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "head_dim", "tiles"),
+    [
+        ("Apple M2 Ultra", 64, [(16, 128), (16, 128)]),
+        ("Apple M2 Ultra", 128, [(16, 256), (16, 256)]),
+        ("Apple M3", 64, [(32, 128), (32, 128)]),
+        ("Apple M4 Pro", 128, [(16, 128), (16, 256)]),
+    ],
+    ids=str,
+)
+def test_backward_tiles_follow_the_family(metal_target, name, head_dim, tiles):
+    shape = SMALL._replace(head_dim=head_dim)
+    _, *steps = metal.choose(problem_of(shape, backward=True), gpu.named(name)).steps
+    assert [(dict(x.shader.constants)["kTileColumns"], x.threads) for x in steps] == tiles
+    with gpu_named(name):
+        check_attention(metal_target, *shape.arrays(FLOAT16), causal=True)
+
+
 def test_new_lengths_and_batches_compile_nothing():
     def step(batch, queries, keys):
         q, k, v, dout = map(mx.array, Shape(batch, 2, 1, queries, keys).arrays(FLOAT16))
         ua.attention_backward(dout, q, k, v, *ua.attention(q, k, v, causal=True, return_lse=True), causal=True)
 
-    step(1, 1, 1), step(1, 9, 9)
+    step(1, 1, 1), step(1, 1, 129), step(1, 9, 9)
     compiled = mlx_launcher.compiled.cache_info().misses
     for sizes in itertools.product((1, 5), (1, 4, 32, 1000), (1, 128, 129, 20_000)):
         step(*sizes)
@@ -129,9 +160,10 @@ def test_more_rows_than_a_grid_holds_are_refused():
 def test_every_tiling_is_within_metals_limits(dtype):
     dims = range(16, MAX_MATRIX_DIM[np.dtype(dtype).itemsize] + 1, 16)
     kernels = [("forward", rows) for rows in (8, 16, 32, 64)] + [(name, 32) for name in ("dq", "dkv", "dbias")]
+    kernels += [("dq", None), ("dkv", None)]  # as on M1
     for (kernel, rows), head_dim, value_dim in itertools.product(kernels, dims, dims):
         footprint = Footprint.of(kernel, dtype, head_dim, value_dim)
-        tiling = choose(footprint, rows)
+        tiling = choose(footprint, rows) if rows else default_tiling(kernel, footprint, gpu.Gpu())
         assert tiling.threads in (128, 256)
         assert footprint.shared_bytes(tiling) <= 32 * 1024
         most = 64 if kernel == "forward" or max(head_dim, value_dim) <= 256 else 108

@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
+import unified_attn as ua
 from tests.conformance.inputs import FLOAT16, Shape, int32, one_head
-from unified_attn.backends.metal.attention.tiling import Footprint, choose
+from tests.metal_standin import dispatch
+from unified_attn.backends.metal.attention.tiling import Footprint, default_tiling
+from unified_attn.backends.metal.gpu import Gpu
 
 from .attention_counts import our_decoding_row, our_rows, work_of
-from .helpers import standin_only
+from .helpers import gpu_named, standin_only
 
 pytestmark = standin_only
 
@@ -30,7 +34,8 @@ WALKS = ("forward", "dq", "dkv")
 )
 def test_hidden_tiles_are_neither_read_nor_multiplied(options, tiles):
     arrays = one_head(128, 128).arrays(FLOAT16)
-    full, sparse = work_of(*arrays), work_of(*arrays, **options)
+    with gpu_named("Apple M3"):  # whose tiles are all 32 x 32
+        full, sparse = work_of(*arrays), work_of(*arrays, **options)
     for kernel in WALKS:
         streamed = "in_q" if kernel == "dkv" else "in_k"
         assert 16 * sparse[kernel].multiplies == tiles * full[kernel].multiplies
@@ -54,7 +59,20 @@ def test_the_host_knows_the_threadgroup_memory(head_dim):
     work = work_of(*one_head(9, 9, head_dim).arrays(FLOAT16))
     for kernel in WALKS:
         footprint = Footprint.of(kernel, "float16", head_dim, head_dim)
-        assert 0 <= footprint.shared_bytes(choose(footprint)) - work[kernel].threadgroup_bytes <= 64
+        assert (
+            0 <= footprint.shared_bytes(default_tiling(kernel, footprint, Gpu())) - work[kernel].threadgroup_bytes <= 64
+        )
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "launches"), [(1, {}, 1), (128, {}, 1), (129, {}, 2), (1100, {"window": (127, 0)}, 1)]
+)
+def test_decoding_over_one_split_is_one_launch(keys, options, launches):
+    arrays = [mx.array(x) for x in Shape(1, 4, 1, 1, keys).arrays(FLOAT16)[:3]]
+    out = ua.attention(*arrays, **options)
+    with dispatch.counted() as found:
+        mx.eval(out)
+    assert len(found) == launches
 
 
 def test_the_docs_have_our_counts():

@@ -155,11 +155,11 @@ def test_a_cache_is_more_work_for_the_watchdog():
 
 
 def test_every_option_fits_in_the_buffers_beside_quantized_pages():
-    shape = Shape(2, 4, 2, 1, 32)
+    shape = Shape(2, 4, 2, 1, 160)
     q, k, v, _ = shape.arrays(FLOAT16)
     (k, table), (v, _) = in_pages(k, 16), in_pages(v, 16)
     arrays = q, stored(k, "int4", np.array), stored(v, "int4", np.array)
-    options = option_values(OPTIONS[:-1], shape, FLOAT16) | {"block_table": table}
+    options = option_values(OPTIONS[:-1], shape, FLOAT16) | {"block_table": table, "window": (150, 0)}
     assert metal.choose(problem_of(*arrays, **options), Gpu()).steps[0].shader.buffer_count == 28
 
     tables = [np.full(4, i, np.float32) for i in range(4)]

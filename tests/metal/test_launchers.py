@@ -1,6 +1,7 @@
 """What the launchers promise: views are read in place, new lengths compile nothing, and float64 is refused."""
 
 import contextlib
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import unified_attn as ua
+from tests.conformance.inputs import Shape
 from tests.metal_standin import ON_A_MAC, dispatch, mlx_front
 from unified_attn.backends import metal
 from unified_attn.backends.metal import mlx_launcher
@@ -21,6 +23,7 @@ from unified_attn.ops import attention_form
 from unified_attn.plans import prepared
 
 from .helpers import assert_close, graph_of, normal, standin_only
+from .test_plans import problem_of
 
 ROOT = Path(__file__).parents[2]
 VIEWS = {"Slice", "Transpose", "Broadcast", "ExpandDims", "Squeeze", "StopGradient", "CustomTransforms"}
@@ -38,7 +41,8 @@ def decode_step(ops, x, cache, length):
 
 def test_a_growing_length_compiles_nothing_new():
     x, cache = normal((1, 4, 1, 32)), normal((2, 1, 2, 200, 32), seed=1)
-    decode_step(ua, mx.array(x), mx.array(cache), 1)
+    for length in (1, 129):  # one launch, and KV splits
+        decode_step(ua, mx.array(x), mx.array(cache), length)
     compiled = mlx_launcher.compiled.cache_info().misses
     for length in (2, 7, 8, 9, 33, 64, 65, 199):
         for got, want in zip(
@@ -118,6 +122,18 @@ def test_pytorchs_unit_strides_are_compiled_in(step):
     (forward,) = metal.choose(prepared(ua.attention, *arrays, backend="metal").problem, Gpu()).steps
     assert dict(forward.shader.constants)["kUnitStrides"] is (step == 1)
     assert_close(ua.attention(*arrays, backend="metal").cpu(), ua.oracle.attention(x, x, v[..., ::step]))
+
+
+@pytest.mark.parametrize(
+    ("queries", "pitch", "offset"), [(9, 2**22, "int32"), (9, 2**24, "int64"), (9, None, "int64"), (1, 64, "int64")]
+)
+def test_offsets_have_32_bits_where_all_of_a_heads_tokens_are_known_to_be_near(queries, pitch, offset):
+    """A decoding plan also serves caches with other strides."""
+    problem = problem_of(Shape(1, 1, 1, queries, 128))
+    q, k, v = (x._replace(strides=(0, 0, 64, 1)) for x in problem.operands[:3])
+    specs = problem.operands._replace(q=q, k=k, v=v._replace(strides=pitch and (0, 0, pitch, 1)))
+    (forward,) = metal.choose(dataclasses.replace(problem, operands=specs), Gpu()).steps
+    assert dict(forward.shader.constants)["TokenOffset"] == offset
 
 
 @standin_only

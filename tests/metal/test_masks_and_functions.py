@@ -15,7 +15,7 @@ from unified_attn.backends.metal.gpu import Gpu
 from unified_attn.plans import prepared
 
 from .attention_counts import work_of
-from .helpers import piece_flops, standin_only
+from .helpers import gpu_named, piece_flops, standin_only
 
 (TABLE,) = normal(FLOAT32, (2, 101), seed=1)
 RELATIVE = Reading(lambda score, b, h, i, j, table: score + table[h, i - j + 50], TABLE)
@@ -49,7 +49,8 @@ def test_hidden_tiles_are_not_visited(queries, keys, kernels):
     """Each SIMD group reads an entry once, and its threads again only for the tiles that they visit."""
     shape = one_head(queries, keys)
     keep = (np.arange(128) == 77).reshape(queries // 32, keys // 32)
-    work = work_of(*shape.arrays(FLOAT16), mask=chosen(keep, shape, 32))
+    with gpu_named("Apple M3"):  # whose tiles are all 32 x 32
+        work = work_of(*shape.arrays(FLOAT16), mask=chosen(keep, shape, 32))
     for kernel in kernels:
         simdgroups = work[kernel].threads // 32
         assert work[kernel].bytes_read["in_mask_blocks"] <= 4 * simdgroups * (128 + 2 * 32)

@@ -87,6 +87,6 @@ def test_the_pieces_of_real_calls(heads, tokens, options, forward_pieces):
 
 
 def test_a_larger_gpu_gets_larger_pieces():
-    sizes = [gpu.piece_flops_of(f"Apple M1{size}") for size in ("", " Pro", " Max", " Ultra")]
+    sizes = [gpu.named(f"Apple M1{size}").piece_flops for size in ("", " Pro", " Max", " Ultra")]
     assert sizes == sorted(set(sizes))
-    assert gpu.piece_flops_of("Apple Paravirtual device") == sizes[0]
+    assert gpu.named("Apple Paravirtual device").piece_flops == sizes[0]

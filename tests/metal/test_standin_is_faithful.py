@@ -20,13 +20,17 @@ from .helpers import assert_close, normal, standin_only
 pytestmark = [standin_only, pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])]
 
 
-def run_shipped(file, function, out, arguments, grid, threadgroup, **function_constants):
-    """Buffers that `arguments` does not name are ones that the function constants switch off."""
-    source = re.sub(
+def shipped(file, **function_constants):
+    return re.sub(
         r"(constant \w+ (\w+)) \[\[function_constant\(\d+\)\]\];",
         lambda match: f"{match[1]} = {function_constants.get(match[2], 0)};",
         (mlx_include() / MLX_KERNELS / file).read_text(),
     )
+
+
+def run_shipped(file, function, out, arguments, grid, threadgroup, **function_constants):
+    """Buffers that `arguments` does not name are ones that the function constants switch off."""
+    source = shipped(file, **function_constants)
     shader = compile_shader(source, function.format(T=METAL_TYPES[out.dtype.name]), mlx_prelude=True)
     memories = [
         Memory.of(out, initialised=False)

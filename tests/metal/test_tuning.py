@@ -46,9 +46,9 @@ def empty_folder(tmp_path, monkeypatch):
 def quick(monkeypatch):
     """One tile beside the default, which wins by a little in dq and by much elsewhere. Only mx.fast beats us."""
 
-    def candidates(kernel, dtype, head_dim):
+    def candidates(kernel, dtype, head_dim, gpu):
         timed.append(kernel)
-        return [tiling.candidates(kernel, dtype, head_dim)[0], TunedTile(kernel, dtype, head_dim, 64, 8)]
+        return [tiling.candidates(kernel, dtype, head_dim, gpu)[0], TunedTile(kernel, dtype, head_dim, 64, 8)]
 
     def times(machine, calls, budget):
         seconds = {"64 x 8": 0.99 if timed[-1] == "dq" else 0.5, "mx.fast": 0.5, "PyTorch": 2.0}
@@ -129,7 +129,7 @@ def edited(old, new):
         (edited('"forward"', '"sideways"'), "damaged"),
         (edited("0.8", "NaN"), "damaged"),
         (edited('"q_len": 1,', '"q_len": 0,'), "damaged"),
-        (edited('"version": 1', '"version": 2'), "another version"),
+        (edited('"version": 2', '"version": 1'), "another version"),
         (lambda text: json.dumps(json.loads(text) | {"gpu": "Apple M0"}).encode(), "measured on 'Apple M0'"),
     ],
 )

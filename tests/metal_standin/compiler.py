@@ -11,6 +11,7 @@ from .instrument import instrument
 
 MAX_BUFFERS = 31
 MLX_KERNELS = "mlx/backend/metal/kernels"
+MLX_PRELUDE = f'#include "{MLX_KERNELS}/utils.h"'
 
 _FRONT_END = [
     *toolchain.FREESTANDING,
@@ -50,22 +51,19 @@ class Shader:
 @functools.cache
 def compile_shader(source: str, function: str, *, mlx_prelude: bool = False) -> Shader:
     """Compile the kernel `function` of `source`. The name may carry template arguments."""
-    parameters = _parameters(source, function.partition("<")[0])
+    parameters = parameters_of(source, function.partition("<")[0])
     if any(parameter.slot is not None and parameter.slot >= MAX_BUFFERS for parameter in parameters):
         raise CompileError(f"{function} has more than Metal's {MAX_BUFFERS} buffers")
 
     def build(library: Path) -> None:
         rules.check_source(source)
         cpp, ir, object_file = (library.with_suffix(suffix) for suffix in (".cpp", ".ll", ".o"))
-        prelude = f'#include "{MLX_KERNELS}/utils.h"' if mlx_prelude else ""
+        prelude = MLX_PRELUDE if mlx_prelude else ""
         cpp.write_text(
-            f'{prelude}\n#line 1 "shader"\n{_as_cpp(source)}\n'
+            f'{prelude}\n#line 1 "shader"\n{as_cpp(source)}\n'
             f'extern "C" void standin_entry(const standin::Argument* a) {{ standin::call({function}, a); }}\n'
         )
-        includes = ["-I", toolchain.HERE / "include"]
-        if mlx_prelude:
-            _write_mlx_overrides(library.parent)
-            includes += ["-isystem", library.parent, "-isystem", mlx_include()]
+        includes = include_flags(library.parent, mlx_prelude)
         rules.check_warnings(toolchain.clang(*_FRONT_END, *includes, cpp, "-o", ir))
         text = ir.read_text()
         rules.check_ir(text)
@@ -77,11 +75,19 @@ def compile_shader(source: str, function: str, *, mlx_prelude: bool = False) -> 
     return Shader(function, toolchain.cached(f"{standin} {mlx_prelude} {function} {source}", build), parameters)
 
 
+def include_flags(scratch: Path, mlx_prelude: bool) -> list[str | Path]:
+    flags: list[str | Path] = ["-I", toolchain.HERE / "include"]
+    if mlx_prelude:
+        _write_mlx_overrides(scratch)
+        flags += ["-isystem", scratch, "-isystem", mlx_include()]
+    return flags
+
+
 def mlx_include() -> Path:
     return toolchain.installed_path("mlx", "mlx/include")
 
 
-def _parameters(source: str, name: str) -> tuple[Parameter, ...]:
+def parameters_of(source: str, name: str) -> tuple[Parameter, ...]:
     signature = re.search(rf"kernel\b[^;{{]*?void\s+{name}\((.*?)\)\s*{{", rules.without_comments(source), re.DOTALL)
     if not signature:
         raise CompileError(f"the shader has no kernel named {name}")
@@ -92,7 +98,7 @@ def _parameters(source: str, name: str) -> tuple[Parameter, ...]:
     )
 
 
-def _as_cpp(source: str) -> str:
+def as_cpp(source: str, threadgroup_variable: str | None = None) -> str:
     """The only edits to a shader: C++ has no `kernel`, no `host_name` and no local variable in an address space."""
 
     def allocate(match: re.Match[str]) -> str:
@@ -102,7 +108,7 @@ def _as_cpp(source: str) -> str:
         return f"{before}auto& {name} = *(threadgroup {kind}(*){extents}){address};"
 
     variable = r"((?:^|[;{])[ \t]*)threadgroup\s+([\w:<>, ]+?)\s+(\w+)\s*((?:\[[^\];]+\])*)\s*;"
-    source = re.sub(variable, allocate, source, flags=re.MULTILINE)
+    source = re.sub(variable, threadgroup_variable or allocate, source, flags=re.MULTILINE)
     return re.sub(r"^template \[\[host_name.*$|\bkernel(?= void)", "", source, flags=re.MULTILINE)
 
 

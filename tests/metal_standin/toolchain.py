@@ -31,16 +31,16 @@ def run(*command: str | Path) -> str:
 
 
 @functools.cache
-def _zig() -> Path:
+def zig() -> Path:
     return installed_path("ziglang", "ziglang/zig")
 
 
 def clang(*arguments: str | Path) -> str:
-    return run(_zig(), "clang", *TARGET, *arguments)
+    return run(zig(), "clang", *TARGET, *arguments)
 
 
 def link(object_file: Path, library: Path) -> None:
-    run(_zig(), "ld.lld", "-shared", "--threads=1", "-Bsymbolic", "-s", object_file, "-o", library)
+    run(zig(), "ld.lld", "-shared", "--threads=1", "-Bsymbolic", "-s", object_file, "-o", library)
 
 
 @functools.cache

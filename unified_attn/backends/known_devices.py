@@ -75,6 +75,8 @@ def shared_bytes(tiles: TileSizes, device_name: str | None, head_dim: int, dtype
         device = Device(known.name, known.arch, _SMS, known.shared_bytes, _KB * _KB)
     else:
         from .metal.attention.tiling import Footprint, tiling_of
+        from .metal.gpu import Gpu
 
-        return Footprint.of("forward", problem.dtype, head_dim, head_dim).shared_bytes(tiling_of("forward", problem))
+        footprint = Footprint.of("forward", problem.dtype, head_dim, head_dim)
+        return footprint.shared_bytes(tiling_of("forward", problem, Gpu()))
     return max(kernel.shared_bytes for kernel in plan_for(problem, device).kernels)

@@ -10,7 +10,7 @@ from ..backends import metal
 from ..backends.metal import device, tuning
 from ..backends.metal.attention.decode import MAX_DECODING_QUERIES
 from ..backends.metal.attention.tiling import candidates
-from ..backends.metal.gpu import TunedTile
+from ..backends.metal.gpu import TunedTile, named
 from ..backends.metal.tuning import Comparison, Tuning
 from ..dispatch import clear_plans
 from ..plans import prepared
@@ -88,7 +88,7 @@ def _time_tiles(
     q, dout = (machine.normal((case.batch, case.heads, case.q_len, case.dim), case.dtype) for _ in range(2))
     k, v = (machine.normal((case.batch, case.kv_heads, case.kv_len, case.dim), case.dtype) for _ in range(2))
     found = prepared(ua.attention, q, k, v, causal=case.causal, backend="metal")
-    tiles = candidates(kernel, case.dtype, case.dim) if "matrix" in found.launch.kernel else []
+    tiles = candidates(kernel, case.dtype, case.dim, named(device.name())) if "matrix" in found.launch.kernel else []
     operands = AttentionOperands(q, k, v)
     if kernel != "forward":
         out, lse = machine.wait(ua.attention(q, k, v, causal=case.causal, return_lse=True, backend="metal"))

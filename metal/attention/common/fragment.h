@@ -59,6 +59,9 @@ UA_INLINE Value from_lane_of_row(Value x, int other) {
   return simd_shuffle_xor(x, ushort(kMatrix ? (other & 1) | (other & 2) << 2 : other));
 }
 
+// Keeps the compiler from starting all the loads of an unrolled loop at once, which would spill registers.
+UA_INLINE void pace_loads() { simdgroup_barrier(mem_flags::mem_none); }
+
 // A lane's share of a tile of scores, or of anything else that has a value for each score.
 struct Fragment {
   float at[kScores];
@@ -103,14 +106,22 @@ struct Accumulator {
     UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) at[c] = fma(float4(row.at[c]), float4(factor), at[c]);
   }
 
-  // A factor of 0 gives zeros, even where a weight of 0 has met a NaN. Adding 0 clears the sign of a zero, which
-  // hidden values can choose.
+  UA_INLINE void scale(float factor) thread {
+    UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) at[c] = scaled(c, factor);
+  }
+
   template <class Element>
   UA_INLINE void store(device Element* row, float factor, Lane lane) const thread {
     UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
       const int dim = lane.dim + c * kQuadStep;
-      store4(row + dim, 1, Dim - dim, factor == 0.0f ? float4(0.0f) : fma(at[c], float4(factor), float4(0.0f)));
+      store4(row + dim, 1, Dim - dim, scaled(c, factor));
     }
+  }
+
+  // A factor of 0 gives zeros, even where a weight of 0 has met a NaN. Adding 0 clears the sign of a zero, which
+  // hidden values can choose.
+  UA_INLINE float4 scaled(int c, float factor) const thread {
+    return factor == 0.0f ? float4(0.0f) : fma(at[c], float4(factor), float4(0.0f));
   }
 };
 

@@ -17,6 +17,7 @@ struct RowTerms {
   static UA_INLINE RowTerms load(const thread Arguments& args, Head head, Place<kKeysOnRows> place) {
     RowTerms terms;
     UA_UNROLL for (int e = 0; e < kScores; ++e) {
+      if (kKeysOnRows && e % 2 == 0) pace_loads();
       const long row = head.row_index(args, place.query(e));
       terms.lse.at[e] = args.lse[row];
       terms.lse_residual.at[e] = kLseResidual ? args.lse_residual[row] : 0.0f;

@@ -12,6 +12,13 @@ struct RowEnd {
 
   UA_INLINE float lse_above_max() const thread { return max_remainder + precise::log(row_sum); }
   UA_INLINE float lse() const thread { return row_max + lse_above_max(); }
+  UA_INLINE float sum_with_remainder() const thread { return row_sum * precise::exp(max_remainder); }
+
+  // Of the KV split whose sum of exp(logit - shift) is `weight`. A split that has all the weight gets exactly 1, which
+  // a product with the sum's reciprocal can miss.
+  UA_INLINE float share(float weight, float shift) const thread {
+    return row_max == shift && weight == row_sum ? 1.0f : weight * factor;
+  }
 };
 
 // `row_sum` is the sum of exp(logit - the largest): 0 if no key was visible. Without a sink, `sink` is -inf.

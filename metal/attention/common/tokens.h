@@ -23,9 +23,8 @@ struct Token {
     return values;
   }
 
-  // Whether `contiguous_quad`, which checks nothing, may be used for every quad below Dim.
+  // Whether `load_quad`, which checks nothing, may be used for every quad below Dim.
   UA_INLINE bool is_contiguous() const thread { return Dim % 4 == 0 && stride == 1 && exists; }
-  UA_INLINE Quad contiguous_quad(int dim) const thread { return load_quad(data + dim); }
 };
 
 // A quantized token also gives several quads at once, which share the reads of its words and scales.
@@ -41,11 +40,12 @@ struct Tokens {
   using Item = Token<Dim>;
 
   const device T* data;
-  long pitch, stride;
+  TokenOffset pitch;  // 32 bits where the host knows that a head's tokens lie that close together
+  long stride;
   int count;
 
   static UA_INLINE Tokens of(View<const T> x, int batch, int head, int first, int count) {
-    return {x.at(batch, head, first), x.strides[2], kUnitStrides ? 1 : x.strides[3], count};
+    return {x.at(batch, head, first), TokenOffset(x.strides[2]), kUnitStrides ? 1 : x.strides[3], count};
   }
 
   UA_INLINE Tokens from(int first) const thread { return {data + first * pitch, pitch, stride, count - first}; }

@@ -31,11 +31,7 @@ struct KvSplits {
   }
 
   UA_INLINE bool is_empty(int split) const thread { return lse(split) == -INFINITY; }
-
-  // A split that has all the weight gets exactly 1, which a product with the sum's reciprocal can miss.
-  UA_INLINE float share(int split) const thread {
-    return end.row_max == shift && weight(split) == end.row_sum ? 1.0f : weight(split) * end.factor;
-  }
+  UA_INLINE float share(int split) const thread { return end.share(weight(split), shift); }
 
  private:
   static UA_INLINE View<const float> by_split(View<const float> x, RowTeam team, int batch) {

@@ -38,9 +38,6 @@ UA_INLINE float2 pairwise_sum(thread float2* terms) {
   return terms[0];
 }
 
-// Keeps the compiler from starting all the loads of an unrolled loop at once, which would spill registers.
-UA_INLINE void pace_loads() { simdgroup_barrier(mem_flags::mem_none); }
-
 constexpr int row_quads(int dim) { return quads_per_lane(dim) * kQuadStep / 4; }
 
 // 16 bytes between rows spread the eight rows that a SIMD group reads together over the memory's banks.
@@ -54,6 +51,8 @@ struct MatrixTileMemory {
 
 template <int Dim, class Source>
 struct MatrixTile {
+  using Pair = vec<T, 2>;
+
   threadgroup MatrixTileMemory<Dim>* memory;
   Thread t;
 
@@ -71,15 +70,14 @@ struct MatrixTile {
   UA_INLINE Fragment dot(const thread Operand<Dim>& operand) const thread {
     constexpr int kChains = 4 / kDimSlices;
     const Lane lane = Lane::of(t);
-    const int first_dim = t.simdgroup % kDimSlices * 16 + lane.row % 8 * 2;
+    const threadgroup Pair* first = (const threadgroup Pair*)quad(lane.column, 0) + t.simdgroup % kDimSlices * 8 + lane.row % 8;
     float2 sums[kMatrices];
     UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
       float2 chains[kChains] = {};
       UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
         if (c % 4 == 0) pace_loads();
         const Quad own = operand.at[c];
-        const vec<T, 2> even = pair(8 * n + lane.column, first_dim + c * kQuadStep);
-        const vec<T, 2> odd = pair(8 * n + lane.column + 1, first_dim + c * kQuadStep);
+        const Pair even = first[2 * offset(8 * n, c * kQuadStep)], odd = first[2 * offset(8 * n + 1, c * kQuadStep)];
         const float2 sum = multiply_accumulate<T, T>(own[0], own[2], even[0], odd[0], chains[c % kChains]);
         chains[c % kChains] = multiply_accumulate<T, T>(own[1], own[3], even[1], odd[1], sum);
       }
@@ -95,12 +93,13 @@ struct MatrixTile {
   UA_INLINE void accumulate(thread Accumulator<Dim>& total, Fragment weights, float rescale = 1.0f) const thread {
     constexpr bool kApart = sizeof(T) == 4;
     const Lane lane = Lane::of(t);
+    const threadgroup Quad* first = quad(lane.row % 8, lane.dim);
     UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
       pace_loads();
       const float4 start = kApart ? float4(0.0f) : total.at[c] * rescale;
       float2 low = start.xy, high = start.zw;
       UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
-        const Quad values = *quad(8 * n + lane.row % 8, lane.dim + c * kQuadStep);
+        const Quad values = first[offset(8 * n, c * kQuadStep)];
         low = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[0], values[1], low);
         high = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[2], values[3], high);
       }
@@ -112,13 +111,19 @@ struct MatrixTile {
   UA_INLINE void copy(Token<Dim> token, int row, int member) const thread {
     constexpr int kWidth = 4 * row_quads(Dim), kStep = 4 * kTokenThreads;
     const int first = 4 * member;
+    const device T* own = token.data + first * token.stride;  // one address serves both loops
+    threadgroup Quad* target = quad(row, 0) + member;
     if (token.is_contiguous()) {
       UA_UNROLL for (int step = 0; step < kWidth; step += kStep) {
-        if (step + kStep <= Dim || first + step < Dim) *quad(row, first + step) = token.contiguous_quad(first + step);
-        else if (first + step < kWidth) *quad(row, first + step) = Quad(T(0.0f));
+        if (step + kStep <= Dim || first + step < Dim) target[step / 4] = load_quad(own + step);
+        else if (first + step < kWidth) target[step / 4] = Quad(T(0.0f));
       }
     } else {
-      for (int dim = first; dim < kWidth; dim += kStep) *quad(row, dim) = token.quad(dim);
+      UA_ROLLED for (int n = 0; n < (kWidth + kStep - 1) / kStep * 4; ++n) {
+        const int step = n / 4 * kStep + n % 4;
+        const T value = token.exists && first + step < Dim ? own[step * token.stride] : T(0.0f);
+        if (first + step < kWidth) ((threadgroup T*)target)[step] = value;
+      }
     }
   }
 
@@ -130,13 +135,9 @@ struct MatrixTile {
     }
   }
 
-  UA_INLINE threadgroup Quad* quad(int row, int dim) const thread {
-    return memory->quads + row * pitch_quads(Dim) + (dim >> 2);
-  }
-
-  UA_INLINE vec<T, 2> pair(int row, int dim) const thread {
-    return ((const threadgroup vec<T, 2>*)quad(row, 0))[dim >> 1];
-  }
+  // A lane finds one address and adds constants to it. Addresses worked out apart would each keep a register.
+  static UA_INLINE int offset(int row, int dim) { return row * pitch_quads(Dim) + (dim >> 2); }
+  UA_INLINE threadgroup Quad* quad(int row, int dim) const thread { return memory->quads + offset(row, dim); }
 
   // Each SIMD group that has a slice of these rows adds all slices in the same order, so all go on with the same bits.
   UA_INLINE void add_slices(thread float2* sums) const thread {

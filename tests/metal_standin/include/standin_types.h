@@ -2,7 +2,11 @@
 #pragma once
 
 #define device __attribute__((address_space(1)))
+#ifdef __AMDGCN__
+#define constant const __attribute__((address_space(4)))
+#else
 #define constant const __attribute__((address_space(2)))
+#endif
 #define threadgroup __attribute__((address_space(3)))
 #define thread
 #define METAL_FUNC inline

@@ -21,7 +21,7 @@ from ..base import Launch
 from . import cross_entropy, device, first_use, mse, quantize, rope, softmax, tuning
 from .attention import backward, decode, forward, merge, tangents
 from .executor import Launcher, runner
-from .gpu import Gpu, TunedTile, piece_flops_of
+from .gpu import Gpu, TunedTile, named
 from .plan import LaunchPlan
 
 
@@ -82,10 +82,10 @@ def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | N
     launcher, gpu = _launcher(library), Gpu()
     if isinstance(problem, AttentionProblem):
         tiles = tuning.saved().tiles if tiles is None else tiles
-        gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()), tiles)
+        gpu = named(device.name())._replace(has_matrices=first_use.has_matrices(launcher), tiles=tiles)
         problem = decode.for_any_nearby_length(problem)
     elif isinstance(problem, TangentProblem | SlopesProblem):
-        gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()))
+        gpu = named(device.name())._replace(has_matrices=first_use.has_matrices(launcher))
     return _launch(problem, gpu, launcher)
 
 

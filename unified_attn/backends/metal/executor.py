@@ -25,11 +25,11 @@ class Launcher(Protocol):
 def runner(plan: LaunchPlan, names: Sequence[str], launcher: Launcher) -> Run:
     """`names` are the operands'. A call's arrays lie in one list: the operands, None, the tables, and the outputs."""
     tables = list(dict.fromkeys(x for step in plan.steps for x in step.inputs if isinstance(x, Table)))
-    outputs = [x.name for step in plan.steps for x in step.outputs]
-    slots = {name: slot for slot, name in enumerate([*names, None, *tables, *outputs])}
+    known = [*names, None, *tables]
     constants = [None, *map(launcher.upload, tables)]
 
     def finder(wanted: Sequence[Array | Table | None]) -> Callable[[list[Any]], Sequence[Any]]:
+        slots = {name: slot for slot, name in enumerate(known)}  # the latest of a name
         places = [slots[x.name if isinstance(x, Array) else x] for x in wanted]
         views = [_viewer(x) for x in wanted]
         if len(places) > 1 and not any(views):
@@ -39,7 +39,11 @@ def runner(plan: LaunchPlan, names: Sequence[str], launcher: Launcher) -> Run:
         pairs = list(zip(places, views, strict=True))
         return lambda arrays: [view(arrays[slot]) if view else arrays[slot] for slot, view in pairs]
 
-    steps, results = [(launcher.prepare(x), finder(x.inputs)) for x in plan.steps], finder(plan.results)
+    steps = []
+    for step in plan.steps:
+        steps.append((launcher.prepare(step), finder(step.inputs)))
+        known += [x.name for x in step.outputs]
+    results = finder(plan.results)
 
     def run(operands: Any) -> tuple[Any, ...]:
         arrays = [*operands, *constants]

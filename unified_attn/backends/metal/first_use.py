@@ -35,6 +35,7 @@ def _holds(function: str, launcher: Launcher) -> bool:
         constants={
             "T": "float16",
             "kUnitStrides": False,
+            "TokenOffset": "int64",
             "kMatrix": True,
             "kTileRows": 32,
             "kTileColumns": 8,

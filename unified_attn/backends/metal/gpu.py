@@ -1,5 +1,6 @@
 """What planning knows of the GPU."""
 
+import re
 from typing import NamedTuple
 
 # Half a second of the slowest Apple GPU, a base M1, if it reaches 1.1 of its 2.3 TFLOP/s. macOS allows about five.
@@ -23,7 +24,16 @@ class Gpu(NamedTuple):
     has_matrices: bool = True  # `simdgroup_matrix` works as our kernels assume
     piece_flops: int = _PIECE_FLOPS  # the most work for one launch
     tiles: tuple[TunedTile, ...] = ()
+    generation: int = 1  # 3 for an M3
+
+    @property
+    def has_fixed_registers(self) -> bool:
+        """Before M3 a thread keeps its kernel's peak of registers throughout, and that limits the threads on a core."""
+        return self.generation < 3
 
 
-def piece_flops_of(name: str) -> int:
-    return _PIECE_FLOPS * _SIZES.get(name.rpartition(" ")[2], 1)
+def named(name: str) -> Gpu:
+    """From Metal's name, such as "Apple M2 Max". An unknown GPU is taken for a base M1."""
+    generation = re.match(r"Apple M(\d+)\b", name)
+    piece_flops = _PIECE_FLOPS * _SIZES.get(name.rpartition(" ")[2], 1)
+    return Gpu(piece_flops=piece_flops, generation=int(generation[1]) if generation else 1)

@@ -130,6 +130,20 @@ class Shader:
         return f"{view.buffer}_strides[{axis}]"
 
 
+def source_of(shader: Shader) -> str:
+    """The whole text, with the signature that MLX would write."""
+    buffers = []
+    for member in shader.inputs:
+        buffers.append(f"device {member.element}* {member.buffer}")
+        if member.axes and not shader.gathers_strides:
+            buffers.append(f"constant int64_t* {member.buffer}_strides")
+    buffers.append("constant int64_t* words")
+    buffers += [f"device {member.element}* {member.buffer}" for member in shader.outputs]
+    parameters = [f"{buffer} [[buffer({index})]]" for index, buffer in enumerate(buffers)]
+    parameters += [f"{kind} {name} [[{name}]]" for name, kind in ATTRIBUTES.items()]
+    return f"{shader.header}kernel void {shader.function}({', '.join(parameters)}) {{\n{shader.body}}}\n"
+
+
 def _declare_constant(name: str, value: bool | int | str) -> str:
     if isinstance(value, str):
         return f"using {name} = {METAL_TYPES[value]};"

@@ -12,23 +12,12 @@ from ...problems import dense_strides
 from . import device
 from .executor import RunStep, word_maker
 from .plan import Array, Piece, Step, Table
-from .shader import ATTRIBUTES, Shader
+from .shader import Shader, source_of
 
 
 @functools.cache
 def compiled(shader: Shader) -> Any:
-    """Writes the signature that MLX would."""
-    buffers = []
-    for member in shader.inputs:
-        buffers.append(f"device {member.element}* {member.buffer}")
-        if member.axes and not shader.gathers_strides:
-            buffers.append(f"constant int64_t* {member.buffer}_strides")
-    buffers.append("constant int64_t* words")
-    buffers += [f"device {member.element}* {member.buffer}" for member in shader.outputs]
-    parameters = [f"{buffer} [[buffer({index})]]" for index, buffer in enumerate(buffers)]
-    parameters += [f"{kind} {name} [[{name}]]" for name, kind in ATTRIBUTES.items()]
-    source = f"{shader.header}kernel void {shader.function}({', '.join(parameters)}) {{\n{shader.body}}}\n"
-    return getattr(torch.mps.compile_shader(source), shader.function)
+    return getattr(torch.mps.compile_shader(source_of(shader)), shader.function)
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,9 +13,9 @@ from ..cuda import cache
 from . import device
 from .attention.decode import MAX_DECODING_QUERIES
 from .attention.tiling import candidates
-from .gpu import TunedTile
+from .gpu import TunedTile, named
 
-VERSION = 1  # raise it when the format changes, or the kernels so much that old timings mislead
+VERSION = 2  # raise it when the format changes, or the kernels so much that old timings mislead
 KERNELS = ("forward", "dq", "dkv")
 DTYPES = ("float16", "bfloat16", "float32")
 
@@ -93,8 +93,9 @@ def _parsed(contents: Any) -> Tuning:
     if contents["gpu"] != device.name():
         raise UnsupportedError(f"it was measured on {contents['gpu']!r}, and this is {device.name()!r}")
     tuning = Tuning(_records(TunedTile, contents["tiles"]), _records(Comparison, contents["comparisons"]))
+    gpu = named(device.name())
     for tile in tuning.tiles:
-        if tile.kernel not in KERNELS or tile not in candidates(tile.kernel, tile.dtype, tile.head_dim):
+        if tile.kernel not in KERNELS or tile not in candidates(tile.kernel, tile.dtype, tile.head_dim, gpu):
             raise ValueError(tile)
     for x in tuning.comparisons:
         if x.library not in ("mlx", "torch") or min(x.q_len, x.kv_len) < 1 or not 0 < x.speedup < math.inf:

@@ -12,12 +12,13 @@ from ....problems import (
     AttentionProblem,
     Repeat,
     SlopesProblem,
+    Spec,
     TangentProblem,
     entries,
 )
 from ..plan import Array, Kernel, Piece, Scalar, ScalarOperand, Step, Table, operands_of, scalar_operand
 from . import score_mod
-from .decode import is_decoding
+from .decode import is_decoding, nearby_lengths
 from .kv_storage import has_aligned_tiles, kv_storage
 from .pieces import PIECE_SCALARS
 from .tiling import Tiling
@@ -25,6 +26,7 @@ from .tiling import Tiling
 ROW_STATISTICS = 8  # the floats of a `RowStatistics` (`metal/attention/tangents/gradients.h`)
 
 _UNBOUNDED = 2**31 - 1
+_TOKENS_PAST_THE_END = 256  # the last tiles find addresses there, and do not read them
 _LARGE_SCORE_WITH_TANGENTS = 32.0  # a second derivative of a sharp head magnifies its logits' errors
 
 
@@ -43,10 +45,15 @@ def _entries_read(problem: AttentionProblem, repeats: tuple[Repeat, ...]) -> Tab
     return Table.of(entries(np.arange(problem.batch, dtype=np.int32), repeats)) if repeats else None
 
 
-def _has_unit_strides(problem: AttentionProblem) -> bool:
-    """Whether each token's elements are known to be adjacent. MLX tells strides only when it evaluates."""
+def stride_constants(problem: AttentionProblem, *others: Spec | None) -> dict[str, bool | str]:
+    """What is known of the strides of the arrays of tokens. MLX tells strides only when it evaluates."""
     specs = problem.operands
-    return all(x.strides and x.strides[3] == 1 for x in (specs.q, specs.k, specs.v, specs.dout, specs.out) if x)
+    arrays = [x for x in (specs.q, specs.k, specs.v, specs.dout, specs.out, *others) if x]
+    are_near = all(x.strides and (x.shape[2] + _TOKENS_PAST_THE_END) * abs(x.strides[2]) < 2**31 for x in arrays)
+    return {
+        "kUnitStrides": all(x.strides and x.strides[3] == 1 for x in arrays),
+        "TokenOffset": "int32" if are_near and not nearby_lengths(problem) else "int64",
+    }
 
 
 class TiledArguments:
@@ -105,7 +112,7 @@ class TiledArguments:
             "T": problem.dtype,
             "kHeadDim": problem.head_dim,
             "kValueDim": problem.value_dim,
-            "kUnitStrides": _has_unit_strides(problem),
+            **stride_constants(problem),
             "kPacked": problem.packed,
             "kPackedKeys": operands.cu_seqlens_k is not None,
             "kAlignedTiles": has_aligned_tiles(problem),
@@ -211,7 +218,6 @@ class TangentArguments(TiledArguments):
         self._scalars["large_score"] = min(_large_score(problem.attention), _LARGE_SCORE_WITH_TANGENTS)
         self._constants |= {f"k{name.title()}": name in self.given for name in TANGENTS}
         self._constants["kRowStatistics"] = ROW_STATISTICS
-        if not all(x.strides and x.strides[3] == 1 for x in (specs.tq, specs.tk, specs.tv) if x):
-            self._constants["kUnitStrides"] = False
+        self._constants |= stride_constants(problem.attention, specs.tq, specs.tk, specs.tv)
         self._views |= {"tq": given.tq, "tk": given.tk, "tv": given.tv, "tbias": self._over_scores(given.tbias)}
         self._buffers |= {"tslopes": given.tslopes, "tsinks": given.tsinks}

@@ -1,4 +1,4 @@
-"""Attention's forward pass: one launch, or for decoding one over KV splits and one to merge them."""
+"""Attention's forward pass: one launch, or for decoding a long cache one over KV splits and one to merge them."""
 
 from ....problems import AttentionProblem
 from ..gpu import Gpu
@@ -26,7 +26,7 @@ def plan(problem: AttentionProblem, gpu: Gpu) -> LaunchPlan:
         step = arguments.step(
             _FORWARD,
             tiling,
-            constants={"kSplitKv": row_sum is not None},
+            constants={"kSplitKv": row_sum is not None, "kOnlySplit": is_decoding(problem) and row_sum is None},
             buffers={},
             outputs={"out": out, "lse": lse, "row_sum": row_sum},
             scalars=cuts,
@@ -34,10 +34,8 @@ def plan(problem: AttentionProblem, gpu: Gpu) -> LaunchPlan:
         )
         steps.append(step)
 
-    name = f"attention_{tiling.path}"
-    if is_decoding(problem):
-        name += "_decode"
-        count = kv_splits(problem, tiling.rows)
+    name = f"attention_{tiling.path}" + "_decode" * is_decoding(problem)
+    if is_decoding(problem) and (count := kv_splits(problem, tiling.rows)) > 1:
         split_rows = count * batch, heads, q_len
         splits = KvSplits(
             count,

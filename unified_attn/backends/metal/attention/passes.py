@@ -9,7 +9,7 @@ from ....problems import AttentionOperands, AttentionProblem
 from ..gpu import Gpu
 from ..plan import LANES, Array, Kernel, Step
 from . import pieces
-from .arguments import TiledArguments
+from .arguments import TiledArguments, stride_constants
 from .tiling import MAX_THREADS, delta_tiling, tiling_of
 
 _PACKING = Kernel("attention/passes/packing.metal", "attention_packing")
@@ -55,7 +55,7 @@ def delta_step(problem: AttentionProblem, gpu: Gpu, operands: AttentionOperands,
         constants={
             "T": problem.dtype,
             "kValueDim": problem.value_dim,
-            "kUnitStrides": False,
+            **stride_constants(problem),
             **tiling.constants,
             **has,
         },

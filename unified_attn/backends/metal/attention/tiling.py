@@ -19,10 +19,19 @@ MAX_MATRIX_DIM = {4: 256, 2: 576}
 
 _MATRIX_ROWS = 8
 _TILE_ROWS = 32  # as in MLX's kernel: more would waste more on the diagonal and on short sequences
-_RESIDENT_REGISTERS = 64  # half of a thread's 128; scores, addresses and the matrices in flight need the rest
 _SHARED_BYTES_PER_THREAD = 104  # MLX's kernel takes 76 at head dim 64 and 116 at 128. More would cost occupancy
 _ROWS = (8, 16, 32, 64)
 _COLUMNS = (8, 16, 32)
+
+
+class Budget(NamedTuple):
+    resident_registers: int  # for the rows. Scores, addresses and the matrices in flight come on top
+    columns: int
+
+
+_ROOMY = Budget(64, 32)  # half of a thread's 128 registers
+# On M1 and M2 a core holds 512 threads of up to 104 registers. The backward kernels have twice the scores in flight.
+_TIGHT = Budget(48, 16)
 
 
 class Tiling(NamedTuple):
@@ -106,7 +115,7 @@ class Footprint(NamedTuple):
         return tiles + len(self.tiles) * partial_scores + 64
 
 
-def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
+def choose(footprint: Footprint, rows: int = _TILE_ROWS, budget: Budget = _ROOMY) -> Tiling:
     """The fewest slices that fit in registers, and then the widest tile that leaves room for other threadgroups.
 
     A tile of few rows gets more slices, so that four SIMD groups still share the loading.
@@ -116,30 +125,35 @@ def choose(footprint: Footprint, rows: int = _TILE_ROWS) -> Tiling:
     for dim_slices in (1, 2, 4):
         tiling = Tiling(True, min(rows, MAX_THREADS // LANES // dim_slices * _MATRIX_ROWS), _COLUMNS[0], dim_slices)
         registers = footprint.operand_registers(tiling) + footprint.accumulator_registers(tiling)
-        if registers <= _RESIDENT_REGISTERS and tiling.threads >= 4 * LANES:
+        if registers <= budget.resident_registers and tiling.threads >= 4 * LANES:
             break
     # Eight columns pay for a softmax step too often, so 16 are worth any memory that they fit in.
     budgets = {32: _SHARED_BYTES_PER_THREAD * tiling.threads, 16: MAX_SHARED_BYTES}
-    wider = (tiling._replace(columns=columns) for columns in budgets)
+    wider = (tiling._replace(columns=columns) for columns in budgets if columns <= budget.columns)
     return next((x for x in wider if footprint.shared_bytes(x) <= budgets[x.columns]), tiling)
 
 
-def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu | None = None) -> Tiling:
-    if gpu and not gpu.has_matrices:
+def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu) -> Tiling:
+    if not gpu.has_matrices:
         if problem.tiles:
             raise UnsupportedError("tiles cannot be chosen on a GPU whose matrices failed their check: leave it out")
         return _PLAIN
     footprint = Footprint.of(kernel, problem.dtype, problem.head_dim, problem.value_dim)
     if kernel == "forward" and problem.tiles:
-        return _as_asked(footprint, problem.tiles)
+        return _as_asked(footprint, choose(footprint), problem.tiles)
     if kernel == "forward" and problem.invariant:
         return _invariant(footprint, problem)
     if kernel == "forward" and has_few_queries(problem):
         return _for_few_queries(footprint, problem)
-    for tuned in gpu.tiles if gpu and problem.value_dim == problem.head_dim else ():
+    default = default_tiling(kernel, footprint, gpu)
+    for tuned in gpu.tiles if problem.value_dim == problem.head_dim else ():
         if (tuned.kernel, tuned.dtype, tuned.head_dim) == (kernel, problem.dtype, problem.head_dim):
-            return _as_asked(footprint, TileSizes(tuned.rows, tuned.columns))
-    return choose(footprint)
+            return _as_asked(footprint, default, TileSizes(tuned.rows, tuned.columns))
+    return default
+
+
+def default_tiling(kernel: str, footprint: Footprint, gpu: Gpu) -> Tiling:
+    return choose(footprint, budget=_TIGHT if gpu.has_fixed_registers and kernel in ("dq", "dkv") else _ROOMY)
 
 
 def tangent_tiling(kernel: str, problem: AttentionProblem, gpu: Gpu, given: Set[str]) -> Tiling:
@@ -152,10 +166,10 @@ def tangent_tiling(kernel: str, problem: AttentionProblem, gpu: Gpu, given: Set[
     return tiling if fits else choose(footprint, _MATRIX_ROWS)
 
 
-def candidates(kernel: str, dtype: str, head_dim: int) -> list[TunedTile]:
+def candidates(kernel: str, dtype: str, head_dim: int, gpu: Gpu) -> list[TunedTile]:
     """The tiles that fit, the default first. There are none on the plain path."""
     footprint = Footprint.of(kernel, dtype, head_dim, head_dim)
-    default = choose(footprint)
+    default = default_tiling(kernel, footprint, gpu)
     others = (default._replace(rows=rows, columns=columns) for rows in _ROWS[1:] for columns in _COLUMNS)
     return [
         TunedTile(kernel, dtype, head_dim, x.rows, x.columns)
@@ -185,8 +199,8 @@ def _invariant(footprint: Footprint, problem: AttentionProblem) -> Tiling:
     return tiling if footprint.shared_bytes(tiling) <= MAX_SHARED_BYTES else default
 
 
-def _as_asked(footprint: Footprint, tiles: TileSizes) -> Tiling:
-    tiling = choose(footprint)._replace(rows=tiles.block_q, columns=tiles.block_kv)
+def _as_asked(footprint: Footprint, default: Tiling, tiles: TileSizes) -> Tiling:
+    tiling = default._replace(rows=tiles.block_q, columns=tiles.block_kv)
     if not tiling.matrix:
         widest = MAX_MATRIX_DIM[footprint.item_bytes]
         raise UnsupportedError(f"tiles cannot be chosen on Metal for head dims above {widest}: leave it out")
