@@ -14,8 +14,8 @@ UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup
   const Lane lane = Lane::of(t);
   const KeyTile rows = KeyTile::of(args, Piece::entry(args, t), t);
   const KvSource kv = KvSource::of(args, rows.sequence, rows.kv_head, {0, rows.sequence.kv_len});
-  const Operand<kHeadDim> k = kv.key(rows.key, lane);
-  const Operand<kValueDim> v = kv.value(rows.key, lane);
+  const Operand<kHeadDim> k = for_products(kv.key(rows.key, lane), lane);
+  const Operand<kValueDim> v = for_products(kv.value(rows.key, lane), lane);
 
   QueryStage stage = QueryStage::of(shared, t);
   Accumulator<kHeadDim> dk = {};
@@ -43,6 +43,8 @@ UA_INLINE void attention_dkv(const thread Arguments& args, Thread t, threadgroup
       stage.first.accumulate(dk, gradients.dproducts);
     }
   }
+  end_products(dk, lane);
+  end_products(dv, lane);
 
   if (!rows.is_written(args)) return;
   dk.store(rows.row_of(args, args.dk), rows.takes_part() ? ScoreFunction::gradient_scale(args) : 0.0f, lane);

@@ -35,8 +35,9 @@ UA_INLINE void attention_dq(const thread Arguments& args, Thread t, threadgroup 
     dropout.apply(args, dweights, place);
     const ScoreGradients gradients = ScoreGradients::of(args, logits, dweights, terms, visible);
     balance.add(gradients, logits, place);
-    stage.first.accumulate(dq, gradients.dproducts);
+    accumulate_unrounded(stage.first, dq, gradients.dproducts);
   }
+  end_products(dq, lane);
 
   const float delta_error = balance.delta_error(args, rows.head, rows.query, terms, lane);
   balance.correct(dq, delta_error, kv, lane);

@@ -39,6 +39,7 @@ UA_INLINE void attention_forward(const thread Arguments& args, Thread t, threadg
     dropout.apply(args, weights, place);
     stage.second.accumulate(out, weights, rescale);
   }
+  end_products(out, lane);
 
   // Splits follow one another along the batch axis. They leave row_max and row_sum in place of lse, in which a huge
   // bias would absorb the sum.

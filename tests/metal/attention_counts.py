@@ -1,7 +1,5 @@
 """Counts what attention kernels do on the stand-in. `python -m tests.metal.attention_counts` prints the docs' rows."""
 
-import struct
-
 import mlx.core as mx
 import numpy as np
 
@@ -12,7 +10,8 @@ from tests.metal_standin import dispatch
 from unified_attn.backends.metal.attention.tiling import Footprint, choose, default_tiling
 from unified_attn.backends.metal.gpu import Gpu
 
-from .test_standin_is_faithful import run_shipped
+from .helpers import gpu_named
+from .test_standin_is_faithful import run_shipped, run_tiled
 
 TOKENS = 64
 DECODING = Shape(1, 4, 1, 1, 256, 128)
@@ -66,20 +65,9 @@ def our_decoding_row():
 def mlx_row(head_dim):
     """With the tile that MLX's host code picks. Each of 4 SIMD groups holds 8 rows of out, and q stays in memory."""
     rows, columns = 32, 32 if head_dim < 128 else 16
-    q, k, v, _ = Shape(1, 1, 1, TOKENS, TOKENS, head_dim).arrays(FLOAT16)
-    tiles, strides = [TOKENS // rows, TOKENS // columns], [q.size, q.size, head_dim]
-    params = struct.pack("6if7i12q", 1, 1, head_dim, TOKENS, TOKENS, 1, 1.0, *tiles * 2, 0, 0, 0, *strides * 4)
+    arrays = [x[0] for x in Shape(1, 1, 1, TOKENS, TOKENS, head_dim).arrays(FLOAT16)[:3]]
     with dispatch.counted() as launches:
-        run_shipped(
-            "steel/attn/kernels/steel_attention.h",
-            f"attention<{{T}}, {rows}, {columns}, {head_dim}, {head_dim}, 4, 1, float>",
-            np.empty_like(q),
-            {"Q": q, "K": k, "V": v, "params": np.frombuffer(params, np.int64)},
-            grid=(tiles[0] * 32, 4),
-            threadgroup=(32, 4),
-            align_Q=1,
-            align_K=1,
-        )
+        run_tiled("steel_attention.h", "attention", *arrays, rows, columns, align_Q=1, align_K=1)
     return row("MLX `attention`", head_dim, f"{rows} x {columns}", launches[0], (head_dim // 4, 0), "KV")
 
 
@@ -98,8 +86,29 @@ def mlx_decoding_row():
     return row("MLX `sdpa_vector`", DECODING.head_dim, "1 x 32", launches[0], registers, streamed), passes
 
 
+def tensor_row(name, head_dim, work, streamed):
+    loaded = sum(work.bytes_read[buffer] for buffer in streamed)
+    return f"| {name} | {head_dim} | {work.threadgroup_bytes} | {work.tensor_multiplies} | {loaded} |"
+
+
+def our_tensor_rows(head_dim):
+    with gpu_named("Apple M5"):
+        work = work_of(*Shape(1, 1, 1, TOKENS, TOKENS, head_dim).arrays(FLOAT16))
+    inputs = {"forward": ("q", "k", "v"), "dq": ("q", "k", "v", "dout"), "dkv": ("q", "k", "v", "dout")}
+    return [tensor_row(name, head_dim, work[name], [f"in_{x}" for x in inputs[name]]) for name in inputs]
+
+
+def mlx_tensor_row(head_dim):
+    arrays = [x[0] for x in Shape(1, 1, 1, TOKENS, TOKENS, head_dim).arrays(FLOAT16)[:3]]
+    with dispatch.counted() as launches:
+        run_tiled("steel_attention_nax.h", "attention_nax", *arrays, 64, 32, align_Q=1, align_K=1)
+    return tensor_row("MLX `attention_nax`", head_dim, launches[0], "QKV")
+
+
 if __name__ == "__main__":
     with metal_standin.installed():
         for dim in (64, 128, 256):
             print(*our_rows(dim), *([mlx_row(dim)] if dim <= 128 else []), sep="\n")
         print(our_decoding_row(), "{}\nMLX's kernel read the cache {:g} times.".format(*mlx_decoding_row()), sep="\n")
+        for dim in (64, 128):
+            print(*our_tensor_rows(dim), mlx_tensor_row(dim), sep="\n")

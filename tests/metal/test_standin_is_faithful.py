@@ -58,19 +58,24 @@ def test_decode_attention(dtype):
     assert_close(out, oracle.attention(q, k, v))
 
 
-def test_tiled_attention(dtype):
-    heads, queries, keys, dim, tile = 2, 45, 77, 64, 32
-    q, k, v = (normal((heads, tokens, dim), dtype, seed) for seed, tokens in enumerate((queries, keys, keys)))
-    tiles = [-(-queries // tile), -(-keys // tile), queries // tile, keys // tile, queries % tile, keys % tile]
+def run_tiled(file, function, q, k, v, rows, columns, **function_constants):
+    """One of MLX's kernels with four SIMD groups, on one sequence."""
+    (heads, queries, dim), keys = q.shape, k.shape[1]
+    tiles = [-(-queries // rows), -(-keys // columns), queries // rows, keys // columns, queries % rows, keys % columns]
     strides = [stride for n in (queries, keys, keys, queries) for stride in (heads * n * dim, n * dim, dim)]
     params = struct.pack("6if7i12q", 1, heads, dim, queries, keys, 1, dim**-0.5, *tiles, keys - queries, *strides)
-    out = run_shipped(
-        "steel/attn/kernels/steel_attention.h",
-        "attention<{T}, 32, 32, 64, 64, 4, 1, float>",
+    return run_shipped(
+        f"steel/attn/kernels/{file}",
+        f"{function}<{{T}}, {rows}, {columns}, {dim}, {dim}, 4, 1, float>",
         np.empty_like(q),
         {"Q": q, "K": k, "V": v, "params": np.frombuffer(params, np.int64)},
         grid=(tiles[0] * 32, heads * 4),
         threadgroup=(32, 4),
-        do_causal=1,
+        **function_constants,
     )
+
+
+def test_tiled_attention(dtype):
+    q, k, v = (normal((2, tokens, 64), dtype, seed) for seed, tokens in enumerate((45, 77, 77)))
+    out = run_tiled("steel_attention.h", "attention", q, k, v, 32, 32, do_causal=1)
     assert_close(out, oracle.attention(q, k, v, causal=True))

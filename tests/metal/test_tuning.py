@@ -17,7 +17,7 @@ from unified_attn.cli import main, tune_metal
 from unified_attn.cli.bench.machines import Machine
 from unified_attn.dispatch import clear_plans
 
-from .helpers import standin_only
+from .helpers import gpu_named, standin_only
 
 SMALL = Shape(1, 2, 1, 40, 70)
 SAVE = ["tune", "cross_attention:12,20,1,64", "--backend", "metal", "--save"]
@@ -70,6 +70,18 @@ def test_later_calls_use_what_was_saved(quick, metal_target, capsys):
     for backward in (False, True):
         assert is_faster("mlx", "float16", 64, 100, 100, backward) is False
         assert is_faster("torch", "float16", 64, 100, 100, backward) is (True if device.torch_device() else None)
+
+
+@standin_only
+@pytest.mark.parametrize(("matrices", "kernel"), [(0.99, "attention_tensor"), (0.5, "attention_matrix")])
+def test_an_m5_keeps_tiles_only_if_they_beat_its_tensor_path(quick, monkeypatch, matrices, kernel):
+    times = Machine.times
+    monkeypatch.setattr(Machine, "times", lambda *x: times(*x) | ({"matrices": matrices} if "matrices" in x[1] else {}))
+    monkeypatch.setattr(tune_metal, "_machines", tuple)
+    with gpu_named("Apple M5"):
+        tuning.save(TUNING)
+        assert main(SAVE) == 0
+        assert ua.plan(ua.attention, *map(mx.array, SMALL.arrays(FLOAT16)[:3])).kernel == kernel
 
 
 def test_a_tile_that_is_wrong_is_not_kept(quick, monkeypatch, capsys):

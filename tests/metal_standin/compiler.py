@@ -71,7 +71,9 @@ def compile_shader(source: str, function: str, *, mlx_prelude: bool = False) -> 
         toolchain.clang(*_BACK_END, "-c", ir, "-o", object_file)
         toolchain.link(object_file, library)
 
-    standin = toolchain.fingerprint("compiler.py", "instrument.py", "rules.py", "include/*")
+    standin = toolchain.fingerprint(
+        "compiler.py", "instrument.py", "rules.py", "include/*.h", "include/*/*", "include/metal_stdlib"
+    )
     return Shader(function, toolchain.cached(f"{standin} {mlx_prelude} {function} {source}", build), parameters)
 
 

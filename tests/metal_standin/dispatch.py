@@ -45,6 +45,7 @@ class Work:
     threads: int  # in a threadgroup
     threadgroup_bytes: int
     multiplies: int  # of 8 x 8 matrices
+    tensor_multiplies: int  # of 16 x 16 by 16 x 32
     bytes_read: dict[str, int]  # from each buffer, by all threads
     command_buffer: int  # launches with different numbers are sure to be in different ones
 
@@ -63,6 +64,16 @@ def other_matrix_layout() -> Iterator[None]:
         yield
     finally:
         _runtime().standin_use_other_layout(False)
+
+
+@contextlib.contextmanager
+def other_tensor_layout() -> Iterator[None]:
+    """As a GPU whose lanes hold other elements of a cooperative tensor than M5's do."""
+    _runtime().standin_use_other_tensor_layout(True)
+    try:
+        yield
+    finally:
+        _runtime().standin_use_other_tensor_layout(False)
 
 
 @contextlib.contextmanager
@@ -116,7 +127,7 @@ class _Dispatch(ctypes.Structure):
         ("buffers", ctypes.POINTER(_Buffer)),
         *((name, ctypes.c_int) for name in ("parameter_count", "buffer_count")),
         *((name, ctypes.c_uint * 3) for name in ("grid", "threadgroup")),
-        *((name, ctypes.c_long) for name in ("multiplies", "threadgroup_bytes")),
+        *((name, ctypes.c_long) for name in ("multiplies", "tensor_multiplies", "threadgroup_bytes")),
         ("bytes_read", ctypes.c_long * MAX_BUFFERS),
     )
 
@@ -174,5 +185,5 @@ def dispatch(shader: Shader, memories: Sequence[Memory], grid: Sequence[int], th
         raise KernelError(f"{error.decode()} in {shader.name}")
     for tally in _tallies:
         reads = {parameter.name: count for parameter, count in zip(shader.buffers, launch.bytes_read, strict=False)}
-        threads = math.prod(threadgroup)
-        tally.append(Work(shader.name, threads, launch.threadgroup_bytes, launch.multiplies, reads, _commits))
+        threads, products = math.prod(threadgroup), (launch.multiplies, launch.tensor_multiplies)
+        tally.append(Work(shader.name, threads, launch.threadgroup_bytes, *products, reads, _commits))

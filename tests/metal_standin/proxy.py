@@ -54,7 +54,9 @@ void entry({", ".join(declared)}) {{
         includes = compiler.include_flags(assembly.parent, mlx_prelude)
         toolchain.run(toolchain.zig(), "clang", *_FLAGS, *includes, assembly.with_suffix(".cpp"), "-o", assembly)
 
-    assembly = toolchain.cached(f"{toolchain.fingerprint('proxy.py', 'include/*')} {text}", build).read_text()
+    assembly = toolchain.cached(
+        f"{toolchain.fingerprint('proxy.py', 'include/*.h', 'include/metal_stdlib')} {text}", build
+    ).read_text()
     registers, spilled = (
         re.search(rf"\.{name}:\s*(\d+)", assembly)[1] for name in ("vgpr_count", "private_segment_fixed_size")
     )

@@ -21,7 +21,6 @@ _IR_RULES = {
     r" addrspacecast ": "a cast between address spaces",
     r"= bitcast <\d+ x \w+> \S+ to <": "a cast between vectors, which C++ reinterprets: write float4(v) or as_type",
     r"^@_Z\S+ = [a-z_ ]*\bglobal ": "a static or program-scope variable outside the constant address space",
-    r"^%class\.anon": "a lambda, which needs Metal 3.2",
 }
 
 
@@ -31,6 +30,7 @@ def without_comments(source: str) -> str:
 
 def check_source(source: str) -> None:
     code = re.sub(r"^#(?:line|include).*", "", without_comments(source), flags=re.MULTILINE)
+    code = re.sub(r'".*?"', '""', code)
     if keyword := _KEYWORD.search(code):
         raise CompileError(f"`{keyword[0]}` is reserved or missing in Metal")
     for pointer in _POINTER.finditer(code):
@@ -50,3 +50,5 @@ def check_ir(ir: str) -> None:
     for pattern, mistake in _IR_RULES.items():
         if re.search(pattern, ir, re.MULTILINE):
             raise CompileError(mistake)
+    if re.search(r"^%class\.anon", ir, re.MULTILINE) and "@standin_tensor_multiply" not in ir:  # which needs Metal 4
+        raise CompileError("a lambda, which needs Metal 3.2")

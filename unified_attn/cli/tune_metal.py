@@ -1,7 +1,7 @@
 """`tune --save`: times Metal's tiles and the frameworks' own attention, and keeps what it finds for later calls."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import unified_attn as ua
@@ -12,7 +12,7 @@ from ..backends.metal.attention.decode import MAX_DECODING_QUERIES
 from ..backends.metal.attention.tiling import candidates
 from ..backends.metal.gpu import TunedTile, named
 from ..backends.metal.tuning import Comparison, Tuning
-from ..dispatch import clear_plans
+from ..dispatch import Prepared, clear_plans
 from ..plans import prepared
 from ..problems import AttentionOperands
 from .accuracy import on_host, relative_error, tolerance
@@ -24,6 +24,8 @@ from .output import table, with_progress
 
 _MARGIN = 0.97  # of the default tile's time. A smaller gain may be noise
 _PEERS = {"mlx": "mx.fast", "torch": peers.PYTORCH}
+
+_Pass = tuple[Prepared, AttentionOperands]
 
 
 def usual_cases(dtypes: Sequence[str]) -> list[Attention]:
@@ -42,15 +44,23 @@ def run(cases: Sequence[Attention], machine: Machine, seconds: float) -> int:
     longest = {(case.dtype, case.dim): case for case in cases if case.q_len > MAX_DECODING_QUERIES}
     tiles, lines, failures = [], [], []
     for case in with_progress(list(longest.values()), "tiles"):
+        passes, found, rows = _passes(case, machine), [], []
         for kernel in tuning.KERNELS:
-            times, wrong = _time_tiles(kernel, case, machine, seconds)
+            times, wrong = _time_tiles(kernel, passes[kernel != "forward"], case, machine, seconds)
             failures += [f"{case}: the {kernel} tile {_sides(tile)} gave a wrong result" for tile in wrong]
             if times:
                 default = next(iter(times))
                 best = min(times, key=lambda tile: times[tile] * (_MARGIN if tile == default else 1))
-                tiles.append(best)
-                lines.append([str(case), kernel, _sides(default), _sides(best), f"{times[default] / times[best]:.2f}"])
-    _keep(Tuning(tiles=tuple(tiles)))
+                found.append(best)
+                rows.append([str(case), kernel, _sides(default), _sides(best), f"{times[default] / times[best]:.2f}"])
+        speedup = _speedup_over_tensors(tuple(found), passes, machine, seconds)
+        if speedup is not None and speedup * _MARGIN < 1:
+            found, rows = [], [[str(case), "all", "tensors", "tensors", "1.00"]]
+        elif speedup is not None:
+            rows.append([str(case), "all", "tensors", "those above", f"{speedup:.2f}"])
+        tiles += found
+        lines += rows
+    _keep(Tuning(tiles=tuple(tiles)), forget=longest)
     if lines:
         print(table(["case", "kernel", "default tile", "kept", "speedup of the pass"], lines), end="\n\n")
 
@@ -76,25 +86,42 @@ def _sides(tile: TunedTile) -> str:
     return f"{tile.rows} x {tile.columns}"
 
 
-def _keep(found: Tuning) -> None:
-    tuning.save(tuning.saved().updated(found))
+def _keep(found: Tuning, forget: Collection[tuple[str, int]] = ()) -> None:
+    tuning.save(tuning.saved().without_tiles(forget).updated(found))
     clear_plans()
 
 
-def _time_tiles(
-    kernel: str, case: Attention, machine: Machine, seconds: float
-) -> tuple[dict[TunedTile, float], list[TunedTile]]:
-    """Seconds of the kernel's whole pass with each tile, the default first, and the tiles that disagree with that."""
+def _passes(case: Attention, machine: Machine) -> tuple[_Pass, _Pass]:
+    """Forward and backward."""
     q, dout = (machine.normal((case.batch, case.heads, case.q_len, case.dim), case.dtype) for _ in range(2))
     k, v = (machine.normal((case.batch, case.kv_heads, case.kv_len, case.dim), case.dtype) for _ in range(2))
-    found = prepared(ua.attention, q, k, v, causal=case.causal, backend="metal")
-    tiles = candidates(kernel, case.dtype, case.dim, named(device.name())) if "matrix" in found.launch.kernel else []
-    operands = AttentionOperands(q, k, v)
-    if kernel != "forward":
-        out, lse = machine.wait(ua.attention(q, k, v, causal=case.causal, return_lse=True, backend="metal"))
-        operands = operands._replace(dout=dout, out=out, lse=lse)
-        found = prepared(ua.attention_backward, dout, q, k, v, out, lse, causal=case.causal, backend="metal")
+    out, lse = machine.wait(ua.attention(q, k, v, causal=case.causal, return_lse=True, backend="metal"))
+    forward = prepared(ua.attention, q, k, v, causal=case.causal, backend="metal")
+    backward = prepared(ua.attention_backward, dout, q, k, v, out, lse, causal=case.causal, backend="metal")
+    return (forward, AttentionOperands(q, k, v)), (backward, AttentionOperands(q, k, v, dout=dout, out=out, lse=lse))
 
+
+def _speedup_over_tensors(
+    tiles: tuple[TunedTile, ...], passes: Sequence[_Pass], machine: Machine, seconds: float
+) -> float | None:
+    """Of both passes, which must take one path. None where the tensor path would not run without these tiles."""
+    if not tiles or "tensor" not in metal.prepare(passes[0][0].problem, machine.library, ()).kernel:
+        return None
+
+    def both(tiles: tuple[TunedTile, ...]) -> Call:
+        runs = [(metal.prepare(found.problem, machine.library, tiles).run, operands) for found, operands in passes]
+        return lambda: [x for run, operands in runs for x in run(operands) if x is not None]
+
+    times = machine.times({"tensors": both(()), "matrices": both(tiles)}, 2 * seconds)
+    return times["tensors"] / times["matrices"]
+
+
+def _time_tiles(
+    kernel: str, its_pass: _Pass, case: Attention, machine: Machine, seconds: float
+) -> tuple[dict[TunedTile, float], list[TunedTile]]:
+    """Seconds of the kernel's whole pass with each tile, the default first, and the tiles that disagree with that."""
+    found, operands = its_pass
+    tiles = [] if "plain" in found.launch.kernel else candidates(kernel, case.dtype, case.dim, named(device.name()))
     calls: dict[str, Call] = {}
     expected, wrong = None, []
     for tile in tiles:

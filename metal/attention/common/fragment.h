@@ -1,8 +1,9 @@
 // Which lane holds what, in the kernels that walk over tiles of scores.
 //
 // A threadgroup owns kTileRows rows of the score matrix (queries, or keys in the dK/dV kernel) and visits its columns
-// kTileColumns at a time. A SIMD group holds 8 of those rows on the matrix path and 1 on the plain path. Each lane
-// works on a single row. It holds some of the row's scores, and some quads: groups of four elements along the head dim.
+// kTileColumns at a time. A SIMD group holds 16 of those rows on the tensor path, 8 on the matrix path and 1 on the
+// plain path. Each lane works on a single row. It holds some of the row's scores, and some quads: groups of four
+// elements along the head dim.
 // Where the rows would not fit in one SIMD group's registers, kDimSlices SIMD groups each take a slice of the head dim.
 #pragma once
 
@@ -12,14 +13,15 @@ namespace ua {
 
 using Quad = vec<T, 4>;
 
-constant constexpr int kSimdgroupRows = kMatrix ? 8 : 1;
+constant constexpr int kSimdgroupRows = kTensors ? 16 : kMatrix ? 8 : 1;
 constant constexpr int kRowLanes = kLanes / kSimdgroupRows;
 constant constexpr int kSimdgroups = kTileRows / kSimdgroupRows * kDimSlices;
 constant constexpr int kThreads = kSimdgroups * kLanes;
 constant constexpr int kScores = kTileColumns / kRowLanes;      // of a lane, in one tile
 constant constexpr int kQuadStep = 4 * kRowLanes * kDimSlices;  // from one of a lane's quads to its next
+constant constexpr int kQuadsAtOnce = kTensors ? 4 : 1;         // that a product fills
 
-constexpr int quads_per_lane(int dim) { return (dim + kQuadStep - 1) / kQuadStep; }
+constexpr int quads_per_lane(int dim) { return ((dim - 1) / (kQuadsAtOnce * kQuadStep) + 1) * kQuadsAtOnce; }
 
 // A lane's coordinates in its threadgroup's tile.
 struct Lane {
@@ -28,10 +30,11 @@ struct Lane {
   int dim;     // where its first quad starts
 
   // Lane bits 1, 2 and 4 give the row of a lane's two elements in an 8 x 8 matrix, and bits 0 and 3 their columns.
-  // Metal leaves that unspecified; MLX's kernels rely on the same order.
+  // Metal leaves that unspecified; MLX's kernels rely on the same order. On the tensor path bit 3 is the row's too.
   static UA_INLINE Lane of(Thread t) {
     if (!kMatrix) return {t.simdgroup, t.lane, 4 * t.lane};
     const int row = ((t.lane >> 1) & 3) | ((t.lane >> 2) & 4);
+    if (kTensors) return {t.simdgroup * kSimdgroupRows + row + (t.lane & 8), 4 * (t.lane & 1), 4 * (t.lane & 1)};
     const int column = ((t.lane & 1) << 1) | ((t.lane >> 1) & 4);
     return {t.simdgroup / kDimSlices * kSimdgroupRows + row, column, t.simdgroup % kDimSlices * 16 + 2 * column};
   }
@@ -44,13 +47,13 @@ template <class Value>
 UA_INLINE Value max_over_row(Value x) {
   if (!kMatrix) return simd_max(x);
   x = max(x, simd_shuffle_xor(x, ushort(1)));
-  return max(x, simd_shuffle_xor(x, ushort(8)));
+  return kTensors ? x : max(x, simd_shuffle_xor(x, ushort(8)));
 }
 
 UA_INLINE float sum_over_row(float x) {
   if (!kMatrix) return simd_sum(x);
   x += simd_shuffle_xor(x, ushort(1));
-  return x + simd_shuffle_xor(x, ushort(8));
+  return kTensors ? x : x + simd_shuffle_xor(x, ushort(8));
 }
 
 // The `x` of another lane of the row. As `other` runs up to kRowLanes, it is that of each in turn.
@@ -67,7 +70,7 @@ struct Fragment {
   float at[kScores];
 
   // Counted from the lane's first score.
-  static UA_INLINE int column_of(int e) { return e / 2 * 8 + e % 2; }
+  static UA_INLINE int column_of(int e) { return kTensors ? e / 4 * 8 + e % 4 : e / 2 * 8 + e % 2; }
 };
 
 // Where a fragment lies in a head's score matrix.

@@ -3,6 +3,7 @@
 
 #include "attention/common/piece.h"
 #include "attention/common/tile_walk.h"
+#include "attention/common/token_tile.h"
 
 namespace ua {
 
@@ -59,9 +60,10 @@ struct QueryTile {
     return query < head.sequence.q_rows && Piece::has_tokens(args, token, token);
   }
 
+  // All lanes of the SIMD group must call it.
   template <int Dim>
   UA_INLINE Operand<Dim> load(View<const T> x, Lane lane) const thread {
-    return Operand<Dim>::load(head.tokens<Dim>(x, head.sequence.q_len).token(query), lane);
+    return for_products(Operand<Dim>::load(head.tokens<Dim>(x, head.sequence.q_len).token(query), lane), lane);
   }
 
   template <class Element>

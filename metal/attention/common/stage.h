@@ -1,5 +1,5 @@
 // The two tiles of tokens that a step of the walk multiplies the rows with: k and v, or in the dK/dV kernel q and dout.
-// All of those kernels' threadgroup memory and its barriers are here, but for the one in `MatrixTile::dot`.
+// All of those kernels' threadgroup memory and its barriers are here, but for the one in `TokenTile::dot`.
 #pragma once
 
 #include "attention/common/kv_source.h"

@@ -25,7 +25,7 @@ UA_INLINE void attention_delta(const thread Arguments& args, Thread t, threadgro
   TokenTile<kValueDim, Rows> out = {&shared, t};
   out.load(Rows::of(args.out, batch, head, first, count));
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  const Fragment products = out.dot(dout);
+  const Fragment products = out.dot(for_products(dout, lane));
 
   const int query = first + lane.row;
   if (t.simdgroup % kDimSlices != 0 || query >= args.q_len) return;

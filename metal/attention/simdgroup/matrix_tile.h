@@ -5,13 +5,12 @@
 // for both products.
 #pragma once
 
-#include "attention/common/tokens.h"
+#include "attention/common/rows_as_they_are.h"
+#include "attention/common/shared_tile.h"
 
 namespace ua {
 
-// Across a tile's tokens. Not kScores / 2: this file is parsed on the plain path too, and Metal has no empty arrays.
-constant constexpr int kMatrices = kTileColumns / 8;
-constant constexpr int kTokenThreads = kThreads / kTileColumns;  // that copy one token
+constant constexpr int kMatrices = kTileColumns / 8;  // across a tile's tokens
 
 // a * b + c for 8 x 8 matrices, of which each lane gives and gets two elements.
 template <class A, class B>
@@ -38,29 +37,20 @@ UA_INLINE float2 pairwise_sum(thread float2* terms) {
   return terms[0];
 }
 
-constexpr int row_quads(int dim) { return quads_per_lane(dim) * kQuadStep / 4; }
-
-// 16 bytes between rows spread the eight rows that a SIMD group reads together over the memory's banks.
-constexpr int pitch_quads(int dim) { return row_quads(dim) + 16 / int(sizeof(Quad)); }
-
 template <int Dim>
-struct MatrixTileMemory {
+struct TileMemory {
   Quad quads[kTileColumns * pitch_quads(Dim)];
   float2 partial_scores[kDimSlices > 1 ? kThreads * kMatrices : 1];
 };
 
 template <int Dim, class Source>
-struct MatrixTile {
+struct TokenTile {
   using Pair = vec<T, 2>;
 
-  threadgroup MatrixTileMemory<Dim>* memory;
+  threadgroup TileMemory<Dim>* memory;
   Thread t;
 
-  // All threads copy, each within one token so that it keeps one address. The caller puts a barrier on either side.
-  UA_INLINE void load(Source tokens) thread {
-    const int row = t.index / kTokenThreads;
-    copy(tokens.token(row), row, t.index % kTokenThreads);
-  }
+  UA_INLINE void load(Source tokens) thread { copy_tile<Dim>(memory->quads, tokens, t); }
 
   // With kDimSlices > 1 all threads must call it, once for each `load`.
   //
@@ -70,7 +60,8 @@ struct MatrixTile {
   UA_INLINE Fragment dot(const thread Operand<Dim>& operand) const thread {
     constexpr int kChains = 4 / kDimSlices;
     const Lane lane = Lane::of(t);
-    const threadgroup Pair* first = (const threadgroup Pair*)quad(lane.column, 0) + t.simdgroup % kDimSlices * 8 + lane.row % 8;
+    const int first_pair = t.simdgroup % kDimSlices * 8 + lane.row % 8;
+    const threadgroup Pair* first = (const threadgroup Pair*)quad(lane.column, 0) + first_pair;
     float2 sums[kMatrices];
     UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
       float2 chains[kChains] = {};
@@ -108,35 +99,7 @@ struct MatrixTile {
   }
 
  private:
-  UA_INLINE void copy(Token<Dim> token, int row, int member) const thread {
-    constexpr int kWidth = 4 * row_quads(Dim), kStep = 4 * kTokenThreads;
-    const int first = 4 * member;
-    const device T* own = token.data + first * token.stride;  // one address serves both loops
-    threadgroup Quad* target = quad(row, 0) + member;
-    if (token.is_contiguous()) {
-      UA_UNROLL for (int step = 0; step < kWidth; step += kStep) {
-        if (step + kStep <= Dim || first + step < Dim) target[step / 4] = load_quad(own + step);
-        else if (first + step < kWidth) target[step / 4] = Quad(T(0.0f));
-      }
-    } else {
-      UA_ROLLED for (int n = 0; n < (kWidth + kStep - 1) / kStep * 4; ++n) {
-        const int step = n / 4 * kStep + n % 4;
-        const T value = token.exists && first + step < Dim ? own[step * token.stride] : T(0.0f);
-        if (first + step < kWidth) ((threadgroup T*)target)[step] = value;
-      }
-    }
-  }
-
-  template <class Quantized>
-  UA_INLINE void copy(Quantized token, int row, int member) const thread {
-    for (int dim = member * kRunElements; dim < 4 * row_quads(Dim); dim += kTokenThreads * kRunElements) {
-      const Run values = token.run(dim);
-      UA_UNROLL for (int i = 0; i < kRunElements; i += 4) *quad(row, dim + i) = values.at[i / 4];
-    }
-  }
-
-  // A lane finds one address and adds constants to it. Addresses worked out apart would each keep a register.
-  static UA_INLINE int offset(int row, int dim) { return row * pitch_quads(Dim) + (dim >> 2); }
+  static UA_INLINE int offset(int row, int dim) { return tile_offset<Dim>(row, dim); }
   UA_INLINE threadgroup Quad* quad(int row, int dim) const thread { return memory->quads + offset(row, dim); }
 
   // Each SIMD group that has a slice of these rows adds all slices in the same order, so all go on with the same bits.

@@ -2,7 +2,7 @@
 // the tokens from device memory, one at a time; lane n holds the score of token n.
 #pragma once
 
-#include "attention/common/fragment.h"
+#include "attention/common/rows_as_they_are.h"
 
 namespace ua {
 
@@ -16,13 +16,14 @@ UA_INLINE float sum_over_lanes(float4 terms) {
   return simd_sum(sum_of(upper)) + simd_sum(sum_of(terms - upper));
 }
 
-struct PlainTileMemory {
+template <int Dim>
+struct TileMemory {
   float unused;
 };
 
 template <int Dim, class Source>
-struct PlainTile {
-  threadgroup PlainTileMemory* memory;
+struct TokenTile {
+  threadgroup TileMemory<Dim>* memory;
   Thread t;
   Source tokens;
 

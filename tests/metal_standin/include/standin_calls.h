@@ -27,6 +27,14 @@ struct Argument {
 constexpr unsigned row(unsigned lane) { return (lane >> 1 & 3) | (lane >> 2 & 4); }
 constexpr unsigned column(unsigned lane) { return (lane & 1) << 1 | (lane >> 1 & 4); }
 
+// A lane's share of a 16 x 32 x 16 tensor operation. Of each 16 x 16 block it holds, on M5, four columns from
+// `2 * column(lane)` on: first of row `row(lane)`, then of the row eight below. MLX's kernels rely on that too.
+struct TensorOperands {
+  float left[8], right[16];
+  float* sum;  // 16
+  bool transposes_right;
+};
+
 using Pair = float __attribute__((ext_vector_type(2)));
 using Bytes16 = unsigned __attribute__((ext_vector_type(4)));
 
@@ -35,6 +43,8 @@ using Bytes16 = unsigned __attribute__((ext_vector_type(4)));
 extern "C" {
 const standin::Lanes* standin_share(standin::Bytes16 value, standin::Site);
 standin::Pair standin_multiply_accumulate(standin::Pair a, standin::Pair b, standin::Pair c, standin::Site);
+void standin_tensor_multiply(standin::TensorOperands*, standin::Site);
+unsigned standin_lane();
 unsigned standin_matrix_access(unsigned long address, unsigned long stride, standin::Site);  // gives the caller's lane
 unsigned* standin_atomic(unsigned long address, standin::Site);  // gives the real address
 void standin_threadgroup_barrier(int flags, standin::Site);

@@ -44,7 +44,7 @@ struct Dispatch {
   const Buffer* buffers;
   int parameter_count, buffer_count;
   uint grid[3], threadgroup[3];
-  long multiplies, threadgroup_bytes, bytes_read[31];  // results
+  long multiplies, tensor_multiplies, threadgroup_bytes, bytes_read[31];  // results
 };
 
 const Dispatch* running;
@@ -104,7 +104,7 @@ extern "C" {
 const char* standin_dispatch(Dispatch* dispatch) {
   running = dispatch;
   *error = 0;
-  multiplies = 0;
+  multiplies = tensor_multiplies = 0;
   for (int i = 0; i < dispatch->buffer_count; ++i) values[kAttributes + i] = {add_region(dispatch->buffers[i])};
   constexpr uint kFlushDenormals = 0x8040;  // Metal may flush float denormals to zero
   const uint mode = __builtin_ia32_stmxcsr();
@@ -112,6 +112,7 @@ const char* standin_dispatch(Dispatch* dispatch) {
   run_grid(dispatch->grid, dispatch->threadgroup);
   __builtin_ia32_ldmxcsr(mode);
   dispatch->multiplies = multiplies;
+  dispatch->tensor_multiplies = tensor_multiplies;
   dispatch->threadgroup_bytes = threadgroup_bytes_used;
   for (int i = 0; i < dispatch->buffer_count; ++i) dispatch->bytes_read[i] = regions[i].bytes_read;
   release_regions();
@@ -119,6 +120,7 @@ const char* standin_dispatch(Dispatch* dispatch) {
 }
 
 void standin_use_other_layout(bool other) { has_other_layout = other; }
+void standin_use_other_tensor_layout(bool other) { has_other_tensor_layout = other; }
 
 char* standin_read(ulong address, long bytes, ulong alignment, Site site) {
   return translate(address, bytes, alignment, false, site);
@@ -145,6 +147,10 @@ Pair standin_multiply_accumulate(Pair a, Pair b, Pair c, Site site) {
   const Lanes& lanes = meet(Wait::kMultiply, MatrixOperands{a, b, c}, site);
   return ((const MatrixOperands*)lanes.values[lanes.caller])->c;
 }
+
+void standin_tensor_multiply(TensorOperands* operands, Site site) { meet(Wait::kTensorMultiply, operands, site); }
+
+uint standin_lane() { return current->index % 32; }
 
 uint standin_matrix_access(ulong address, ulong stride, Site site) {
   const Lanes& lanes = meet(Wait::kMatrixAccess, Argument{address, stride}, site);

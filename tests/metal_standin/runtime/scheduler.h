@@ -22,7 +22,7 @@ namespace standin {
 constexpr uint kMaxThreads = 1024;
 constexpr ulong kStackBytes = 256 * 1024 + 320;  // not a power of two, or all stacks would share their cache sets
 
-enum class Wait { kNone, kShare, kMatrixAccess, kMultiply, kSimdBarrier, kBarrier, kFinished };
+enum class Wait { kNone, kShare, kMatrixAccess, kMultiply, kTensorMultiply, kSimdBarrier, kBarrier, kFinished };
 
 // A clock ticks whenever threads meet. The second and third tick only if the meeting also fences that memory.
 enum Clock { kAnyMeeting, kDeviceFence, kThreadgroupFence, kClocks };
@@ -50,7 +50,7 @@ uint shuffle;             // varies the order of lanes and SIMD groups from one 
 Fiber scheduler;
 Fiber* current;
 char error[512];
-long multiplies;  // of 8 x 8 matrices, in this dispatch
+long multiplies, tensor_multiplies;  // of 8 x 8 x 8 and of 16 x 32 x 16, in this dispatch
 
 void wait(Wait reason, Site site) {
   Fiber* self = current;
@@ -114,6 +114,35 @@ void multiply_accumulate(Lanes& lanes) {
   for (uint lane = 0; lane < 32; ++lane) ((MatrixOperands*)lanes.values[lane])->c = c.of(lane);
 }
 
+bool has_other_tensor_layout;  // lanes hold a block's quads in row-major order
+
+void multiply_tensors(Lanes& lanes) {
+  using Row = float __attribute__((ext_vector_type(32)));
+  union {
+    Row rows[16];
+    float at[16][32];
+  } b, c;
+  float a[16][16];
+  auto for_each_element = [&](auto visit) {  // of two blocks side by side
+    for (uint lane = 0; lane < 32; ++lane) {
+      const uint top = has_other_tensor_layout ? lane / 4 : row(lane);
+      const uint left = has_other_tensor_layout ? lane % 4 * 4 : 2 * column(lane);
+#pragma unroll
+      for (uint i = 0; i < 16; ++i) visit(**(TensorOperands**)lanes.values[lane], i, top + i / 4 % 2 * 8, left + i % 4);
+    }
+  };
+  for_each_element([&](TensorOperands& own, uint i, uint y, uint x) {
+    const uint block = i / 8 * 16;
+    if (i < 8) a[y][x] = own.left[i];
+    (own.transposes_right ? b.at[x][block + y] : b.at[y][block + x]) = own.right[i];
+    c.at[y][block + x] = own.sum[i];
+  });
+  for (uint y = 0; y < 16; ++y)
+    for (uint k = 0; k < 16; ++k) c.rows[y] = __builtin_elementwise_fma(Row(a[y][k]), b.rows[k], c.rows[y]);
+  for_each_element([&](TensorOperands& own, uint i, uint y, uint x) { own.sum[i] = c.at[y][i / 8 * 16 + x]; });
+  ++tensor_multiplies;
+}
+
 bool same_place(const Fiber& a, const Fiber& b) { return a.wait == b.wait && a.site.line == b.site.line; }
 
 // Runs `count` lanes until they all finish or wait at a threadgroup barrier.
@@ -154,6 +183,7 @@ void run_simdgroup(SimdGroup& group, Fiber* lanes, uint count) {
         if (active != ~0u)
           return report(*leader, leader->site, "divergent matrix operation: %s", "it needs all 32 lanes");
         if (leader->wait == Wait::kMultiply) multiply_accumulate(shared);
+        if (leader->wait == Wait::kTensorMultiply) multiply_tensors(shared);
       }
       if (active != ran) break;
     }

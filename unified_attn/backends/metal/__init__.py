@@ -20,6 +20,7 @@ from ...problems import (
 from ..base import Launch
 from . import cross_entropy, device, first_use, mse, quantize, rope, softmax, tuning
 from .attention import backward, decode, forward, merge, tangents
+from .attention.tiling import suits_tensors
 from .executor import Launcher, runner
 from .gpu import Gpu, TunedTile, named
 from .plan import LaunchPlan
@@ -83,6 +84,8 @@ def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | N
     if isinstance(problem, AttentionProblem):
         tiles = tuning.saved().tiles if tiles is None else tiles
         gpu = named(device.name())._replace(has_matrices=first_use.has_matrices(launcher), tiles=tiles)
+        if gpu.has_matrices and gpu.has_accelerators and suits_tensors(problem, gpu):
+            gpu = gpu._replace(has_tensors=first_use.has_tensors(launcher, problem.dtype))
         problem = decode.for_any_nearby_length(problem)
     elif isinstance(problem, TangentProblem | SlopesProblem):
         gpu = named(device.name())._replace(has_matrices=first_use.has_matrices(launcher))

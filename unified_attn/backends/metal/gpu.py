@@ -25,11 +25,17 @@ class Gpu(NamedTuple):
     piece_flops: int = _PIECE_FLOPS  # the most work for one launch
     tiles: tuple[TunedTile, ...] = ()
     generation: int = 1  # 3 for an M3
+    has_tensors: bool = False  # Metal 4's tensor operations reach accelerators, and work as our kernels assume
 
     @property
     def has_fixed_registers(self) -> bool:
         """Before M3 a thread keeps its kernel's peak of registers throughout, and that limits the threads on a core."""
         return self.generation < 3
+
+    @property
+    def has_accelerators(self) -> bool:
+        """Earlier GPUs run the tensor operations too, but with another layout and no quicker."""
+        return self.generation >= 5
 
 
 def named(name: str) -> Gpu:

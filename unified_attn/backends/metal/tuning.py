@@ -5,6 +5,7 @@ import json
 import math
 import tempfile
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +34,10 @@ class Comparison(NamedTuple):
 class Tuning(NamedTuple):
     tiles: tuple[TunedTile, ...] = ()
     comparisons: tuple[Comparison, ...] = ()
+
+    def without_tiles(self, kinds: Collection[tuple[str, int]]) -> "Tuning":
+        """A kind is a dtype and a head dim."""
+        return self._replace(tiles=tuple(x for x in self.tiles if (x.dtype, x.head_dim) not in kinds))
 
     def updated(self, newer: "Tuning") -> "Tuning":
         tiles = {(x.kernel, x.dtype, x.head_dim): x for x in (*self.tiles, *newer.tiles)}

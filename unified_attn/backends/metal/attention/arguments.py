@@ -98,7 +98,7 @@ class TiledArguments:
             threads=tiling.threads,
             piece_scalars=PIECE_SCALARS,
             appendix=score_mod.definition(self._graph, self._derivatives, gradients_of),
-            includes=self._includes,
+            includes=self._includes + tiling.includes,
             may_gather_strides=self._MAY_GATHER_STRIDES,
         )
 

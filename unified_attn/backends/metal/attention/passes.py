@@ -65,6 +65,7 @@ def delta_step(problem: AttentionProblem, gpu: Gpu, operands: AttentionOperands,
         scalars={"batch": problem.batch, "heads": heads, "q_len": q_len},
         groups=(ceil_div(q_len, tiling.rows), heads, batch),
         threads=tiling.threads,
+        includes=tiling.includes,
     )
 
 

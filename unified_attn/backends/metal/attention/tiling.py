@@ -9,6 +9,7 @@ from ....problems import AttentionProblem
 from ....tile_sizes import TileSizes, check_fit
 from ..gpu import Gpu, TunedTile
 from ..plan import LANES
+from ..shader import Includes
 from .decode import has_few_queries
 
 MAX_THREADS = 256  # what a kernel may count on however many registers it takes
@@ -16,12 +17,14 @@ MAX_SHARED_BYTES = 32 * 1024
 # By the bytes of an element. At 512, two float32 tiles of eight tokens are already more than threadgroup memory holds.
 # 576 is the width of DeepSeek's latent attention; the forward kernel's rows would outgrow the registers soon after.
 MAX_MATRIX_DIM = {4: 256, 2: 576}
+MAX_TENSOR_DIM = 128  # a lane has half of a row, so the dkv kernel's take 192 registers even here
 
-_MATRIX_ROWS = 8
+_MATRIX_ROWS, _TENSOR_ROWS = 8, 16
 _TILE_ROWS = 32  # as in MLX's kernel: more would waste more on the diagonal and on short sequences
 _SHARED_BYTES_PER_THREAD = 104  # MLX's kernel takes 76 at head dim 64 and 116 at 128. More would cost occupancy
 _ROWS = (8, 16, 32, 64)
 _COLUMNS = (8, 16, 32)
+_FOLDERS = {"tensor": "tensor", "matrix": "simdgroup", "plain": "simt"}
 
 
 class Budget(NamedTuple):
@@ -39,30 +42,38 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     dim_slices: int  # SIMD groups that share a row's head dim
+    tensors: bool = False  # the matrices are those of Metal 4's tensor operations
 
     @property
     def path(self) -> str:
-        return "matrix" if self.matrix else "plain"
+        return "tensor" if self.tensors else "matrix" if self.matrix else "plain"
 
     @property
     def threads(self) -> int:
-        return self.rows // (_MATRIX_ROWS if self.matrix else 1) * self.dim_slices * LANES
+        simdgroup_rows = _TENSOR_ROWS if self.tensors else _MATRIX_ROWS if self.matrix else 1
+        return self.rows // simdgroup_rows * self.dim_slices * LANES
+
+    @property
+    def includes(self) -> Includes:
+        return (("TILE_PRODUCTS", f"attention/{_FOLDERS[self.path]}/{self.path}_tile.h"),)
 
     @property
     def constants(self) -> dict[str, bool | int]:
         return {
             "kMatrix": self.matrix,
+            "kTensors": self.tensors,
             "kTileRows": self.rows,
             "kTileColumns": self.columns,
             "kDimSlices": self.dim_slices,
         }
 
     def padded(self, dim: int) -> int:
-        step = 16 * self.dim_slices
+        step = 32 if self.tensors else 16 * self.dim_slices
         return ceil_div(dim, step) * step
 
 
 _PLAIN = Tiling(matrix=False, rows=4, columns=LANES, dim_slices=1)
+TENSOR_TILING = Tiling(matrix=True, rows=64, columns=32, dim_slices=1, tensors=True)  # as in MLX's kernel for M5
 
 
 class Footprint(NamedTuple):
@@ -133,11 +144,26 @@ def choose(footprint: Footprint, rows: int = _TILE_ROWS, budget: Budget = _ROOMY
     return next((x for x in wider if footprint.shared_bytes(x) <= budgets[x.columns]), tiling)
 
 
+def _tuned(problem: AttentionProblem, gpu: Gpu) -> dict[str, TunedTile]:
+    """By kernel."""
+    kind = problem.dtype, problem.head_dim, problem.value_dim
+    return {x.kernel: x for x in gpu.tiles if (x.dtype, x.head_dim, x.head_dim) == kind}
+
+
+def suits_tensors(problem: AttentionProblem, gpu: Gpu) -> bool:
+    """One answer for all kernels of both passes, which must find the same logits."""
+    if problem.dtype == "float32" or max(problem.head_dim, problem.value_dim) > MAX_TENSOR_DIM:
+        return False
+    return not (has_few_queries(problem) or problem.invariant or problem.tiles or _tuned(problem, gpu))
+
+
 def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu) -> Tiling:
     if not gpu.has_matrices:
         if problem.tiles:
             raise UnsupportedError("tiles cannot be chosen on a GPU whose matrices failed their check: leave it out")
         return _PLAIN
+    if gpu.has_tensors and suits_tensors(problem, gpu):
+        return TENSOR_TILING
     footprint = Footprint.of(kernel, problem.dtype, problem.head_dim, problem.value_dim)
     if kernel == "forward" and problem.tiles:
         return _as_asked(footprint, choose(footprint), problem.tiles)
@@ -146,9 +172,8 @@ def tiling_of(kernel: str, problem: AttentionProblem, gpu: Gpu) -> Tiling:
     if kernel == "forward" and has_few_queries(problem):
         return _for_few_queries(footprint, problem)
     default = default_tiling(kernel, footprint, gpu)
-    for tuned in gpu.tiles if problem.value_dim == problem.head_dim else ():
-        if (tuned.kernel, tuned.dtype, tuned.head_dim) == (kernel, problem.dtype, problem.head_dim):
-            return _as_asked(footprint, default, TileSizes(tuned.rows, tuned.columns))
+    if tuned := _tuned(problem, gpu).get(kernel):
+        return _as_asked(footprint, default, TileSizes(tuned.rows, tuned.columns))
     return default
 
 
@@ -180,7 +205,10 @@ def candidates(kernel: str, dtype: str, head_dim: int, gpu: Gpu) -> list[TunedTi
 
 def delta_tiling(problem: AttentionProblem, gpu: Gpu) -> Tiling:
     """Only the diagonal of a tile is wanted, so the tile is the smallest there is."""
-    if not tiling_of("dq", problem, gpu).matrix:
+    tiling = tiling_of("dq", problem, gpu)
+    if tiling.tensors:
+        return tiling._replace(rows=tiling.columns)
+    if not tiling.matrix:
         return _PLAIN._replace(rows=1)
     return Tiling(True, _MATRIX_ROWS, _MATRIX_ROWS, dim_slices=1 if problem.value_dim <= 64 else 4)
 
