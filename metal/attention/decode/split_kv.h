@@ -20,7 +20,8 @@ UA_INLINE TileWalk split_kv(const thread Arguments& args, TileWalk walk, int spl
 // What passes/merge.metal makes of a row's only split, step for step, so that a short cache gets the bits of a padded
 // one from a single launch. The factor is for the split's own normalised result.
 UA_INLINE RowEnd merge_only_split(RowEnd split, float sink) {
-  const float shift = shift_of(split.row_max), weight = precise::exp(split.row_max - shift) * split.sum_with_remainder();
+  const float shift = shift_of(split.row_max);
+  const float weight = precise::exp(split.row_max - shift) * split.sum_with_remainder();
   RowEnd end = finish_row(split.row_max, 0.0f, weight, sink);
   end.factor = end.share(weight, shift);
   return end;

@@ -2,8 +2,8 @@
 // neural accelerators of M5.
 //
 // A product takes 16 x 16 blocks. A lane holds four columns of two rows of a block, eight rows apart. Everywhere else
-// it works on a single row, of which it holds two quads of a block. So it trades a quad with the lane that has the other
-// row: scores on their way out of a product and weights on their way in, but operands and accumulators only once.
+// it works on a single row, of which it holds two quads of a block. So it trades a quad with the lane that has the
+// other row: scores on their way out of a product and weights on their way in, but operands and accumulators only once.
 #pragma once
 
 #include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
@@ -78,7 +78,9 @@ UA_INLINE void end_products(thread Accumulator<Dim>& total, Lane lane) {
 
 // A product keeps 11 significant bits of a float, and may cut the others off, which would make every sum too small.
 // So this rounds them away first. A NaN whose bits are all set would carry into its sign.
-UA_INLINE float as_multiplied(float x) { return isnan(x) ? x : as_type<float>((as_type<uint>(x) + 0x1000u) & ~0x1fffu); }
+UA_INLINE float as_multiplied(float x) {
+  return isnan(x) ? x : as_type<float>((as_type<uint>(x) + 0x1000u) & ~0x1fffu);
+}
 
 template <int Dim>
 struct TileMemory {
