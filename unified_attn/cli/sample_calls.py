@@ -9,11 +9,14 @@ import numpy as np
 import unified_attn as ua
 
 from ..dtypes import accumulator, numpy_dtype
+from ..functions.structures import parse
+from ..functions.tracer import trace_mask
 from ..plans import prepared
 from ..problems import (
     SCALAR,
     TANGENTS,
     AttentionProblem,
+    MaskBuildingProblem,
     Problem,
     Shape,
     SlopesProblem,
@@ -28,7 +31,7 @@ class Sample(NamedTuple):
     op: str
     dtype: str
     case: str
-    problem: Problem
+    problem: Problem | MaskBuildingProblem
 
 
 def _array(dtype: str, *shape: int) -> Any:
@@ -102,6 +105,7 @@ def _attention_samples() -> Iterator[Sample]:
         ("float16", (1, 8, 4, 4096, 64)),
         ("bfloat16", (1, 2, 1024, 1024, 512)),
         ("float32", (256, 4, 32, 32, 16)),
+        ("float32", (1, 8, 4, 4096, 256)),
     ):
         for options in (False, True):
             yield from _attention(dtype, sizes, options)
@@ -109,6 +113,9 @@ def _attention_samples() -> Iterator[Sample]:
         yield _attention("float32", (4, 16, 2048, 2048, 30), options)[0]  # rows that must be copied first
     yield _attention("float16", (1, 8, 1024, 1024, 64))[0]  # too few queries to fill a GPU
     yield from _attention("float16", (1, 2, 256, 16384, 64))  # and far too few
+    yield from _attention("float32", (1, 1, 4096, 4096, 512))
+    q = _array("bfloat16", 4, 16, 1024, 64)
+    yield _sample("bfloat16", "1024 x 1024 x 64, dense mask", ua.attention, q, q, q, mask=np.eye(1024, dtype=bool))
     yield from _cache_samples()
     yield from _flex("bfloat16", (4, 16, 2048, 2048, 128))
     yield from _flex("float32", (4, 16, 2048, 2048, 64))
@@ -140,13 +147,22 @@ def _tangent_samples() -> Iterator[Sample]:
 def _other_samples() -> Iterator[Sample]:
     outs, lses = _array("float16", 3, 2, 4, 64, 64), _array("float32", 3, 2, 4, 64)
     yield _sample("float16", "3 parts", ua.merge_attention, outs, lses)
-    for dtype, length in (("float64", 32), ("float16", 4096), ("bfloat16", 50257), ("float32", 2**22)):
+    for dtype, length in (
+        ("float64", 32),
+        ("bfloat16", 197),
+        ("float16", 4096),
+        ("bfloat16", 50257),
+        ("float32", 2**22),
+    ):
         x, case = _array(dtype, 8, length), f"rows of {length}"
         yield _sample(dtype, case, ua.softmax, x)
         yield _sample(dtype, case, ua.softmax_backward, x, x)
     x, table = _array("bfloat16", 2, 4, 64, 64), _array("float32", 64, 32)
     yield _sample("bfloat16", "from a base", ua.rope, x)
     yield _sample("bfloat16", "tables, interleaved", ua.rope_backward, x, cos=table, sin=table, interleaved=True)
+    norm = {"norm_eps": 1e-6, "norm_weight": _array("bfloat16", 64), "interleaved": False}
+    yield _sample("bfloat16", "a norm, fractional positions", ua.rope, x, [0.5] * 64, **norm)
+    yield _sample("bfloat16", "a norm, tables", ua.rope_backward, x, x=x, cos=table, sin=table, **norm)
     x = _array("float32", 2**20)
     yield _sample("float32", "mean", ua.mse_loss, x, x)
     yield _sample("float32", "not reduced", ua.mse_loss_backward, x, x, x, reduction="none")
@@ -157,5 +173,13 @@ def _other_samples() -> Iterator[Sample]:
         yield _sample(dtype, case, ua.cross_entropy_backward, 1.0, x, [0] * 8, **options)
 
 
+def _mask_sample() -> Sample:
+    document = ua.capture(_array("int32", 4096))
+    trace = trace_mask(lambda b, h, i, j: (document[i] == document[j]) & (abs(i // 64 - j // 64) < 2.5))
+    numbers = len(trace.integers), len(trace.reals)
+    problem = MaskBuildingProblem((("int32", 1),), parse(trace.structure), *numbers, (1, 1, 64, 64), "count")
+    return Sample("block_mask", "float32", "4096 x 4096, documents", problem)
+
+
 def samples() -> list[Sample]:
-    return [*_attention_samples(), *_tangent_samples(), *_other_samples()]
+    return [*_attention_samples(), *_tangent_samples(), *_other_samples(), _mask_sample()]

@@ -16,8 +16,12 @@ from .derivatives import SECOND, TANGENT, Derivatives
 from .flex import LEARNED_TABLE, MASKS, TABLE, Flex, MaskBuilding
 from .host import NewLength, OnMps, TrainingStep
 from .losses import CrossEntropy, LinearLoss
+from .model_rope import ModelRope
 from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
+from .sharing import Sharing
 from .streaming import Mse, Rope, Softmax
+from .training import QWEN3_06B, Qwen3Step
+from .workload import HOLES
 
 TIME, HOST_TIME, PEAK_MEMORY, FIRST_CALL = "time", "host time", "peak memory", "first call"
 
@@ -28,7 +32,8 @@ class Suite(NamedTuple):
     title: str
     cases: Sequence[Case]
     measure: str = TIME
-    cuda_path: str | None = None
+    cuda_path: str | None = None  # a suite that has one is for CUDA alone. "" forces nothing
+    compiles_slowly: bool = False  # as FlexAttention does, so it is started first
 
 
 _BOTH_WAYS = (False, True)
@@ -38,6 +43,12 @@ _UNORDERED = (("deterministic", False),)
 _MIXED_LENGTHS = (4096, 64, 1500, 333, 2900, 128, 777, 4000, 200, 1024, 3100, 90, 2048, 512, 3500, 640, 1900, 1870)
 _CACHES: list[tuple[Any, ...]] = [(16,), (None, "fp8"), (None, "int8"), (None, "int4"), (None, None, True)]
 _EQUAL_LENGTH = 3072  # the average token of the mixed batch is in a sequence of about 2800
+_LAST_LAYERS = [LinearLoss(8192, 1024, 151936, "bfloat16", frozen) for frozen in _BOTH_WAYS]
+_MODEL_ROPES = [
+    *(ModelRope((8, 32, 4096, 128), *options) for options in product(_DTYPES, _BOTH_WAYS)),
+    ModelRope((4, 16, 2048, 128), "bfloat16", True),  # the queries of the step below
+]
+_STEPS = [Qwen3Step("Qwen3-0.6B", QWEN3_06B, 4, 2048)]
 
 _tuned = partial(Attention, variants=_UNORDERED, cuda_peers=(CUDNN, FLASH))
 _model = partial(_tuned, directions=(FORWARD, BACKWARD, BOTH))
@@ -92,8 +103,28 @@ SUITES = {
             _option(4, 16, 4096, 128, dropout=0.1, cuda_peers=(CUDNN, FLASH, EFFICIENT)),
             _option(2, 16, 8192, 128, True, window=1024),
         ],
+        compiles_slowly=True,
     ),
-    "flex": Suite("Sparse masks and score functions", [Flex(pattern) for pattern in (*MASKS, TABLE, LEARNED_TABLE)]),
+    "masks": Suite(
+        "Dense masks with holes, and additive ones",
+        [
+            *(Attention(4, 16, 4096, 128, holes=holes) for holes in HOLES),
+            Attention(8, 12, 1023, 64, holes="scattered keys"),
+            Attention(4, 16, 4096, 128, padded=True, additive=True),
+            Attention(32, 12, 512, 64, padded=True, additive=True),
+            Attention(4, 16, 2047, 64, holes="first keys and a window", additive=True),
+        ],
+    ),
+    "sharing": Suite(
+        "Beside a kernel that holds some SMs",
+        [Sharing(Attention(4, 16, 4096, 128, causal, cuda_peers=(CUDNN,))) for causal in _BOTH_WAYS],
+        cuda_path="",
+    ),
+    "flex": Suite(
+        "Sparse masks and score functions",
+        [Flex(pattern) for pattern in (*MASKS, TABLE, LEARNED_TABLE)],
+        compiles_slowly=True,
+    ),
     "mask-building": Suite("Building a mask, until the device is done", [*map(MaskBuilding, MASKS)], HOST_TIME),
     "caches": Suite(
         "Paged and quantized caches, and invariance, beside our plain arrays",
@@ -169,11 +200,15 @@ SUITES = {
         "Softmax of 2^27 elements",
         [
             Softmax(_ELEMENTS // length, length, dtype)
-            for dtype, length in product(_DTYPES, (32, 128, 1024, 4096, 32768, 50257, 262144))
+            for dtype, length in product(_DTYPES, (32, 49, 77, 128, 197, 577, 1024, 4096, 32768, 50257, 262144))
         ],
     ),
     "rope": Suite(
-        "RoPE", [Rope((8, 32, 4096, 128), *options) for options in product(_DTYPES, (True, False), ("bhtd", "bthd"))]
+        "RoPE",
+        [
+            *(Rope((8, 32, 4096, 128), *options) for options in product(_DTYPES, (True, False), ("bhtd", "bthd"))),
+            *_MODEL_ROPES,
+        ],
     ),
     "mse": Suite("MSE of 2^27 elements", [Mse(128, _ELEMENTS // 128, dtype) for dtype in _DTYPES]),
     "loss": Suite(
@@ -183,10 +218,10 @@ SUITES = {
             for dtype, classes in product(_DTYPES, (256, 4096, 32000, 50257, 151936, 262144))
         ],
     ),
-    "linear-loss": Suite(
-        "The last layer and its loss",
-        [LinearLoss(8192, 1024, 151936, "bfloat16", frozen) for frozen in (False, True)],
-    ),
+    "linear-loss": Suite("The last layer and its loss", _LAST_LAYERS),
+    "linear-loss-memory": Suite("The last layer and its loss, inputs included", _LAST_LAYERS, PEAK_MEMORY),
+    "step": Suite("A training step with fused AdamW", _STEPS),
+    "step-memory": Suite("A training step, with the weights and AdamW's state", _STEPS, PEAK_MEMORY),
     "host": Suite(
         "Host time of small calls",
         [
@@ -239,6 +274,8 @@ SUITES["flex-small"] = Suite(
     "Sparse masks and score functions, at sizes for a laptop",
     [Flex(pattern, 2, 1024, 64, "float32") for pattern in (*MASKS, TABLE, LEARNED_TABLE)],
 )
+
+SUITES["model-rope"] = Suite("RoPE from a model's tables, and with a norm", _MODEL_ROPES)
 
 DEFAULTS = {"cuda": "main", "metal": "laptop", "cpu": "small"}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .....dtypes import itemsize
+from .....dtypes import HALVES, itemsize
 from .....problems import KV_BITS, AttentionProblem, Spec
 from ...divisor import divisor
 from ...packets import strides_of
@@ -17,10 +17,21 @@ def is_in(problem: AttentionProblem) -> bool:
     return problem.paged or problem.kv_format is not None
 
 
+def is_in_runs(problem: AttentionProblem) -> bool:
+    """Whether it is quantized, for 16-bit elements, with each 32 codes in aligned vectors and strides of 32 bits."""
+    if not problem.kv_format or problem.dtype not in HALVES or problem.head_dim % 32 or problem.value_dim % 32:
+        return False
+    specs = (getattr(problem.operands, name + part) for name in "kv" for part in ("", "_scales", "_biases"))
+    strides = (strides_of(spec)[axis] for spec in specs if spec for axis in ((0, 2) if problem.paged else (2,)))
+    return _is_aligned(problem, 16) and all(0 <= stride < 2**30 for stride in strides)
+
+
 def is_in_vectors(problem: AttentionProblem) -> bool:
     """Whether each 16 bytes of elements can be read at once: as they are, or from aligned words."""
-    alignment = 4 if problem.kv_format else 16
+    return _is_aligned(problem, 4 if problem.kv_format else 16)
 
+
+def _is_aligned(problem: AttentionProblem, alignment: int) -> bool:
     def fits(spec: Spec, dim: int) -> bool:
         *outer, last = strides_of(spec)
         is_aligned = (spec.aligned or itemsize(spec.dtype) == alignment) and not any(

@@ -1,9 +1,10 @@
 """Adds the kernels of `cuda/attention/decode/` to a plan, in the shapes that `few_queries.py` or `short.py` chose."""
 
 import math
+from collections.abc import Callable
 
 from .....integers import ceil_div
-from ...compiler import Module
+from ...compiler import Macro, Module
 from ...device import Device
 from ...divisor import DIVISOR, divisor
 from ...structs import Argument
@@ -16,6 +17,7 @@ from ..passes.spans_and_delta import add_delta, add_walk_passes
 from .tiling import BackwardTiling, ForwardTiling, padded_dims, row_tiles_of_head
 
 _SUM_THREADS = 128
+_PREFETCHED_TILES = 3
 _LONE_WARPS = 4  # teams of one warp in a block
 
 
@@ -28,7 +30,7 @@ def _blocks(registers: int | None, warps: int) -> int:
     return 2048 // (registers * warps) if registers else 0
 
 
-def _module(builder: AttentionBuilder, source: str, teams: int, team_bytes: int, **more: int) -> Module:
+def _module(builder: AttentionBuilder, source: str, teams: int, team_bytes: int, **more: int | str) -> Module:
     head_dim, value_dim = padded_dims(builder.problem)
     sizes = {"HEAD_DIM": head_dim, "VALUE_DIM": value_dim, "TEAMS": teams, "SHARED_BYTES": teams * team_bytes}
     return builder.module(source, **sizes, **more)
@@ -50,9 +52,13 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
         WARP_KEYS=tiling.warp_keys,
         STAGES=tiling.stages,
         SPLIT_KEYS=tiling.split_keys,
+        DEQUANTIZES_AHEAD=tiling.dequantizes_ahead(problem),
+        CLUSTER=tiling.cluster,
+        CLUSTER_DIMS=Macro(f"__cluster_dims__(1, {tiling.cluster}, 1)" * (tiling.cluster > 1)),
+        PREFETCHED_TILES=_PREFETCHED_TILES,
     )
     shape = 32 * warps * teams, teams * team_bytes
-    add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams)
+    add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams, early=True)
 
 
 def add_by_group_rows(
@@ -63,16 +69,23 @@ def add_by_group_rows(
     threads: int,
     nbytes: int,
     teams: int = 1,
+    add_operands: Callable[[AttentionBuilder], Argument] | None = None,
+    early: bool = False,
 ) -> None:
-    """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it."""
+    """A kernel on `group_rows.cuh`, with the passes before it and the merge behind it.
+
+    `add_operands` adds one more pass, and returns the kernel's last argument.
+    """
     problem = builder.problem
     most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
     blocks, row_tiles = ceil_div(most, tiling.per_team), row_tiles_of_head(problem, 16 * tiling.row_warps)
     add_walk_passes(builder, by_groups=True)
-    splits = kv_splits(builder, most, tiling.per_team, blocks)
+    splits = kv_splits(builder, most, tiling.per_team, blocks if tiling.cluster == 1 else 1)
+    blocks = blocks if tiling.cluster == 1 else tiling.cluster
     grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
-    builder.with_params(module, name, grid, threads, [splits, *divisors], nbytes)
+    operands = [add_operands(builder)] if add_operands else []
+    builder.with_params(module, name, grid, threads, [splits, *divisors, *operands], nbytes, early)
     add_merge(builder, module, splits)
 
 
