@@ -5,13 +5,12 @@
 // for both products.
 #pragma once
 
-#include "attention/common/tokens.h"
+#include "attention/common/rows_as_they_are.h"
+#include "attention/common/shared_tile.h"
 
 namespace ua {
 
-// Across a tile's tokens. Not kScores / 2: this file is parsed on the plain path too, and Metal has no empty arrays.
-constant constexpr int kMatrices = kTileColumns / 8;
-constant constexpr int kTokenThreads = kThreads / kTileColumns;  // that copy one token
+constant constexpr int kMatrices = kTileColumns / 8;  // across a tile's tokens
 
 // a * b + c for 8 x 8 matrices, of which each lane gives and gets two elements.
 template <class A, class B>
@@ -38,30 +37,20 @@ UA_INLINE float2 pairwise_sum(thread float2* terms) {
   return terms[0];
 }
 
-// Keeps the compiler from starting all the loads of an unrolled loop at once, which would spill registers.
-UA_INLINE void pace_loads() { simdgroup_barrier(mem_flags::mem_none); }
-
-constexpr int row_quads(int dim) { return quads_per_lane(dim) * kQuadStep / 4; }
-
-// 16 bytes between rows spread the eight rows that a SIMD group reads together over the memory's banks.
-constexpr int pitch_quads(int dim) { return row_quads(dim) + 16 / int(sizeof(Quad)); }
-
 template <int Dim>
-struct MatrixTileMemory {
+struct TileMemory {
   Quad quads[kTileColumns * pitch_quads(Dim)];
   float2 partial_scores[kDimSlices > 1 ? kThreads * kMatrices : 1];
 };
 
 template <int Dim, class Source>
-struct MatrixTile {
-  threadgroup MatrixTileMemory<Dim>* memory;
+struct TokenTile {
+  using Pair = vec<T, 2>;
+
+  threadgroup TileMemory<Dim>* memory;
   Thread t;
 
-  // All threads copy, each within one token so that it keeps one address. The caller puts a barrier on either side.
-  UA_INLINE void load(Source tokens) thread {
-    const int row = t.index / kTokenThreads;
-    copy(tokens.token(row), row, t.index % kTokenThreads);
-  }
+  UA_INLINE void load(Source tokens) thread { copy_tile<Dim>(memory->quads, tokens, t); }
 
   // With kDimSlices > 1 all threads must call it, once for each `load`.
   //
@@ -71,15 +60,15 @@ struct MatrixTile {
   UA_INLINE Fragment dot(const thread Operand<Dim>& operand) const thread {
     constexpr int kChains = 4 / kDimSlices;
     const Lane lane = Lane::of(t);
-    const int first_dim = t.simdgroup % kDimSlices * 16 + lane.row % 8 * 2;
+    const int first_pair = t.simdgroup % kDimSlices * 8 + lane.row % 8;
+    const threadgroup Pair* first = (const threadgroup Pair*)quad(lane.column, 0) + first_pair;
     float2 sums[kMatrices];
     UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
       float2 chains[kChains] = {};
       UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
         if (c % 4 == 0) pace_loads();
         const Quad own = operand.at[c];
-        const vec<T, 2> even = pair(8 * n + lane.column, first_dim + c * kQuadStep);
-        const vec<T, 2> odd = pair(8 * n + lane.column + 1, first_dim + c * kQuadStep);
+        const Pair even = first[2 * offset(8 * n, c * kQuadStep)], odd = first[2 * offset(8 * n + 1, c * kQuadStep)];
         const float2 sum = multiply_accumulate<T, T>(own[0], own[2], even[0], odd[0], chains[c % kChains]);
         chains[c % kChains] = multiply_accumulate<T, T>(own[1], own[3], even[1], odd[1], sum);
       }
@@ -95,12 +84,13 @@ struct MatrixTile {
   UA_INLINE void accumulate(thread Accumulator<Dim>& total, Fragment weights, float rescale = 1.0f) const thread {
     constexpr bool kApart = sizeof(T) == 4;
     const Lane lane = Lane::of(t);
+    const threadgroup Quad* first = quad(lane.row % 8, lane.dim);
     UA_UNROLL for (int c = 0; c < quads_per_lane(Dim); ++c) {
       pace_loads();
       const float4 start = kApart ? float4(0.0f) : total.at[c] * rescale;
       float2 low = start.xy, high = start.zw;
       UA_UNROLL for (int n = 0; n < kMatrices; ++n) {
-        const Quad values = *quad(8 * n + lane.row % 8, lane.dim + c * kQuadStep);
+        const Quad values = first[offset(8 * n, c * kQuadStep)];
         low = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[0], values[1], low);
         high = multiply_accumulate<float, T>(weights.at[2 * n], weights.at[2 * n + 1], values[2], values[3], high);
       }
@@ -109,34 +99,8 @@ struct MatrixTile {
   }
 
  private:
-  UA_INLINE void copy(Token<Dim> token, int row, int member) const thread {
-    constexpr int kWidth = 4 * row_quads(Dim), kStep = 4 * kTokenThreads;
-    const int first = 4 * member;
-    if (token.is_contiguous()) {
-      UA_UNROLL for (int step = 0; step < kWidth; step += kStep) {
-        if (step + kStep <= Dim || first + step < Dim) *quad(row, first + step) = token.contiguous_quad(first + step);
-        else if (first + step < kWidth) *quad(row, first + step) = Quad(T(0.0f));
-      }
-    } else {
-      for (int dim = first; dim < kWidth; dim += kStep) *quad(row, dim) = token.quad(dim);
-    }
-  }
-
-  template <class Quantized>
-  UA_INLINE void copy(Quantized token, int row, int member) const thread {
-    for (int dim = member * kRunElements; dim < 4 * row_quads(Dim); dim += kTokenThreads * kRunElements) {
-      const Run values = token.run(dim);
-      UA_UNROLL for (int i = 0; i < kRunElements; i += 4) *quad(row, dim + i) = values.at[i / 4];
-    }
-  }
-
-  UA_INLINE threadgroup Quad* quad(int row, int dim) const thread {
-    return memory->quads + row * pitch_quads(Dim) + (dim >> 2);
-  }
-
-  UA_INLINE vec<T, 2> pair(int row, int dim) const thread {
-    return ((const threadgroup vec<T, 2>*)quad(row, 0))[dim >> 1];
-  }
+  static UA_INLINE int offset(int row, int dim) { return tile_offset<Dim>(row, dim); }
+  UA_INLINE threadgroup Quad* quad(int row, int dim) const thread { return memory->quads + offset(row, dim); }
 
   // Each SIMD group that has a slice of these rows adds all slices in the same order, so all go on with the same bits.
   UA_INLINE void add_slices(thread float2* sums) const thread {

@@ -21,8 +21,9 @@ from ...problems import (
 from ..base import Launch
 from . import cross_entropy, device, first_use, mse, quantize, rope, softmax, tuning
 from .attention import backward, decode, forward, merge, tangents
+from .attention.tiling import suits_tensors
 from .executor import Launcher, runner
-from .gpu import Gpu, TunedTile, piece_flops_of
+from .gpu import Gpu, TunedTile, named
 from .plan import LaunchPlan
 
 
@@ -85,17 +86,21 @@ def prepare(problem: Problem, library: Library, tiles: tuple[TunedTile, ...] | N
     launcher, gpu = _launcher(library), Gpu()
     if isinstance(problem, AttentionProblem):
         tiles = tuning.saved().tiles if tiles is None else tiles
-        gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()), tiles)
+        gpu = named(device.name())._replace(has_matrices=first_use.has_matrices(launcher), tiles=tiles)
+        if gpu.has_matrices and gpu.has_accelerators and suits_tensors(problem, gpu):
+            gpu = gpu._replace(has_tensors=first_use.has_tensors(launcher, problem.dtype))
         problem = decode.for_any_nearby_length(problem)
     elif isinstance(problem, TangentProblem | SlopesProblem):
-        gpu = Gpu(first_use.has_matrices(launcher), piece_flops_of(device.name()))
+        gpu = named(device.name())._replace(has_matrices=first_use.has_matrices(launcher))
     return _launch(problem, gpu, launcher)
 
 
 @functools.lru_cache(maxsize=64)
 def _launch(problem: Problem, gpu: Gpu, launcher: Launcher) -> Launch:
     plan = choose(problem, gpu)
-    return Launch(runner(plan, launcher), plan.name, "float32", plan.workspace_bytes)
+    run = runner(plan, problem.operands._fields, launcher)
+    kv_lens = decode.nearby_lengths(problem) if isinstance(problem, AttentionProblem) else None
+    return Launch(run, plan.name, "float32", plan.workspace_bytes, kv_lens=kv_lens)
 
 
 @functools.cache
