@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import unified_attn as ua
+from tests.conformance.checks import GRADIENT, assert_close
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, normal
-from tests.conformance.tangents import check_tangents, random_tangents, run_tangents
+from tests.conformance.tangents import check_tangents, expected_tangents, random_tangents, run_tangents
 from unified_attn.ops.attention_op import ATTENTION_TANGENT
 
 
@@ -77,3 +78,62 @@ def test_products_with_missing_tangents_are_left_out(cuda):
         run_tangents(cuda, ATTENTION_TANGENT, q, k, v, dout, random_tangents(q, k, v, {}, moving))
         counts = cuda.cuda_stand_in.counts
         assert sum(count for name, count in counts.items() if name.startswith("mma")) == products * one_product
+
+
+# On Hopper these run as f16x2. Their queries and keys span two descales.
+def float32_arrays(*dims):
+    q, k, v, dout = Shape(1, 2, 2, 135, 150, *dims).arrays(FLOAT32)
+    return q, k, v, dout, random_tangents(q, k, v, {})
+
+
+@pytest.mark.parametrize(
+    ("dims", "moving"),
+    [((128, 128), "qkv"), ((64, 64), "qkv"), ((40, 88), "k"), ((100, 50), "qv"), ((64, 128), "v")],
+    ids=str,
+)
+def test_float32_among_scattered_blocks(cuda, dims, moving):
+    q, k, v, dout = Shape(1, 2, 1, 140, 200, *dims).arrays(FLOAT32)
+    keep = np.random.default_rng(0).random((1, 2, 5, 7)) < 0.5
+    mask, tangents = ua.block_mask(cuda.put(keep), 140, 200, block_size=32), random_tangents(q, k, v, {}, moving)
+    check_tangents(cuda, q, k, v, dout, tangents=tangents, mask=mask, causal=True)
+
+
+@pytest.mark.parametrize("powers", [(-40, -40, -40), (40, 40, 40), (30, -30, 0), (-30, 0, 30)], ids=str)
+def test_float32_tangents_of_any_size_beside_their_values(cuda, powers):
+    q, k, v, dout, tangents = float32_arrays(64)
+    for x, power in zip(tangents.values(), powers, strict=True):
+        x *= 2.0**power
+        x[:, :, 128:] *= 2**10
+    check_tangents(cuda, q, k, v, dout, tangents=tangents)
+
+
+@pytest.mark.parametrize("name", ["k", "tq", "tv"])
+def test_a_float32_head_that_f16x2_cannot_hold_beside_one_that_it_can(cuda, name):
+    """The huge token is hidden from all others."""
+    q, k, v, dout, tangents = float32_arrays(64)
+    (k if name == "k" else tangents[name[1]])[0, 1, 5] *= 2.0**40
+    check_tangents(cuda, q, k, v, dout, tangents=tangents, mask=(np.arange(135)[:, None] != 5) & (np.arange(150) != 5))
+
+
+@pytest.mark.parametrize("zeros", ["v", "tv", "both"])
+def test_float32_results_are_made_of_light_keys_beside_a_heavy_one_without_a_value(cuda, zeros):
+    q, k, v, dout, tangents = float32_arrays(64)
+    tangents = {"v": tangents["v"]} if zeros == "tv" else {"q": tangents["q"]} if zeros == "v" else tangents
+    for x in {"v": [v], "tv": [tangents.get("v")], "both": [v, tangents.get("v")]}[zeros]:
+        x[:, :, 3] = 0
+    options = {"bias": np.where(np.arange(150) == 3, 0, -30).astype(FLOAT32)}
+    found = run_tangents(cuda, ATTENTION_TANGENT, q, k, v, dout, tangents, **options)
+    expected, _ = expected_tangents(q, k, v, dout, tangents, **options)
+    assert_close(found["tout"], expected["tout"], 2 * GRADIENT[FLOAT32])
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("kind", ["sharp", "large-channel"])
+def test_float32_with_large_logits(cuda, kind, dim):
+    q, k, v, dout, tangents = float32_arrays(dim)
+    if kind == "sharp":
+        q *= 8
+    else:
+        q[..., 1] += 15
+        k[..., 1] += 15
+    check_tangents(cuda, q, k, v, dout, tangents=tangents)

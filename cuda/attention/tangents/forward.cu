@@ -7,6 +7,7 @@ KERNEL __launch_bounds__(THREADS, 1) tangent_forward(const __grid_constant__ Par
   const Block block = query_block<ROWS>(p, order, blockIdx.x);
   if (block.first >= block.sequence.q_rows) return;
   const Head head{p, block.sequence, block.head};
+  if (is_for_other_form(p, block.sequence, head.kv_index())) return;
 
   DualSoftmax softmax(head);
   Sums<VALUE_DIM> out{}, tout{};
@@ -21,7 +22,7 @@ KERNEL __launch_bounds__(THREADS, 1) tangent_forward(const __grid_constant__ Par
     const Scores weights = softmax.weigh(tile.logits(products(queries.q, keys.k)), [&](int r, Dual rescale, auto) {
       scale_row(r, [&](Dual x) { return x * rescale; });
     });
-    add_weighted<WEIGHTS_MOVE, WEIGHTS_MOVE>(tout, tile.final_weights(weights), keys.v, &out);
+    add_weighted<WEIGHTS_MOVE, WEIGHTS_MOVE>(tout, tile.final_weights(weights), on_to_values(keys), &out);
   });
 
   UNROLL for (int r = 0; r < Scores::OWN_ROWS; ++r) {

@@ -1,16 +1,9 @@
-// The tiles of tiles.cuh on tensor cores. A warp owns 16 rows, and its scores stay in registers.
+// The tiles of tiles.cuh on tensor cores, for operands as the caller has them.
 //
 // Shared memory has the block's own rows and STAGES tiles of the other side. A step's barrier says that its tile has
 // arrived and that the last step is over. With one stage, a second one comes before the next tile is fetched.
-//
-// On wgmma only the last warpgroup fetches those tiles. That puts the first ahead of it, so that one multiplies while
-// the other works on its scores.
-//
-// A warp has registers for two sums of SLICE columns. Wider results are shared out along the grid's second axis, among
-// blocks that each find the same scores.
 #pragma once
-#include "attention/common/store.cuh"
-#include "attention/common/transposed_walk.cuh"
+#include "attention/tangents/fragments.cuh"
 #include "attention/tangents/query_rows.cuh"
 #include "core/matrix.cuh"
 #if WGMMA
@@ -19,13 +12,6 @@ template <int COUNT, int DIM> using Matrix = PanelMatrix<COUNT, DIM>;
 #else
 template <int COUNT, int DIM> using Matrix = SharedMatrix<Element, COUNT, DIM>;
 #endif
-
-static_assert(THREADS == 2 * ROWS);
-constexpr int in_pieces(int dim) { return ceil_div(dim, 16) * 16; }
-constexpr int SLICE = 128, FETCHERS = WGMMA ? 128 : THREADS;
-INLINE int fetcher() { return WGMMA ? threadIdx.x % FETCHERS : threadIdx.x; }
-INLINE bool fetches() { return !WGMMA || threadIdx.x >= THREADS - FETCHERS; }
-INLINE int slice_column() { return HEAD_DIM > SLICE || VALUE_DIM > SLICE ? blockIdx.y * SLICE : 0; }
 
 template <int COUNT, int DIM, bool MOVE> struct DualMatrix {
   Matrix<COUNT, in_pieces(DIM)> parts[1 + MOVE];  // the value, and the tangent
@@ -54,17 +40,11 @@ template <int COUNT, bool WITH_DOUT = READS_DOUT> struct SharedQueries {
 template <int COUNT> struct SharedQueries<COUNT, true> {
   DualMatrix<COUNT, HEAD_DIM, TQ> q;
   DualMatrix<COUNT, VALUE_DIM, false> dout;
-  RowStatistics all_statistics[READS_STATISTICS ? COUNT : 1];
+  SharedStatistics<COUNT> statistics;
 
   INLINE void fetch(const QueryRows& from) {
-    static_assert(sizeof(RowStatistics) == 2 * 16);
-    q.fetch(from.q), dout.fetch(from.dout);
-    if constexpr (READS_STATISTICS)
-      for (int n = fetcher(); n < 2 * COUNT; n += FETCHERS)
-        copy_async(shared_address(all_statistics) + 16 * n, reinterpret_cast<uint4*>(from.all_statistics.first) + n,
-                   n / 2 < from.all_statistics.count);
+    q.fetch(from.q), dout.fetch(from.dout), statistics.fetch(from.statistics);
   }
-  INLINE RowStatistics statistics(int row) const { return all_statistics[row]; }
 };
 
 struct Shared {
@@ -72,46 +52,6 @@ struct Shared {
   Choose<OWNS_KEYS, SharedQueries<COLUMNS>, SharedKeys<COLUMNS>> walked[STAGES];
 };
 extern __shared__ Shared shared_memory[];
-
-INLINE int warp_row() { return threadIdx.x / 32 * 16; }
-
-struct Scores {
-  static constexpr int OWN_ROWS = 2, SIZE = Fragment<COLUMNS>::SIZE, LANES = 4;
-  Dual at[SIZE];
-
-  static constexpr int own_row(int e) { return Fragment<COLUMNS>::half_of(e); }
-  static INLINE int row(int r) { return warp_row() + lane_row_offset() + 8 * r; }
-  static INLINE int column(int e) { return lane_column_offset() + Fragment<COLUMNS>::column_of(e); }
-
-  template <class WalkTile> static INLINE u32 hidden(const Head& head, const WalkTile& tile, int i, int j) {
-    const int top = (OWNS_KEYS ? j : i) + warp_row();
-    if (!is_partial(head, tile, top)) return 0;
-    Fragment<COLUMNS> marks{};
-    tile.hide(head, marks, FragmentPlace<OWNS_KEYS>::of(top, OWNS_KEYS ? i : j), 1);
-    u32 bits = 0;
-    UNROLL for (int e = 0; e < SIZE; ++e) bits |= u32(marks.at[e] != 0) << e;
-    return bits;
-  }
-  static INLINE bool may_skip(u32 hidden) { return !WGMMA && __all_sync(ALL_LANES, hidden == ~0u >> 32 - SIZE); }
-
- private:
-  static INLINE bool is_partial(const Head&, const KeyTile<COLUMNS>& tile, int) { return tile.is_partial(); }
-  static INLINE bool is_partial(const Head& head, const QueryTile<COLUMNS>& tile, int key) {
-    const Range unmasked = tile.unmasked_keys(head.p, head.sequence);
-    return key < unmasked.begin || key + 16 > unmasked.end;
-  }
-};
-
-constexpr int slice_width(int dim) { return dim > SLICE ? SLICE : in_pieces(dim); }
-
-template <int DIM> struct Sums : Fragment<slice_width(DIM)> {
-  static constexpr int own_row(int n) { return Scores::own_row(n); }
-  INLINE Wide& operator[](int n) { return this->at[n]; }
-
-  INLINE void write(Rows<Element> to, Wide factor) const {
-    store_rows(to.from_row(warp_row()).from_column(slice_column()), DIM - slice_column(), *this, {factor, factor});
-  }
-};
 
 // A factor's tangent can be beyond float16 where no result is. Those are added here, and become 0. They are counted in
 // a unit that makes the least of them float16's least normal number.
@@ -142,15 +82,6 @@ INLINE void add_beyond_float16(Sums<DIM>& sums, Fragment<COLUMNS>& factors, cons
 #else
 #include "attention/tangents/mma_products.cuh"
 #endif
-
-// A barrier after which the products may read all that was fetched.
-INLINE void wait_for_tiles() {
-  commit_copies(), wait_for_copies();
-#if WGMMA
-  fence_async_accesses();
-#endif
-  __syncthreads();
-}
 
 template <class Own, class Walked, class Visit>
 INLINE void with_tile(const Own& own, const Walked& walked, Visit visit) {

@@ -17,7 +17,7 @@ struct DualGradients {
     const Scores qk = between(queries.q, keys.k), dweights = tile.dweights(between(queries.dout, keys.v));
     DualGradients all;
     UNROLL for (int e = 0; e < Scores::SIZE; ++e) {
-      const RowStatistics row = queries.statistics(tile.query_offset(e));
+      const RowStatistics row = queries.statistics[tile.query_offset(e)];
       const Logit logit = tile.logit(qk, e);
       const Dual weight = row.weight(logit.logit), dlogit = row.dlogit(weight, dweights.at[e]);
       const Dual dbias = logit.dbias(dlogit);

@@ -6,7 +6,7 @@
 KERNEL __launch_bounds__(THREADS, 1) tangent_keys(const __grid_constant__ Params p, BlockOrder order) {
   const Block block = key_block<ROWS>(p, order, blockIdx.x);
   const Sequence& sequence = block.sequence;
-  if (block.first >= sequence.kv_rows) return;
+  if (block.first >= sequence.kv_rows || is_for_other_form(p, sequence, block.head)) return;
   const auto walk = TransposedTileWalk<COLUMNS>::of<COLUMNS>(p, sequence, block.head, block.first, ROWS);
 
   Sums<HEAD_DIM> tdk{};

@@ -22,6 +22,7 @@ KERNEL __launch_bounds__(THREADS, 1) tangent_queries(const __grid_constant__ Par
   const Block block = query_block<ROWS>(p, order, blockIdx.x);
   if (block.first >= block.sequence.q_rows) return;
   const Head head{p, block.sequence, block.head};
+  if (is_for_other_form(p, block.sequence, head.kv_index())) return;
 
   Sums<VALUE_DIM> tout{};
   Sums<HEAD_DIM> tdq{};

@@ -7,6 +7,7 @@ KERNEL __launch_bounds__(THREADS, 1) tangent_slopes(const __grid_constant__ Para
   const Block block = query_block<ROWS>(p, order, blockIdx.x);
   if (block.first >= block.sequence.q_rows) return;
   const Head head{p, block.sequence, block.head};
+  if (is_for_other_form(p, block.sequence, head.kv_index())) return;
 
   Dual dslopes[Scores::OWN_ROWS] = {};
   for_each_key_tile(head, block.first, [&](const ScoreTile& tile, const auto& queries, const auto& keys) {

@@ -8,6 +8,7 @@ KERNEL __launch_bounds__(THREADS, 1) tangent_statistics(const __grid_constant__ 
   const Block block = query_block<ROWS>(p, order, blockIdx.x);
   if (block.first >= block.sequence.q_rows) return;
   const Head head{p, block.sequence, block.head};
+  if (is_for_other_form(p, block.sequence, head.kv_index())) return;
 
   DualSoftmax softmax(head);
   Dual centre[Scores::OWN_ROWS] = {};

@@ -8,12 +8,15 @@
 //   products       own * transpose(walked)
 //   add_weighted   tangents += the tangent of factors * walked. WITH_VALUES, also values += its value
 //   for_each_tile  calls `visit(tile, own, walked)` along a walk, with operands that those two take
-//   with_tile      calls `visit(own, walked)` for a single tile
+//   with_tile      calls `visit(own, walked)` for a single tile. f16x2 lacks it
 //
 // A product with a tangent that the call lacks is left out.
 #pragma once
+#include "attention/common/head_notes.cuh"
 #include "attention/common/transposed_walk.cuh"
-#if TENSOR_CORES
+#if F16X2_TILES
+#include "attention/tangents/f16x2_tiles.cuh"
+#elif TENSOR_CORES
 #include "attention/tangents/fragment_tiles.cuh"
 #else
 #include "attention/tangents/simt_tiles.cuh"
@@ -21,6 +24,14 @@
 
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host must mirror Shared");
 static_assert(Scores::SIZE <= 32);
+
+// Where float32 runs as f16x2, each kernel comes a second time in another form, for the heads that f16x2 cannot hold.
+INLINE bool is_for_other_form(const Params& p, const Sequence& sequence, int kv_head) {
+  return SAME<Element, float> && p.head_notes && HeadNotes::of(p, sequence, kv_head).needs_simt == F16X2_TILES;
+}
+
+// The values among a visit's `keys`, after which it may not use their k. Overloaded where that frees shared memory.
+template <class Keys> INLINE const auto& on_to_values(const Keys& keys) { return keys.v; }
 
 // A tile of one head's scores, from query i and key j.
 struct ScoreTile {

@@ -52,6 +52,10 @@ class AttentionBuilder(PlanBuilder):
     def module(self, source: str, **more: int | str) -> Module:
         return Module.of(f"attention/{source}", self._params_struct, *AFTER_PARAMS, **self._constants | more)
 
+    def params_with(self, **fields: Any) -> Argument:
+        """`Params` as an argument. With other `fields` it is a copy, which lacks those that are set later."""
+        return Argument(self._params_struct, self.params | fields) if fields else self._params
+
     def with_params(
         self,
         module: Module,

@@ -14,26 +14,40 @@ _NOTE_WORDS = 17  # of `HeadNotes`
 
 def add_to_f16x2(builder: AttentionBuilder, for_wgmma: bool = False) -> Argument:
     """Returns the argument that locates the parts. The SIMT kernel must follow, for heads that f16x2 cannot hold."""
-    problem, device, inputs = builder.problem, builder.device, F16X2_INPUTS()
-    by_key, by_query = key_order(problem, device, F16X2_TOKENS), query_order(problem, device, F16X2_TOKENS)
+    converts_q = builder.problem.backward or not for_wgmma  # that forward kernel converts its own
+    names = ("k", "v", *["q"] * converts_q, *["dout"] * builder.problem.backward)
+    inputs = F16X2_INPUTS(**{name: new_f16x2_array(builder, name) for name in names})
+    add_head_notes(builder)
+    add_pass(builder, inputs, notes_channels=for_wgmma)
+    return inputs
+
+
+def new_f16x2_array(builder: AttentionBuilder, like: str) -> dict[str, View]:
+    """Dense, for an array of that operand's shape."""
+    *rows, dim = getattr(builder.problem.operands, like).shape
 
     def new_view(shape: Shape, dtype: str) -> View:
         return View(builder.workspace(shape, dtype), dense_strides(shape))
 
-    converts_q = problem.backward or not for_wgmma  # that forward kernel converts its own
-    for name in ("k", "v", *["q"] * converts_q, *["dout"] * problem.backward):
-        *rows, dim = getattr(problem.operands, name).shape
-        parts = new_view((*rows, 2 * part_columns(dim)), "float16")
-        inputs.value[name] = {"parts": parts, "descales": new_view((*rows, 1), "float32")}
-    heads = (problem.batch + problem.packed) * problem.kv_heads
+    return {"parts": new_view((*rows, 2 * part_columns(dim)), "float16"), "descales": new_view((*rows, 1), "float32")}
+
+
+def add_head_notes(builder: AttentionBuilder) -> None:
+    heads = (builder.problem.batch + builder.problem.packed) * builder.problem.kv_heads
     builder.params["head_notes"] = builder.workspace((1 + heads, _NOTE_WORDS), "int32", cleared=True)
-    blocks = 2 * by_key.blocks + (1 + problem.backward) * by_query.blocks
+
+
+def add_pass(builder: AttentionBuilder, inputs: Argument, notes_channels: bool, **instead: View) -> None:
+    """It reads the operands, or by their names the arrays to read `instead`, and adds to the notes of the heads."""
+    problem, device = builder.problem, builder.device
+    by_key, by_query = key_order(problem, device, F16X2_TOKENS), query_order(problem, device, F16X2_TOKENS)
+    blocks = 2 * by_key.blocks + (1 + ("dout" in inputs.value)) * by_query.blocks
     module = builder.module(
         "passes/to_f16x2.cu",
         HEAD_DIM=problem.head_dim,
         VALUE_DIM=problem.value_dim,
         THREADS=_THREADS,
-        NOTES_CHANNELS=for_wgmma,
+        NOTES_CHANNELS=notes_channels,
     )
-    builder.with_params(module, "to_f16x2", blocks, _THREADS, [by_key.argument, by_query.argument, inputs])
-    return inputs
+    arguments = [builder.params_with(**instead), by_key.argument, by_query.argument, inputs]
+    builder.kernel(module, "to_f16x2", blocks, _THREADS, arguments)

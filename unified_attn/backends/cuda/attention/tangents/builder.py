@@ -37,6 +37,8 @@ def _params_struct(plain: Struct) -> Struct:
         **dict.fromkeys(("tslopes", "tsinks"), "const Wide*"),
         **dict.fromkeys(("tlse", "row_dslopes", "row_dsinks"), "Wide*"),  # like lse. Without tangents tlse is null
         statistics="struct RowStatistics*",  # like lse, in a backward pass
+        **{f"{name}_parts": "f16*" for name in _ROWS},  # dense, where float32 runs as f16x2
+        **{f"{name}_notes": "struct TokenNote*" for name in _ROWS},
     )
 
 

@@ -1,7 +1,7 @@
 """The tiles of the kernels with tangents. They are chosen by registers and shared memory."""
 
 from collections.abc import Set
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .....dtypes import accumulator, itemsize
 from .....integers import ceil_div
@@ -14,6 +14,8 @@ _REGISTERS = 192  # for sums and scores. The rest hold operands and addresses
 _WGMMA_REGISTERS = 224  # where operands stay in shared memory
 _STATISTICS_BYTES = 32  # of a query
 
+Form = Literal["plain", "mma", "hopper", "hopper-split"]  # of the tiles: SIMT, mma.sync, wgmma, and f16x2 on wgmma
+
 
 class Tiling(NamedTuple):
     rows: int  # the queries or keys that a block owns
@@ -23,16 +25,22 @@ class Tiling(NamedTuple):
     shared_bytes: int
 
 
-def on_tensor_cores(problem: AttentionProblem, device: Device) -> bool:
+def form_for(problem: AttentionProblem, device: Device) -> Form:
     """All kernels of a call agree on it, so that they round the scores alike."""
-    row = max(problem.head_dim, problem.value_dim) * itemsize(problem.dtype)
-    return device.multiplies(problem.dtype) and row <= _WIDEST_ROW
+    widest = max(problem.head_dim, problem.value_dim)
+    if not device.multiplies(problem.dtype) or widest * itemsize(problem.dtype) > _WIDEST_ROW:
+        return "plain"
+    if device.arch != 90 or not 32 < widest <= _SLICE:  # narrower heads would leave most of a panel empty
+        return "mma"
+    if problem.dtype == "float32":
+        return "hopper-split" if _suits_f16x2(problem) else "mma"
+    return "mma" if problem.dtype == "float16" and problem.backward else "hopper"  # those kernels would spill
 
 
-def on_wgmma(problem: AttentionProblem, device: Device) -> bool:
-    """Narrower heads would leave most of a panel empty, and float16's backward kernels would spill."""
-    has_dtype = problem.dtype == "bfloat16" or (problem.dtype == "float16" and not problem.backward)
-    return device.arch == 90 and has_dtype and 32 < max(problem.head_dim, problem.value_dim) <= _SLICE
+def _suits_f16x2(problem: AttentionProblem) -> bool:
+    """Its passes pay where each element is used often. Sums over heads could not leave some heads to another form."""
+    is_large = min(problem.head_dim, problem.value_dim) > 32 and min(problem.q_len, problem.kv_len) > 64
+    return is_large and not problem.wants_dbias and not problem.wants_dcaptured
 
 
 def _summed(kernel: str, problem: AttentionProblem) -> tuple[int, ...]:
@@ -41,16 +49,16 @@ def _summed(kernel: str, problem: AttentionProblem) -> tuple[int, ...]:
     return {"forward": (problem.value_dim,) * 2, "queries": both, "keys": both}.get(kernel, ())
 
 
-def slices(kernel: str, problem: AttentionProblem, device: Device) -> int:
+def slices(kernel: str, problem: AttentionProblem, form: Form) -> int:
     """The blocks that share the columns of a tile's results."""
-    return ceil_div(max(_summed(kernel, problem), default=1), _SLICE) if on_tensor_cores(problem, device) else 1
+    return ceil_div(max(_summed(kernel, problem), default=1), _SLICE) if form != "plain" else 1
 
 
-def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], device: Device) -> Tiling:
+def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], form: Form, device: Device) -> Tiling:
     """`kernel` is the name of its source file."""
-    if not on_tensor_cores(problem, device):
+    if form == "plain":
         return _simt_tiling(problem)
-    wgmma = on_wgmma(problem, device)
+    wgmma, split = form != "mma", form == "hopper-split"
     width, alignment = (64, 1024) if wgmma else (16, 128)
     dims = problem.head_dim, problem.value_dim
     head, value = (ceil_div(dim, width) * width * itemsize(problem.dtype) for dim in dims)
@@ -70,13 +78,15 @@ def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], devic
 
     # More warps come first, as they share each tile that is fetched; then a second stage, and then longer steps.
     length = problem.kv_len if kernel == "keys" else problem.q_len
+    longest = _longest_step(kernel, problem, _WGMMA_REGISTERS if wgmma else _REGISTERS)
+    longest = max(longest, 32) if split else longest
     candidates = (
         tiling(rows, columns, stages)
         for rows in (128, 64, 32, 16)
         if rows <= 64 or (kernel != "bias" and length > 64)
-        for stages in ((1,) if kernel == "bias" else (2, 1))
+        for stages in ((1,) if kernel == "bias" else (2,) if split and problem.backward else (2, 1))
         for columns in (64, 32, 16)
-        if columns <= _longest_step(kernel, problem, _WGMMA_REGISTERS if wgmma else _REGISTERS)
+        if (32 if split else 16) <= columns <= longest
     )
     return next(x for x in candidates if x.shared_bytes <= device.shared_bytes)
 
