@@ -25,7 +25,7 @@ INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
   if constexpr (OWN_MOVE) wgmma::pin(of_tangent);
 
   auto descaled = [](float sum, const auto& left, const auto& right) {
-    return rounded_product(sum, left.note.descale() * right.note.descale());
+    return rounded_product(sum, left.descale() * right.descale());
   };
   Scores scores;
   UNROLL for (int e = 0; e < scores.SIZE; ++e) {
@@ -33,7 +33,7 @@ INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
     float& tangent = scores.at[e].tangent;
     if constexpr (WALKED_MOVE) tangent = descaled(of_value.at[scores.SIZE + e], own.value, walked.tangent);
     if constexpr (OWN_MOVE) {
-      const float descale = own.tangent.note.descale() * walked.value.note.descale();
+      const float descale = own.tangent.descale() * walked.value.descale();
       tangent = WALKED_MOVE ? fma(of_tangent.at[e], descale, tangent) : rounded_product(of_tangent.at[e], descale);
     }
   }
@@ -47,9 +47,9 @@ struct Factors {
 
   // A walked row of zeros adds nothing, so its factor has no say in the descale: it may dwarf all that do add.
   template <class Walked> static INLINE Factors of(Fragment<COLUMNS> factors, const Walked& walked) {
-    if (walked.note.is_near_zeros()) {
+    if (walked.notes->is_near_zeros()) {
       UNROLL for (int e = 0; e < factors.SIZE; ++e)
-        if (walked.rows.notes[min(Scores::column(e), walked.rows.parts.count - 1)].is_zero()) factors.at[e] = 0;
+        if (walked.notes[Scores::column(e)].is_zero()) factors.at[e] = 0;
     }
     float descales[2] = {};
     UNROLL for (int e = 0; e < factors.SIZE; ++e)
@@ -68,7 +68,7 @@ struct Factors {
         [&](int part, int k) { return walked.rows_from(COLUMN, part, k); });
     wgmma::finish<0>(product), pin_parts();
     UNROLL for (int e = 0; e < product.SIZE; ++e)
-      sums.at[COLUMN / 2 + e] += product.at[e] * (descales[product.half_of(e)] * walked.note.descale());
+      sums.at[COLUMN / 2 + e] += product.at[e] * (descales[product.half_of(e)] * walked.descale());
     if constexpr (COLUMN + 64 < N) add_times<COLUMN + 64>(sums, walked);
   }
 };
@@ -84,7 +84,7 @@ INLINE void add_weighted(Sums<DIM>& tangents, const Scores& factors, const DualM
     Factors left = Factors::of(value, walked.value);
     left.add_times(*values, walked.value);
     if constexpr (MOVE) {
-      if (walked.value.note.is_near_zeros() || walked.tangent.note.is_near_zeros())
+      if (walked.value.notes->is_near_zeros() || walked.tangent.notes->is_near_zeros())
         left = Factors::of(value, walked.tangent);
       left.add_times(tangents, walked.tangent);
     }

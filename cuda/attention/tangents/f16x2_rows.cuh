@@ -31,6 +31,8 @@ struct KeyRows {
             {K::of(p.k_parts, p.k_notes, first, count), K::of(p.tk_parts, p.tk_notes, first, count)},
             {V::of(p.v_parts, p.v_notes, first, count), V::of(p.tv_parts, p.tv_notes, first, count)}};
   }
+  INLINE const auto& q_or_k() const { return k; }
+  INLINE const auto& dout_or_v() const { return v; }
 };
 
 struct QueryRows {
@@ -49,4 +51,6 @@ struct QueryRows {
             {F16x2Rows<VALUE_DIM>::of(p.dout_parts, p.dout_notes, first, count)},
             StatisticsRows::of(head, i)};
   }
+  INLINE const auto& q_or_k() const { return q; }
+  INLINE const auto& dout_or_v() const { return dout; }
 };

@@ -21,13 +21,32 @@ template <int COUNT, int DIM, bool MOVE> struct DualPanels : PanelMatrix<(1 + MO
   }
 };
 
-// The values or the tangents among such panels, as an operand.
-template <class Tile, int DIM> struct SharedOperand {
+template <int COUNT> struct DualNotes {
+  TokenNote value[COUNT], tangent[COUNT];
+
+  template <int DIM, bool MOVE> INLINE void fetch(const DualRows<DIM, MOVE>& from) {
+    int row = fetcher();
+    asm volatile("" : "+r"(row));  // as above
+    if (row >= COUNT) return;
+    const bool exists = row < from.value.parts.count;
+    copy_async<4>(shared_address(value + row), from.value.notes + row, exists);
+    if constexpr (MOVE) copy_async<4>(shared_address(tangent + row), from.tangent.notes + row, exists);
+  }
+  template <int DIM, bool MOVE> static INLINE DualNotes of_first(const DualRows<DIM, MOVE>& rows) {
+    return {{*rows.value.notes}, {MOVE ? *rows.tangent.notes : TokenNote{}}};
+  }
+};
+
+// Of one side's tokens. Of its own rows, a block needs only the first's.
+template <int COUNT> struct SideNotes { DualNotes<COUNT> q_or_k, dout_or_v; };
+
+// The values or the tangents among `DualPanels`, as an operand.
+template <class Tile> struct SharedOperand {
   const Tile& tile;
   int first_row;
-  F16x2Rows<DIM> rows;
-  TokenNote note;  // of the first
+  const TokenNote* notes;
 
+  INLINE float descale() const { return notes->descale(); }
   INLINE wgmma::Descriptor columns(int part, int k) const {
     return {wgmma::columns(tile, u32(k) % 8).low + (part * Tile::BYTES / 2 + first_row * 128) / 16};
   }
@@ -38,15 +57,12 @@ template <class Tile, int DIM> struct SharedOperand {
 
 template <int COUNT, int DIM, bool MOVE> struct DualMatrix {
   using Tile = DualPanels<COUNT, DIM, MOVE>;
-  SharedOperand<Tile, DIM> value, tangent;
+  SharedOperand<Tile> value, tangent;
   ChannelOrder order;
 
-  // It starts loads, so it is best made early.
-  static INLINE DualMatrix of(const Tile& tile, const DualRows<DIM, MOVE>& rows, ChannelOrder order = {0x76543210}) {
-    return {{tile, 0, rows.value, *rows.value.notes},
-            {tile, COUNT, rows.tangent, MOVE ? *rows.tangent.notes : TokenNote{}},
-            order};
-  }
+  template <int NOTES>
+  INLINE DualMatrix(const Tile& tile, const DualNotes<NOTES>& notes, ChannelOrder order = {0x76543210})
+      : value{tile, 0, notes.value}, tangent{tile, COUNT, notes.tangent}, order(order) {}
 };
 
 template <int COUNT> struct SharedKeys {
@@ -58,8 +74,8 @@ template <int COUNT> struct SharedKeys {
     DualMatrix<COUNT, VALUE_DIM, TV> v;
   };
   INLINE void fetch(const KeyRows& from) { k.fetch(from.k), v.fetch(from.v); }
-  INLINE Operands operands(const KeyRows& rows, ChannelOrder order) const {
-    return {decltype(Operands::k)::of(k, rows.k, order), decltype(Operands::v)::of(v, rows.v)};
+  template <class Notes> INLINE Operands operands(const Notes& notes, ChannelOrder order) const {
+    return {{k, notes.q_or_k, order}, {v, notes.dout_or_v}};
   }
 };
 
@@ -68,8 +84,8 @@ template <int COUNT, bool WITH_DOUT = READS_DOUT> struct SharedQueries {
 
   struct Operands { DualMatrix<COUNT, HEAD_DIM, TQ> q; };
   INLINE void fetch(const QueryRows& from) { q.fetch(from.q); }
-  INLINE Operands operands(const QueryRows& rows, ChannelOrder order) const {
-    return {decltype(Operands::q)::of(q, rows.q, order)};
+  template <class Notes> INLINE Operands operands(const Notes& notes, ChannelOrder order) const {
+    return {{q, notes.q_or_k, order}};
   }
 };
 
@@ -86,15 +102,28 @@ template <int COUNT> struct SharedQueries<COUNT, true> {
   INLINE void fetch(const QueryRows& from) {
     q.fetch(from.q), dout.fetch(from.dout), statistics.fetch(from.statistics);
   }
-  INLINE Operands operands(const QueryRows& rows, ChannelOrder order) const {
-    return {decltype(Operands::q)::of(q, rows.q, order), decltype(Operands::dout)::of(dout, rows.dout), statistics};
+  template <class Notes> INLINE Operands operands(const Notes& notes, ChannelOrder order) const {
+    return {{q, notes.q_or_k, order}, {dout, notes.dout_or_v}, statistics};
   }
 };
 
-struct Shared {
-  Choose<OWNS_KEYS, SharedKeys<ROWS>, SharedQueries<ROWS>> own;
-  Choose<OWNS_KEYS, SharedQueries<COLUMNS>, SharedKeys<COLUMNS>> walked[STAGES];
+template <class Own, class Walked> struct Stages {
+  Own own;
+  Walked walked[STAGES];
+  SideNotes<COLUMNS> notes[STAGES];
+
+  // All that a step begins with.
+  template <class From> INLINE void fetch_ahead(int stage, const From& from) {
+    notes[stage].q_or_k.fetch(from.q_or_k());
+    if constexpr (STAGES == 1) walked[0].k.fetch(from.k);
+    else walked[stage].fetch(from), notes[stage].dout_or_v.fetch(from.dout_or_v());
+  }
+  template <class From> INLINE void fetch_values(const From& from) {
+    walked[0].v.fetch(from.v), notes[0].dout_or_v.fetch(from.v);
+  }
 };
+using Shared = Choose<OWNS_KEYS, Stages<SharedKeys<ROWS>, SharedQueries<COLUMNS>>,
+                      Stages<SharedQueries<ROWS>, SharedKeys<COLUMNS>>>;
 extern __shared__ Shared shared_memory[];
 
 #include "attention/tangents/f16x2_products.cuh"
@@ -107,26 +136,24 @@ template <class Walk, class Own, class RowsOf, class Visit>
 INLINE void for_each_tile(const Walk& walk, const Own& own, RowsOf rows_of, Visit visit) {
   if (walk.is_empty()) return;
   Shared& shared = *shared_memory;
-  auto fetch_ahead = [&](auto& to, const auto& rows) {
-    if constexpr (STAGES == 1) to.k.fetch(rows.k);
-    else to.fetch(rows);
-  };
   if (threadIdx.x < FETCHERS) shared.own.fetch(own);
-  if (fetches()) fetch_ahead(shared.walked[0], rows_of(walk.begin()));
+  if (fetches()) shared.fetch_ahead(0, rows_of(walk.begin()));
   const auto order = ChannelOrder::of(own.head.p, own.head.sequence, own.head.kv_index());
-  const auto own_operands = shared.own.operands(own, order);
+  SideNotes<1> own_notes{DualNotes<1>::of_first(own.q_or_k())};
+  if constexpr (READS_DOUT) own_notes.dout_or_v = DualNotes<1>::of_first(own.dout_or_v());
+  const auto own_operands = shared.own.operands(own_notes, order);
+
   u32 stage = 0;
   for (const auto tile : walk) {
     const u32 next_stage = (stage + 1) % STAGES;
-    const auto rows = rows_of(tile);
-    const auto operands = shared.walked[stage].operands(rows, order);
+    const auto operands = shared.walked[stage].operands(shared.notes[stage], order);
     auto turn = [&] {
       wait_for_tiles();
-      if (fetches() && !tile.is_last()) fetch_ahead(shared.walked[next_stage], rows_of(tile.next()));
+      if (fetches() && !tile.is_last()) shared.fetch_ahead(next_stage, rows_of(tile.next()));
     };
-    if constexpr (STAGES == 1 && sizeof(Own)) {
+    if constexpr (STAGES == 1) {
       wait_for_tiles();
-      if (fetches()) [&](auto& to) { to.v.fetch(rows.v); }(shared.walked[0]);
+      if (fetches()) shared.fetch_values(rows_of(tile));
       visit(tile, own_operands, KeysFirst<decltype(turn)>{operands, turn});
     } else {
       turn();

@@ -18,7 +18,7 @@ static_assert(THREADS == 2 * ROWS);
 constexpr int in_pieces(int dim) { return ceil_div(dim, 16) * 16; }
 constexpr int SLICE = 128, FETCHERS = WGMMA ? 128 : THREADS;
 INLINE int fetcher() { return WGMMA ? threadIdx.x % FETCHERS : threadIdx.x; }
-INLINE bool fetches() { return !WGMMA || threadIdx.x >= THREADS - FETCHERS; }
+INLINE bool fetches() { return FETCHERS == THREADS || int(threadIdx.x) >= THREADS - FETCHERS; }
 INLINE int slice_column() { return HEAD_DIM > SLICE || VALUE_DIM > SLICE ? blockIdx.y * SLICE : 0; }
 
 // A barrier after which the products may read all that was fetched.

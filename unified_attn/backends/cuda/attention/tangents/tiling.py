@@ -13,6 +13,8 @@ _SLICE = 128  # columns of a result that one block sums there
 _REGISTERS = 192  # for sums and scores. The rest hold operands and addresses
 _WGMMA_REGISTERS = 224  # where operands stay in shared memory
 _STATISTICS_BYTES = 32  # of a query
+_NOTES_BYTES = 16  # of a token that is walked in f16x2
+_SPLIT_STEPS = {"forward": 64, "statistics": 64}
 
 Form = Literal["plain", "mma", "hopper", "hopper-split"]  # of the tiles: SIMT, mma.sync, wgmma, and f16x2 on wgmma
 
@@ -74,12 +76,13 @@ def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], form:
 
     def tiling(rows: int, columns: int, stages: int) -> Tiling:
         sums = 4 * rows * (columns + 1) if kernel == "bias" else 0
-        return Tiling(rows, columns, 2 * rows, stages, max(own(rows) + stages * walked(columns), sums))
+        notes = ceil_div(stages * columns * _NOTES_BYTES, alignment) * alignment * split
+        return Tiling(rows, columns, 2 * rows, stages, max(own(rows) + stages * walked(columns) + notes, sums))
 
     # More warps come first, as they share each tile that is fetched; then a second stage, and then longer steps.
     length = problem.kv_len if kernel == "keys" else problem.q_len
     longest = _longest_step(kernel, problem, _WGMMA_REGISTERS if wgmma else _REGISTERS)
-    longest = max(longest, 32) if split else longest
+    longest = _SPLIT_STEPS.get(kernel, 32) if split else longest
     candidates = (
         tiling(rows, columns, stages)
         for rows in (128, 64, 32, 16)
