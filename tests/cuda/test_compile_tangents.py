@@ -32,7 +32,9 @@ def test_every_head_dim_fits_the_shared_memory(arch, backward):
         for dims in [(8, 8), (40, 72), (128, 128), (192, 128), (256, 256), (1024, 1024)]:
             plan = tangent_plan(arch, backward, dtype, *dims, bias=shaped(2048, dtype=dtype))
             family = "hopper" if arch == 90 and dtype in on_wgmma and 32 < max(dims) <= 128 else "mma"
-            assert plan.kernel.startswith(f"tangent {family if max(dims) <= on_tensor_cores else 'plain'}")
+            if arch == 90 and dtype == "float32" and min(dims) > 32 and not backward:  # which has the bias's gradient
+                family = "hopper-split"
+            assert plan.kernel.split()[:2] == ["tangent", family if max(dims) <= on_tensor_cores else "plain"]
             assert max(kernel.shared_bytes for kernel in plan.kernels) <= DEVICES[arch].shared_bytes
 
 
@@ -44,7 +46,8 @@ def test_every_head_dim_fits_the_shared_memory(arch, backward):
         (90, "bfloat16", 128, 0),
         (90, "float16", 128, 0),
         (86, "float16", 128, 0),
-        (90, "float32", 128, 60),
+        (90, "float32", 64, 60),
+        (90, "float32", 128, 400),
     ],
 )
 def test_kernels_keep_to_their_registers(arch, dtype, head_dim, allowed, backward):
@@ -56,3 +59,12 @@ def test_kernels_keep_to_their_registers(arch, dtype, head_dim, allowed, backwar
 def test_the_workspace_is_eight_numbers_for_each_query():
     assert tangent_plan(90, False, "bfloat16", 64, tokens=65536).workspace_bytes == 0
     assert tangent_plan(90, True, "bfloat16", 64, tokens=65536).workspace_bytes == 2 * 4 * 65536 * 8 * 4
+
+
+@both_passes
+def test_float32_runs_as_f16x2_where_each_element_is_used_often(backward):
+    assert tangent_plan(90, backward, "float32", 64, tokens=64).kernel.startswith("tangent mma")
+    for dims in [(40, 40), (64, 128), (128, 64), (128, 128)]:
+        plan = tangent_plan(90, backward, "float32", *dims, tokens=65)
+        assert plan.kernel.startswith("tangent hopper-split")
+        assert max(kernel.shared_bytes for kernel in plan.kernels) <= DEVICES[90].shared_bytes

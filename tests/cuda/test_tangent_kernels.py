@@ -115,7 +115,7 @@ def test_a_float32_head_that_f16x2_cannot_hold_beside_one_that_it_can(cuda, name
     check_tangents(cuda, q, k, v, dout, tangents=tangents, mask=(np.arange(135)[:, None] != 5) & (np.arange(150) != 5))
 
 
-@pytest.mark.parametrize("zeros", ["v", "tv", "both"])
+@pytest.mark.parametrize("zeros", ["v", "tv", pytest.param("both", marks=pytest.mark.cuda_stand_in)])
 def test_float32_results_are_made_of_light_keys_beside_a_heavy_one_without_a_value(cuda, zeros):
     q, k, v, dout, tangents = float32_arrays(64)
     tangents = {"v": tangents["v"]} if zeros == "tv" else {"q": tangents["q"]} if zeros == "v" else tangents

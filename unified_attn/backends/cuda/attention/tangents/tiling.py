@@ -14,7 +14,6 @@ _REGISTERS = 192  # for sums and scores. The rest hold operands and addresses
 _WGMMA_REGISTERS = 224  # where operands stay in shared memory
 _STATISTICS_BYTES = 32  # of a query
 _NOTES_BYTES = 16  # of a token that is walked in f16x2
-_SPLIT_STEPS = {"forward": 64, "statistics": 64}
 
 Form = Literal["plain", "mma", "hopper", "hopper-split"]  # of the tiles: SIMT, mma.sync, wgmma, and f16x2 on wgmma
 
@@ -60,8 +59,8 @@ def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], form:
     """`kernel` is the name of its source file."""
     if form == "plain":
         return _simt_tiling(problem)
-    wgmma, split = form != "mma", form == "hopper-split"
-    width, alignment = (64, 1024) if wgmma else (16, 128)
+    split = form == "hopper-split"
+    width, alignment = (16, 128) if form == "mma" else (64, 1024)
     dims = problem.head_dim, problem.value_dim
     head, value = (ceil_div(dim, width) * width * itemsize(problem.dtype) for dim in dims)
 
@@ -81,27 +80,27 @@ def tiling_for(kernel: str, problem: AttentionProblem, tangents: Set[str], form:
 
     # More warps come first, as they share each tile that is fetched; then a second stage, and then longer steps.
     length = problem.kv_len if kernel == "keys" else problem.q_len
-    longest = _longest_step(kernel, problem, _WGMMA_REGISTERS if wgmma else _REGISTERS)
-    longest = _SPLIT_STEPS.get(kernel, 32) if split else longest
+    shortest = 32 if split else 16  # with fewer, f16x2 would mostly wait for its left operands
     candidates = (
         tiling(rows, columns, stages)
         for rows in (128, 64, 32, 16)
         if rows <= 64 or (kernel != "bias" and length > 64)
         for stages in ((1,) if kernel == "bias" else (2,) if split and problem.backward else (2, 1))
         for columns in (64, 32, 16)
-        if (32 if split else 16) <= columns <= longest
+        if shortest <= columns <= max(_longest_step(kernel, problem, form), shortest)
     )
     return next(x for x in candidates if x.shared_bytes <= device.shared_bytes)
 
 
-def _longest_step(kernel: str, problem: AttentionProblem, registers: int) -> int:
+def _longest_step(kernel: str, problem: AttentionProblem, form: Form) -> int:
     """That leaves a thread registers for its sums. It has half of their columns, and half of a step's."""
     if kernel == "captured":  # which keeps the scores beside their gradients, and has long code for each
         return 16
     operands, sums = problem.operands, sum(min(dim, _SLICE) for dim in _summed(kernel, problem))
     has_options = operands.bias or problem.score_mod or problem.softcap or problem.dropout or operands.alibi_slopes
-    per_score = (4 if problem.backward else 3) * (2 if problem.dtype == "float32" else 1) + 3 * bool(has_options)
-    return max((2 * registers - sums) // per_score, 16)
+    per_score = (4 if problem.backward else 3) * (2 if problem.dtype == "float32" else 1) - (form == "hopper-split")
+    registers = _REGISTERS if form == "mma" else _WGMMA_REGISTERS
+    return (2 * registers - sums) // (per_score + 3 * bool(has_options))
 
 
 def _simt_tiling(problem: AttentionProblem) -> Tiling:
