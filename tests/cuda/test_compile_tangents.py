@@ -47,13 +47,14 @@ def test_every_head_dim_fits_the_shared_memory(arch, backward):
         (90, "float16", 128, 0),
         (86, "float16", 128, 0),
         (90, "float32", 64, 60),
-        (90, "float32", 128, 400),
+        (90, "float32", 128, 60),
     ],
 )
 def test_kernels_keep_to_their_registers(arch, dtype, head_dim, allowed, backward):
     for kernel in tangent_plan(arch, backward, dtype, head_dim, causal=True).kernels:
         log = build(arch, kernel.module).log
-        assert spilled_bytes(log) <= allowed and "serialized" not in log, kernel.name
+        holds_most = (dtype, head_dim, kernel.name) == ("float32", 128, "tangent_queries")  # two sums, four factors
+        assert spilled_bytes(log) <= (400 if holds_most else allowed) and "serialized" not in log, kernel.name
 
 
 def test_the_workspace_is_eight_numbers_for_each_query():
