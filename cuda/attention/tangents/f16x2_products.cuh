@@ -1,8 +1,8 @@
 // The products of f16x2_tiles.cuh. Each has finished when it returns.
 #pragma once
 
-// The three products of a dual number's have descales of their own, and so are summed apart. The terms are added in an
-// order that does not depend on which side the block owns.
+// A dual product is three plain ones, which have descales of their own, and so are summed apart. The terms are
+// added in an order that does not depend on which side the block owns.
 template <int DIM, bool OWN_MOVE, bool WALKED_MOVE>
 INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
                        const DualMatrix<COLUMNS, DIM, WALKED_MOVE>& walked) {

@@ -4,9 +4,10 @@
 // arrived and that the last step is over. Only the forward kernel can do with one stage: it fetches values while it
 // multiplies by keys, and after a second barrier the other way round.
 #pragma once
-#include "attention/tangents/f16x2_rows.cuh"
+#include "attention/sm90/f16x2_product.cuh"
 #include "attention/tangents/fragments.cuh"
 #include "attention/tangents/panel_matrix.cuh"
+#include "attention/tangents/query_rows.cuh"
 
 static_assert(SCALE_TOKENS % ROWS == 0 && SCALE_TOKENS % COLUMNS == 0, "a tile has one descale");
 static_assert(STAGES == 2 || (STAGES == 1 && !READS_DOUT));
