@@ -8,19 +8,19 @@ INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
                        const DualMatrix<COLUMNS, DIM, WALKED_MOVE>& walked) {
   constexpr int STEPS = ceil_div(DIM, 16);
   const u32 own_rows = warp_index() / 4 * (64 * 128 >> 4);  // as a descriptor counts them
-  auto start = [&](auto& sums, const auto& own_operand) {
-    auto left = [&](int part, int k) { return wgmma::Descriptor{own_operand.columns(part, k).low + own_rows}; };
-    auto right = [&](int part, int k) { return walked.value.columns(part, k); };
-    multiply_low_parts<STEPS>(sums, [&](int part, int k) { return left(part ^ OWNS_KEYS, k); },
-                              [&](int part, int k) { return right(part ^ OWNS_KEYS, k); });
-    UNROLL for (int n = 0; n < STEPS; ++n)
-      wgmma::step<Half, false>(sums, left(0, own.order(n)), right(0, own.order(n)), true);
-  };
+  const ChannelOrder order{from_first_lane(own.order.steps)};
   Fragment<(1 + WALKED_MOVE) * COLUMNS> of_value;  // with the walked values, and then with their tangents
   Fragment<COLUMNS> of_tangent;
-  wgmma::begin();
-  start(of_value, own.value);
-  if constexpr (OWN_MOVE) start(of_tangent, own.tangent);
+  auto add = [&](int own_part, int walked_part, int k, bool adds) {
+    auto left = [&](const auto& operand) { return wgmma::Descriptor{operand.columns(own_part, k).low + own_rows}; };
+    const auto right = walked.value.columns(walked_part, k);
+    wgmma::step<Half, false>(of_value, left(own.value), right, adds);
+    if constexpr (OWN_MOVE) wgmma::step<Half, false>(of_tangent, left(own.tangent), right, adds);
+  };
+  wgmma::begin();  // the low parts come first, as in `start_f16x2_product`
+  UNROLL for (int k = 0; k < STEPS; ++k) add(!OWNS_KEYS, OWNS_KEYS, k, k > 0);
+  UNROLL for (int k = 0; k < STEPS; ++k) add(OWNS_KEYS, !OWNS_KEYS, k, true);
+  UNROLL for (int n = 0; n < STEPS; ++n) add(0, 0, order(n), true);
   wgmma::commit(), wgmma::finish<0>(of_value);
   if constexpr (OWN_MOVE) wgmma::pin(of_tangent);
 
