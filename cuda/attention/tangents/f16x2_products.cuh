@@ -42,6 +42,7 @@ INLINE Scores products(const DualMatrix<ROWS, DIM, OWN_MOVE>& own,
 
 // The left operand of a product with walked rows. Each of its own rows has a descale.
 struct Factors {
+  static constexpr int WIDTH = READS_DOUT ? 64 : 128;  // of a product, for which the backward kernels have less room
   Operand<COLUMNS> parts;
   float descales[2];
 
@@ -58,9 +59,9 @@ struct Factors {
     return {Operand<COLUMNS>::of(factors, descales), {descales[0], descales[1]}};
   }
 
-  // A panel of columns at a time. Tensor cores round their sums towards zero, so each step's is found apart.
+  // WIDTH columns at a time. Tensor cores round their sums towards zero, so each step's is found apart.
   template <int COLUMN = 0, int N, class Walked> INLINE void add_times(Fragment<N>& sums, const Walked& walked) {
-    Fragment<(N - COLUMN < 64 ? N - COLUMN : 64)> product;
+    Fragment<(N - COLUMN < WIDTH ? N - COLUMN : WIDTH)> product;
     auto pin_parts = [&] { wgmma::pin(parts.part[0]), wgmma::pin(parts.part[1]); };
     pin_parts();
     start_f16x2_product<COLUMNS, true>(
@@ -69,7 +70,7 @@ struct Factors {
     wgmma::finish<0>(product), pin_parts();
     UNROLL for (int e = 0; e < product.SIZE; ++e)
       sums.at[COLUMN / 2 + e] += product.at[e] * (descales[product.half_of(e)] * walked.descale());
-    if constexpr (COLUMN + 64 < N) add_times<COLUMN + 64>(sums, walked);
+    if constexpr (COLUMN + WIDTH < N) add_times<COLUMN + WIDTH>(sums, walked);
   }
 };
 
