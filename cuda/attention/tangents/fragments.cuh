@@ -1,7 +1,7 @@
 // What the tiles on tensor cores have in common. A warp owns 16 rows, and its scores stay in registers.
 //
-// On wgmma with two stages, only the last warpgroup fetches the tiles of a walk. That puts the first ahead of it, so
-// that one multiplies while the other works on its scores.
+// On wgmma only the last warpgroup fetches the tiles of a walk. That puts the first ahead of it, so that one multiplies
+// while the other works on its scores.
 //
 // A warp has registers for two sums of SLICE columns. Wider results are shared out along the grid's second axis, among
 // blocks that each find the same scores.
@@ -16,7 +16,7 @@
 
 static_assert(THREADS == 2 * ROWS);
 constexpr int in_pieces(int dim) { return ceil_div(dim, 16) * 16; }
-constexpr int SLICE = 128, FETCHERS = WGMMA && STAGES > 1 ? 128 : THREADS;
+constexpr int SLICE = 128, FETCHERS = WGMMA ? 128 : THREADS;
 INLINE int fetcher() { return WGMMA ? threadIdx.x % FETCHERS : threadIdx.x; }
 INLINE bool fetches() { return FETCHERS == THREADS || int(threadIdx.x) >= THREADS - FETCHERS; }
 INLINE int slice_column() { return HEAD_DIM > SLICE || VALUE_DIM > SLICE ? blockIdx.y * SLICE : 0; }
