@@ -10,6 +10,8 @@ from tqdm import trange
 import unified_attn as ua
 
 TEXT = mx.array(list("".join(pydoc_data.topics.topics.values()).encode()))
+ON_A_GPU = {"steps": 500, "batch": 8, "context": 256, "layers": 6, "width": 384, "heads": 6}
+ON_A_CPU = {"steps": 300, "batch": 8, "context": 64, "layers": 2, "width": 64, "heads": 2}
 
 
 class Block(nn.Module):
@@ -44,7 +46,8 @@ def loss_of(model: nn.Module, tokens: mx.array) -> mx.array:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"steps": 500, "batch": 8, "context": 256, "layers": 6, "width": 384, "heads": 6}.items():
+    has_gpu = ua.plan(ua.softmax, mx.zeros(1)).backend != "cpu"
+    for name, default in (ON_A_GPU if has_gpu else ON_A_CPU).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
 
@@ -58,7 +61,7 @@ def main() -> None:
         optimizer.update(model, gradients)
         return loss
 
-    if "metal" in ua.available_backends():  # the cpu backend needs values, which a compiled function does not have
+    if has_gpu:  # the cpu backend needs values, which a compiled function does not have
         step = mx.compile(step, inputs=state, outputs=state)
 
     losses = []

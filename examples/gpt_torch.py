@@ -18,6 +18,8 @@ import unified_attn as ua
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 TEXT = torch.tensor(list("".join(pydoc_data.topics.topics.values()).encode()))
+ON_A_GPU = {"steps": 500, "batch": 8, "context": 256, "layers": 6, "width": 384, "heads": 6}
+ON_A_CPU = {"steps": 300, "batch": 8, "context": 64, "layers": 2, "width": 128, "heads": 2}
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -57,9 +59,10 @@ def loss_of(model: nn.Module, tokens: Tensor) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"steps": 500, "batch": 8, "context": 256, "layers": 6, "width": 384, "heads": 6}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    for name in ON_A_GPU:
+        parser.add_argument(f"--{name}", type=int, help="the default suits the device")
     parser.add_argument("--device", default=torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    parser.set_defaults(**ON_A_CPU if str(parser.parse_args().device) == "cpu" else ON_A_GPU)
     arguments = parser.parse_args()
 
     device, rank = torch.device(arguments.device), int(os.environ.get("RANK", 0))

@@ -13,6 +13,7 @@ import pytest
 
 import unified_attn as ua
 from unified_attn.cli import main
+from unified_attn.dtypes import itemsize
 from unified_attn.switching.changes import Patch
 from unified_attn.switching.report import Report
 from unified_attn.switching.speed import Call, slower_on_a_mac, slower_on_cuda
@@ -27,19 +28,9 @@ def call(batch, heads, kv_heads, q_len, kv_len, head_dim, is_training=False, **o
 @pytest.mark.parametrize(
     ("slow", "reason"),
     [
-        (call(32, 128, 1, 1, 4096, 576)._replace(value_dim=512), "above head dim 256"),
-        (call(1, 1, 1, 4096, 4096, 512), "above head dim 256"),
-        (call(1, 8, 1, 1, 4096, 256), "above head dim 128"),
-        (call(64, 8, 8, 512, 512, 256), "above head dim 128"),
-        (call(1, 32, 1, 4096, 4096, 128, True), "shared KV heads"),
-        (call(4, 28, 4, 4096, 4096, 128, True), "shared KV heads"),
-        (call(8, 8, 8, 256, 50176, 64, True), "few queries"),
-        (call(8, 8, 8, 128, 16384, 64, True), "few queries"),
-        (call(4, 16, 16, 4096, 4096, 128, mask="bool", mask_rows=4096), "holes"),
-        (call(4, 16, 16, 4096, 4096, 128, mask="additive"), "additive"),
-        (call(4, 16, 16, 777, 777, 128, mask="additive", mask_rows=777), "additive"),
+        (call(1, 1, 1, 4096, 4096, 640), "such a head dim"),
+        (call(1, 1, 1, 4096, 4096, 512, True, itemsize=4), "training in float32"),
         (call(4, 16, 16, 1024, 1024, 36), "multiple of 8"),
-        (call(4, 71, 1, 1, 2048, 64), "decoding"),
     ],
 )
 def test_the_kinds_that_were_measured_slower_are_left(slow, reason):
@@ -56,8 +47,8 @@ def test_the_kinds_that_were_measured_slower_are_left(slow, reason):
         call(1, 32, 8, 1, 8192, 128),
         call(1, 8, 8, 50, 1500, 64, True),
         call(4096, 8, 8, 32, 32, 16, True),
-        call(4, 16, 16, 4096, 4096, 128, True, mask="bool"),
-        call(4, 16, 16, 4096, 4096, 128, True, mask="additive", mask_rows=4096),
+        call(1, 32, 1, 4096, 4096, 128, True),
+        call(8, 8, 8, 256, 50176, 64, True),
     ],
 )
 def test_the_kinds_that_were_measured_faster_are_taken(fast):
@@ -68,12 +59,13 @@ def test_the_kinds_that_were_measured_faster_are_taken(fast):
 @pytest.mark.parametrize("arch", DEVICES)
 def test_the_rule_leaves_the_plain_kernels_and_those_that_were_not_timed(arch):
     for dtype in ("bfloat16", "float32", "float64"):
-        for q_len, dim in [(1024, 64), (1024, 256), (1024, 264), (1024, 512)]:
+        for q_len, dim in [(1024, 64), (1024, 256), (1024, 264), (1024, 512), (1024, 640)]:
             q, k = shaped(2, 4, q_len, dim, dtype=dtype), shaped(2, 4, 1024, dim, dtype=dtype)
             is_plain = planned(arch, ua.attention, q, k, k)[0].kernel.startswith("plain")
-            reason = slower_on_cuda(call(2, 4, 4, q_len, 1024, dim, is_float64=dtype == "float64"), arch)
+            reason = slower_on_cuda(call(2, 4, 4, q_len, 1024, dim, itemsize=itemsize(dtype)), arch)
             assert reason or not is_plain
-            assert ("not measured" in (reason or "")) == (arch == 75 or dtype == "float64" or dim > 256)
+            is_too_wide = dim > (576 if arch == 90 else 256)
+            assert ("not measured" in (reason or "")) == (arch == 75 or dtype == "float64" or is_too_wide)
 
 
 def test_on_a_mac_only_fused_inference_is_left():

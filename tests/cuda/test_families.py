@@ -100,7 +100,7 @@ def test_wide_heads_with_every_option():
 @pytest.mark.parametrize(
     ("shape", "options", "kernel"),
     [
-        (Shape(1, 8, 1, 300, 300), {"causal": True}, "queries split in 2"),
+        (Shape(1, 8, 1, 300, 300), {"causal": True}, "queries split in 9"),
         (
             Shape(2, 12, 1, 330, 200, 256),
             {"kv_lengths": int32([200, 77]), "q_lengths": int32([9, 330])},

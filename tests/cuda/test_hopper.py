@@ -118,3 +118,10 @@ def test_the_bits_do_not_depend_on_which_block_takes_a_tile(hopper, request):
     inputs = arrays(FLOAT16, 450, 300, 128, batch=5)  # too many tiles for their keys to be split
     on_every_sm = run_attention(hopper, *inputs, causal=True)
     assert_same_bits(run_attention(request.getfixturevalue("three_sms"), *inputs, causal=True), on_every_sm)
+
+
+def test_a_bias_that_all_queries_share_and_that_hides_keys():
+    (bias,) = normal(FLOAT16, (2, 1, 1, 203))
+    bias[0, ..., 150:] = bias[1, ..., :70] = -np.inf
+    with targets.opened("cuda-cupy", may_stand_in=True) as target:
+        check_attention(target, *arrays(FLOAT16, 140, 203, 64, heads=1, kv_heads=1), bias=bias)

@@ -55,10 +55,8 @@ def describe(sizes: tuple[int, ...], mask: Tensor | None, dropout: float, *tenso
     batch, heads, kv_heads, q_len, kv_len, head_dim, value_dim = sizes
     # A checkpoint may run a call first without gradients and then with them, and both runs must drop the same weights.
     is_training = dropout != 0 or needs_gradient(mask, *tensors)
-    is_float64 = tensors[0] is not None and tensors[0].dtype == torch.float64
-    kind: Any = None if mask is None else "bool" if mask.dtype == torch.bool else "additive"
-    rows = 1 if mask is None or mask.ndim < 2 or mask.stride(-2) == 0 else mask.shape[-2]
-    return speed.Call(batch, heads, kv_heads, q_len, kv_len, head_dim, value_dim, is_training, is_float64, kind, rows)
+    itemsize = 2 if tensors[0] is None else tensors[0].element_size()
+    return speed.Call(batch, heads, kv_heads, q_len, kv_len, head_dim, value_dim, is_training, itemsize)
 
 
 def _is_inside_the_compiler() -> bool:

@@ -1,13 +1,14 @@
 """The calls that a patch leaves to the original, because ours is slower or not known to be faster."""
 
 import os
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..dispatch import backend_setting
 
 ON_THE_CPU = "on the CPU, where the original is faster"
 
 _DECODED_QUERIES = 8
+_WIDEST_ON_TENSOR_CORES = 576
 _FUSED_ON_A_MAC = {  # head dims, for up to 8 queries and for more
     "mlx": ((64, 96, 128, 192, 256), (64, 72, 80, 96, 128, 192, 256)),
     "torch": ((64, 96, 128, 256), (32, 64, 72, 80, 96, 128, 256)),
@@ -23,9 +24,7 @@ class Call(NamedTuple):
     head_dim: int
     value_dim: int
     is_training: bool
-    is_float64: bool = False
-    mask: Literal["bool", "additive", None] = None
-    mask_rows: int = 1
+    itemsize: int = 2
 
 
 def forced_backend() -> str:
@@ -38,26 +37,16 @@ def is_forced() -> bool:
 
 
 def slower_on_cuda(call: Call, arch: int) -> str | None:
-    """Lengths are compared last, because under `torch.compile` each comparison becomes a guard."""
+    """No length is compared: under `torch.compile` each comparison would become a guard."""
     widest = max(call.head_dim, call.value_dim)
-    if arch < 80 or call.is_float64 or widest > 256:
-        return "not measured to be faster on Turing, in float64 or above head dim 256"
+    if arch < 80 or call.itemsize == 8 or widest > _WIDEST_ON_TENSOR_CORES or (widest > 256 and arch != 90):
+        return "not measured to be faster on Turing, in float64, or at such a head dim on this GPU"
     if 100 <= arch < 120:
         return "we have no kernels for the tensor cores of data-centre Blackwell"
     if call.head_dim % 8 or call.value_dim % 8:
         return "slower with a head dim that is no multiple of 8"
-    if call.mask == "bool" and call.mask_rows > 1:
-        return "slower with a boolean mask for each query, if it has holes"
-    if call.mask == "additive" and (call.mask_rows == 1 or call.kv_len % 8):
-        return "slower with an additive mask of one row, or of a length that is no multiple of 8"
-    if widest > 128 and call.q_len <= 512:
-        return "slower above head dim 128 with up to 512 queries"
-    if call.heads > 32 * call.kv_heads and call.q_len <= _DECODED_QUERIES:
-        return "slower at decoding with more than 32 heads to a KV head"
-    if call.is_training and call.kv_heads < call.heads and call.kv_heads <= 4 and call.batch <= 4:
-        return "slower at training with up to 4 shared KV heads and a batch of up to 4"
-    if call.is_training and call.kv_len >= 64 * call.q_len and call.kv_len >= 4096:
-        return "slower at training with few queries and many keys"
+    if widest > 256 and call.itemsize == 4 and call.is_training:
+        return "no faster at training in float32 above head dim 256"
     return None
 
 

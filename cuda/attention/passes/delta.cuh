@@ -18,18 +18,24 @@ template <class T> requires(DELTA_LANES == 4) INLINE bool dot(const T* out, cons
   }
 #else
   const bool later = lane_index() & 2;  // its vector is among the second 16 columns
-  _Pragma("unroll 4") for (int first = 0; first < columns; first += 32) {
-    const int d = first + lane_index() % 4 * 8;
-    auto in_halves = [&](const T* row) {
-      const uint4 x = d < columns ? *reinterpret_cast<const uint4*>(row + d) : uint4{};
-      const u32 low = __shfl_xor_sync(ALL_LANES, later ? x.x : x.z, 2);
-      const u32 high = __shfl_xor_sync(ALL_LANES, later ? x.y : x.w, 2);
-      return later ? uint4{low, high, x.z, x.w} : uint4{x.x, x.y, low, high};
-    };
-    const uint4 a = in_halves(dout), b = in_halves(out);
-    const u32 left[2][4] = {{a.x, 0, a.y, 0}, {a.z, 0, a.w, 0}};
-    mma<T>(products, left[0], b.x, b.y);
-    mma<T>(products, left[1], b.z, b.w);
+  auto in_halves = [&](uint4 x) {
+    const u32 low = __shfl_xor_sync(ALL_LANES, later ? x.x : x.z, 2);
+    const u32 high = __shfl_xor_sync(ALL_LANES, later ? x.y : x.w, 2);
+    return later ? uint4{low, high, x.z, x.w} : uint4{x.x, x.y, low, high};
+  };
+  constexpr int AT_ONCE = 4;  // vectors of each row. No load would start before the shuffles in front of it
+  for (int first = 0; first < columns; first += 32 * AT_ONCE) {
+    uint4 douts[AT_ONCE] = {}, outs[AT_ONCE] = {};
+    UNROLL for (int n = 0; n < AT_ONCE; ++n)
+      if (const int d = first + 32 * n + lane_index() % 4 * 8; d < columns)
+        douts[n] = *reinterpret_cast<const uint4*>(dout + d), outs[n] = *reinterpret_cast<const uint4*>(out + d);
+    UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+      if (first + 32 * n >= columns) break;
+      const uint4 a = in_halves(douts[n]), b = in_halves(outs[n]);
+      const u32 left[2][4] = {{a.x, 0, a.y, 0}, {a.z, 0, a.w, 0}};
+      mma<T>(products, left[0], b.x, b.y);
+      mma<T>(products, left[1], b.z, b.w);
+    }
   }
 #endif
   sum = diagonal_of(products);

@@ -9,19 +9,44 @@
 // With STAGED_BIAS the copy engine brings the bias, a tile for each consumer and step. Lanes that fetch their own
 // elements, as they must for other dtypes and layouts, touch eight cache lines for every 32 of them.
 
-using BiasTile = Choose<OWNS_KEYS, Panels<STEP, 64>, Panels<64, STEP>>;  // queries by keys
-struct BiasTiles { BiasTile slots[CONSUMERS][1]; };
+// A bias that all queries share comes as its one row. Copying that row 64 times would take longer than a step.
+struct BiasOfKeys {
+  static constexpr int KEYS = OWNS_KEYS ? 64 : STEP, PANELS = ceil_div(KEYS, 64);
+  struct alignas(1024) { Element at[64]; } panels[PANELS];  // a panel's first row is not permuted
+
+  INLINE void load(Barrier& barrier, const TileSource& source) {
+    if (!elected()) return;
+    barrier.arrive_expecting(PANELS * 128);
+    UNROLL for (int panel = 0; panel < PANELS; ++panel) source.copy_box(64 * panel, panels[panel].at, barrier);
+  }
+
+  // As Panels'.
+  template <int N, bool TRANSPOSED> INLINE HalfFragment<N> fragment(int first_row) const {
+    HalfFragment<N> fragment;
+    UNROLL for (int r = 0; r < fragment.SIZE; ++r) {
+      const int key = TRANSPOSED ? first_row + lane_row_offset() + r % 2 * 8 : r / 2 % 8 * 8 + lane_column_offset();
+      const Element* from = panels[TRANSPOSED ? 0 : r / 16].at + key;
+      fragment.at[r] = TRANSPOSED ? *reinterpret_cast<const u16*>(from) * 0x10001u : *reinterpret_cast<const u32*>(from);
+    }
+    return fragment;
+  }
+};
+
+using BiasOfScores = Choose<OWNS_KEYS, Panels<STEP, 64>, Panels<64, STEP>>;  // queries by keys
+using BiasTile = Choose<BIAS_OF_KEYS, BiasOfKeys, BiasOfScores>;
+constexpr int BIAS_STAGES = BIAS_OF_KEYS ? 2 : 1;
+struct BiasTiles { BiasTile slots[CONSUMERS][BIAS_STAGES]; };
 struct NoTiles {};
 using ScoreData = Choose<STAGED_BIAS, BiasTiles, NoTiles>;
 
 struct ScoreDataRings {
-  Ring<1> of[CONSUMERS];
+  Ring<BIAS_STAGES> of[CONSUMERS];
 
   INLINE void init() { UNROLL for (auto& ring : of) ring.init(1, 4); }
 };
 
 struct ScoreDataFetcher {
-  Cursor<1> next;
+  Cursor<BIAS_STAGES> next;
 
   template <class Tiles>
   INLINE void fetch(const Params& p, const TensorMap& map, Tiles& tiles, ScoreDataRings& rings, const Work& work) {
@@ -31,8 +56,9 @@ struct ScoreDataFetcher {
         const int entry = p.bias.strides[0] ? p.bias_entry(work.sequence.index) : 0;
         UNROLL for (int c = 0; c < CONSUMERS; ++c) {
           const int own = work.first + 64 * c;
-          const TileSource source{map, OWNS_KEYS ? own : step.first, OWNS_KEYS ? step.first : own, head, entry};
-          Writer<BiasTile, 1>{rings.of[c], tiles.slots[c], next}.fill(
+          const int query = BIAS_OF_KEYS ? 0 : OWNS_KEYS ? step.first : own;
+          const TileSource source{map, OWNS_KEYS ? own : step.first, query, head, entry};
+          Writer<BiasTile, BIAS_STAGES>{rings.of[c], tiles.slots[c], next}.fill(
               [&](BiasTile& tile, Barrier& full) { tile.load(full, source); });
         }
         next.advance();
@@ -44,14 +70,14 @@ struct ScoreDataReader {
   ScoreData& tiles;
   ScoreDataRings& rings;
   int consumer;
-  Cursor<1> next;
+  Cursor<BIAS_STAGES> next;
 
   // As ScoreFunction's.
   template <class Tiles = ScoreData>
   INLINE Fragment<STEP> to_logits(const ScoreFunction& function, Fragment<STEP>& scores,
                                   FragmentPlace<OWNS_KEYS> place) {
     if constexpr (STAGED_BIAS) {
-      Reader<BiasTile, 1> reader{rings.of[consumer], static_cast<Tiles&>(tiles).slots[consumer], next, next};
+      Reader<BiasTile, BIAS_STAGES> reader{rings.of[consumer], static_cast<Tiles&>(tiles).slots[consumer], next, next};
       const auto bias = reader.take().template fragment<STEP, OWNS_KEYS>(warp_row(0));
       const auto derivatives = function.to_logits(scores, place, [&](int e) {
         const float2 pair = unpack<Element>(bias.at[e / 2]);

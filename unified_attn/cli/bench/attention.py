@@ -145,6 +145,8 @@ class _Inputs:
             if (name, direction) != ("deterministic", FORWARD)
         }
         others = peers.for_attention(self.case.cuda_peers, self.machine) if self.case.with_peers else {}
+        if direction == FORWARD:
+            others.pop(peers.FLASH_3_REPEATABLE, None)
         entries: dict[str, Entry] = {name: functools.partial(self._ours, direction, x) for name, x in ours.items()}
         return entries | {name: functools.partial(self._peer, direction, make) for name, make in others.items()}
 

@@ -7,7 +7,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,7 +20,8 @@ Call = Callable[[], Any]
 
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 200
 _BURST = 100
-HOST_CALLS = _MIN_ROUNDS * _BURST  # that `host_times` makes of each contender
+_LONGEST_BURST = 0.05  # seconds. Slow calls are made fewer times
+HOST_CALLS = _MIN_ROUNDS * _BURST  # that `host_times` makes of each contender, at most
 _MAX_FLUSHES = 256  # some 20 ms of work, and few enough launches for the driver's queue
 
 
@@ -119,12 +120,16 @@ class Machine:
 
     def host_times(self, calls: dict[str, Call], ops: int = 1) -> dict[str, float]:
         """Median seconds that the caller's thread spends on each of a call's `ops`, when calls follow each other."""
-        count = _BURST // ops
 
-        def burst(call: Call) -> float:
-            return self._by_wall_clock(lambda: [call() is None for _ in range(count)])[0] / (count * ops)
+        def bursts_of(call: Call) -> Iterator[float]:
+            count = _BURST // ops
+            while True:
+                seconds = self._by_wall_clock(functools.partial(_repeat, call, count))[0]
+                yield seconds / (count * ops)
+                count = min(count, math.ceil(count * _LONGEST_BURST / seconds))
 
-        rounds = [{name: burst(call) for name, call in calls.items()} for _ in range(_MIN_ROUNDS)]
+        bursts = {name: bursts_of(call) for name, call in calls.items()}
+        rounds = [{name: next(each) for name, each in bursts.items()} for _ in range(_MIN_ROUNDS)]
         return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
     def peak_bytes(self, call: Call) -> int:
@@ -176,6 +181,11 @@ def times_by_events(
     end.synchronize()
     medians = _medians(calls, [(name, cuda.get_elapsed_time(start, end) / 1e3) for name, start, end in turns])
     return medians | {name: AtMost(medians[name]) for name in behind}
+
+
+def _repeat(call: Call, count: int) -> None:
+    for _ in range(count):
+        call()
 
 
 def _medians(names: Iterable[str], samples: list[tuple[str, float]]) -> dict[str, float]:

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ Forward = Callable[[Any, Any, Any], Any]
 AttentionPeer = Callable[[Workload, dict[str, Any], Machine], Forward]
 
 CUDNN, FLASH, EFFICIENT, MATH, FLEX = "cuDNN", "FlashAttention-2", "memory-efficient", "PyTorch math", "FlexAttention"
+FLASH_3, FLASH_3_REPEATABLE = "FlashAttention-3", "FlashAttention-3, repeatable"
 PYTORCH = "PyTorch"  # with its own choice of kernel
 PLAIN = {"numpy": "NumPy", "cupy": "CuPy", "mlx": "plain MLX"}
 
@@ -25,7 +28,13 @@ def for_attention(cuda_peers: tuple[str, ...], machine: Machine) -> dict[str, At
         plain: dict[str, AttentionPeer] = {PLAIN[machine.library.name]: _plain}
         return plain | ({"mx.fast": _mlx_fast} if machine.library.name == "mlx" else {})
     names = cuda_peers if machine.backend == "cuda" else (PYTORCH,)
-    return {name: _flex if name == FLEX else functools.partial(_sdpa, name) for name in names}
+    own: dict[str, AttentionPeer] = {
+        FLEX: _flex,
+        FLASH_3: functools.partial(_flash_3, False),
+        FLASH_3_REPEATABLE: functools.partial(_flash_3, True),
+    }
+    names = tuple(name for name in names if not name.startswith(FLASH_3) or find_spec("flash_attn_3"))
+    return {name: own.get(name, functools.partial(_sdpa, name)) for name in names}
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,6 +68,15 @@ def _sdpa(name: str, case: Workload, options: dict[str, Any], machine: Machine) 
             return attend(q, k, v)
 
     return attend if name == PYTORCH else forward
+
+
+def _flash_3(deterministic: bool, case: Workload, options: dict[str, Any], machine: Machine) -> Forward:
+    attend = import_module("flash_attn_interface").flash_attn_func
+
+    def forward(*qkv: Any) -> Any:
+        return attend(*(x.swapaxes(1, 2) for x in qkv), causal=case.causal, deterministic=deterministic).swapaxes(1, 2)
+
+    return forward
 
 
 def _flex(case: Workload, options: dict[str, Any], machine: Machine) -> Forward:

@@ -18,7 +18,7 @@ from .host import NewLength, OnMps, TrainingStep
 from .latent import Latent
 from .losses import CrossEntropy, LinearLoss
 from .model_rope import ModelRope
-from .peers import CUDNN, EFFICIENT, FLASH, FLEX, MATH, PYTORCH
+from .peers import CUDNN, EFFICIENT, FLASH, FLASH_3, FLASH_3_REPEATABLE, FLEX, MATH, PYTORCH
 from .sharing import Sharing
 from .streaming import Mse, Rope, Softmax
 from .training import QWEN3_06B, Qwen3Step
@@ -59,7 +59,7 @@ _float32 = partial(Attention, dtype="float32", cuda_peers=(EFFICIENT,))
 _decode = partial(Attention, heads=32, kv_heads=8, dim=128, layout="bhtd", directions=(FORWARD,), memory_bound=True)
 
 _GRID = [
-    _tuned(16384 // tokens, 2048 // dim, tokens, dim, causal)
+    _tuned(16384 // tokens, 2048 // dim, tokens, dim, causal, cuda_peers=(CUDNN, FLASH, FLASH_3, FLASH_3_REPEATABLE))
     for dim, causal, tokens in product((64, 128, 256), _BOTH_WAYS, (1024, 4096, 16384))
 ]
 _SWEPT = sorted([*(2**power for power in range(15)), 96, 192, 384])

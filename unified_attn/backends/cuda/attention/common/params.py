@@ -50,6 +50,7 @@ def constants(problem: AttentionProblem) -> dict[str, int | str]:
         "SPARSE": problem.mask_block is not None,
         "BLOCKS_ARE_CELLS": block_mask.blocks_are_cells(problem),
         "BIAS": operands.bias is not None,
+        "BIAS_OF_KEYS": operands.bias is not None and operands.bias.shape[2] == 1,
         "BIAS_SPANS": spanned(problem) == "bias",
         "MASK_REPEATS": len(problem.mask_repeats),
         "BIAS_REPEATS": len(problem.bias_repeats),

@@ -8,6 +8,7 @@ from ..common.small_calls import is_small
 from . import kernels
 from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, tile_for, typical
 
+_W = 128
 _WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
 _LONGEST_PACKED = 32  # on average. The longer ones among them take most of the time
 
@@ -22,7 +23,7 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
         return 128 if width <= 256 else 64
     if is_half and width <= 64:
         return 512
-    return 128 if width <= (128 if is_half and device.arch == 90 else 256) else 64
+    return 128 if width <= (_W if is_half and device.arch == 90 else 256) else 64
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:

@@ -27,7 +27,7 @@ def _delta_lanes(builder: AttentionBuilder) -> int:
 
 def _module(builder: AttentionBuilder) -> Module:
     """Without the options that it does not read, so that more calls share it."""
-    unread = dict.fromkeys(("BOUND_LEFT", "BOUND_RIGHT", "MASK", "MASK_OF_KEYS", "DROPOUT"), False)
+    unread = dict.fromkeys(("BOUND_LEFT", "BOUND_RIGHT", "MASK", "MASK_OF_KEYS", "BIAS_OF_KEYS", "DROPOUT"), False)
     return builder.module("passes/passes.cu", THREADS=_THREADS, DELTA_LANES=_delta_lanes(builder), **unread)
 
 

@@ -116,8 +116,7 @@ def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, module: M
         names = ("k", "v", "q", "dout") if role.owns_keys else ("q", "dout", "k", "v")
         maps = list(map(map_of, names, (64, 64, step, step)))
     if stages_bias(problem):
-        shape = (*problem.operands.bias.shape[:2], problem.q_len, problem.kv_len)
-        maps.append(rows_map(builder.params["bias"], shape, 2, step if role.owns_keys else 64))
+        maps.append(map_of("bias", 1 if problem.operands.bias.shape[2] == 1 else step if role.owns_keys else 64))
     else:
         maps.append(maps[0])  # never used
 

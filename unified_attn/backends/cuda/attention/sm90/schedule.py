@@ -58,7 +58,7 @@ def _needs_tile_counter(problem: AttentionProblem, device: Device, heads: int, t
     flops = 2 * math.prod(problem.operands.q.shape[:3]) * problem.kv_len * (problem.head_dim + problem.value_dim)
     if heads * tiles > 2 * device.sms and flops * (1 + 3 * problem.backward) >= _FLOPS_TO_SHARE:
         return True
-    if _is_uneven(problem):
+    if _is_ragged(problem) or (_is_uneven(problem) and tiles > 1):
         is_even_slope = not _is_ragged(problem) and problem.window[0] is None and tiles > _FEW_TILES
         return heads * tiles > (4 if is_even_slope else 2) * device.sms
     # Short heads wait for memory. Blocks that share a counter stay on neighbouring heads, which share its pages.

@@ -15,7 +15,8 @@ from ..common.small_calls import is_small
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another
-_LEAST_PART = 4096  # of a backward pass: about 25 µs at head dim 128, beside which adding the parts up is small
+_LEAST_PART = 1024  # of a backward pass: about 6 µs at head dim 128
+_LEAST_GAIN = 2048  # that pays for adding the parts up
 
 
 class Role(NamedTuple):
@@ -80,7 +81,8 @@ def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
     tiles = tiling.consumers * tiling.own_stages * own + tiling.stages * _panel_bytes(tiling.step, problem.head_dim)
     tiles += tiling.value_stages * _panel_bytes(tiling.step, problem.value_dim)
     if stages_bias(problem):
-        tiles += tiling.consumers * (_panel_bytes(tiling.step, 64) if role.owns_keys else _panel_bytes(64, tiling.step))
+        queries, keys = (tiling.step, 64) if role.owns_keys else (64, tiling.step)
+        tiles += tiling.consumers * _panel_bytes(2 * 8 if problem.operands.bias.shape[2] == 1 else queries, keys)
     if tiling.paired:
         tiles += tiling.consumers * 32 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 16)
     notes = tiling.stages * 4 * tiling.step * (2 * role.owns_keys + bool(problem.backward and problem.dropout))
@@ -206,7 +208,7 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
     left, right = problem.window
     other = (problem.q_len if role.owns_keys else problem.kv_len) // (problem.batch if problem.packed else 1)
     seen = other if left is None or right is None else min(other, left + right + 128)
-    longest = seen * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
+    longest = max(seen, 128) * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
     is_triangle = right is not None and left is None and 2 * problem.q_len > problem.kv_len
     return longest, longest * _tiles(problem, role, 2) // (1 + is_triangle)
 
@@ -215,7 +217,7 @@ def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device
     """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that."""
     longest = _backward_work(problem, role)[0]
     fair_share = sum(_backward_work(problem, each)[1] for each in roles(problem)) // device.sms
-    if longest < max(fair_share, 2 * _LEAST_PART):
+    if longest <= max(fair_share, _LEAST_GAIN + min(fair_share, 2 * _LEAST_GAIN)):
         return tiling
     return tiling._replace(splits=min(longest // max(fair_share // 2, _LEAST_PART), _MOST_SPLITS))
 
