@@ -64,7 +64,7 @@ def test_the_rule_leaves_the_plain_kernels_and_those_that_were_not_timed(arch):
             is_plain = planned(arch, ua.attention, q, k, k)[0].kernel.startswith("plain")
             reason = slower_on_cuda(call(2, 4, 4, q_len, 1024, dim, itemsize=itemsize(dtype)), arch)
             assert reason or not is_plain
-            is_too_wide = dim > (576 if arch == 90 else 256)
+            is_too_wide = dim > (512 if arch == 90 else 256)
             assert ("not measured" in (reason or "")) == (arch == 75 or dtype == "float64" or is_too_wide)
 
 

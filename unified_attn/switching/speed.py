@@ -8,7 +8,7 @@ from ..dispatch import backend_setting
 ON_THE_CPU = "on the CPU, where the original is faster"
 
 _DECODED_QUERIES = 8
-_WIDEST_ON_TENSOR_CORES = 576
+_WIDEST_ON_TENSOR_CORES = 512
 _FUSED_ON_A_MAC = {  # head dims, for up to 8 queries and for more
     "mlx": ((64, 96, 128, 192, 256), (64, 72, 80, 96, 128, 192, 256)),
     "torch": ((64, 96, 128, 256), (32, 64, 72, 80, 96, 128, 256)),
