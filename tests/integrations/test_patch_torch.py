@@ -329,7 +329,7 @@ def test_the_rule_of_speed_is_traced_with_lengths_that_change(device, monkeypatc
     compiled = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="eager")
     for function in (sdpa, compiled):
         with ua.patch() as report, torch.no_grad():
-            for tokens, dim in [(5, 16), (7, 16), (7, 20)]:
+            for tokens, dim in [(5, 16), (7, 16), (7, 20 if device == "cuda" else 256)]:
                 function(*randn(*[(2, 3, tokens, dim)] * 3))
         assert (report.served, report.left) == (1 if function is compiled else 2, 1)
 
