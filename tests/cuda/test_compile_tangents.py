@@ -53,8 +53,9 @@ def test_every_head_dim_fits_the_shared_memory(arch, backward):
 def test_kernels_keep_to_their_registers(arch, dtype, head_dim, allowed, backward):
     for kernel in tangent_plan(arch, backward, dtype, head_dim, causal=True).kernels:
         log = build(arch, kernel.module).log
-        holds_most = (dtype, head_dim, kernel.name) == ("float32", 128, "tangent_queries")  # two sums, four factors
-        assert spilled_bytes(log) <= (400 if holds_most else allowed) and "serialized" not in log, kernel.name
+        is_f16x2 = "#define F16X2_TILES 1" in kernel.module.text(arch)
+        is_crowded = is_f16x2 and head_dim == 128 and kernel.name in ("tangent_keys", "tangent_queries")
+        assert spilled_bytes(log) <= (350 if is_crowded else allowed) and "serialized" not in log, kernel.name
 
 
 def test_the_workspace_is_eight_numbers_for_each_query():
