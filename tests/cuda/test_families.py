@@ -106,7 +106,7 @@ def test_wide_heads_with_every_option():
             {"kv_lengths": int32([200, 77]), "q_lengths": int32([9, 330])},
             "queries split",
         ),
-        (Shape(1, 1, 1, 130, 6000), {}, "keys split in 4"),
+        (Shape(1, 1, 1, 130, 6000), {}, "keys split in 17"),
     ],
     ids=["few-kv-heads", "three-kernels", "few-queries"],
 )

@@ -52,6 +52,37 @@ def test_sdpa_is_served_and_counted_by_kernel():
     assert str(report).startswith("unified_attn served 1 of 1 calls.")
 
 
+def test_a_repeated_call_skips_the_decision_and_follows_its_own_tensors(monkeypatch):
+    from unified_attn.patches import torch_sdpa
+
+    decided, obstacle = [], torch_sdpa.obstacle
+    monkeypatch.setattr(torch_sdpa, "obstacle", lambda *tensors: decided.append(1) or obstacle(*tensors))
+    inputs = [[torch.randn(2, 2, 6, 6, requires_grad=True) for _ in range(4)] for _ in range(3)]
+    report = same_when_patched(lambda: [with_gradients(sdpa, *x) for x in inputs])
+    assert len(decided) == 1 and list(report.kernels.values()) == [3]
+
+
+def test_a_repeated_call_notices_all_that_has_changed():
+    q, k, v = qkv()
+
+    def program():
+        found = [sdpa(q, q, q), sdpa(q, k, v), sdpa(q, k, v, is_causal=True), sdpa(q, k, v, scale=2.0)]
+        found += [sdpa(q, k[:1], v[:1]), sdpa(q, k[1:], v[1:]), sdpa(q, k, v, q[0, 0, :, :6] > -1)]
+        for _ in range(2):
+            with torch.autocast("cpu", torch.bfloat16):
+                assert sdpa(q, k, v).dtype == torch.bfloat16
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            found.append(sdpa(q, k, v))
+        leaf = q.detach().requires_grad_()
+        with torch.no_grad():
+            assert not sdpa(leaf, k, v).requires_grad
+        assert sdpa(leaf, k, v).requires_grad
+        return found
+
+    report = same_when_patched(program)
+    assert (report.served, report.left) == (11, 1)
+
+
 def test_cpu_tensors_stay_with_pytorch_unless_a_backend_is_chosen(monkeypatch):
     monkeypatch.delenv("UNIFIED_ATTN_BACKEND")
     layer = nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
@@ -68,8 +99,8 @@ def test_cpu_tensors_stay_with_pytorch_unless_a_backend_is_chosen(monkeypatch):
 @needs_cuda
 def test_on_a_gpu_the_rule_decides(monkeypatch):
     monkeypatch.delenv("UNIFIED_ATTN_BACKEND")
-    usual, wide = (randn(*[(2, 4, 256, dim)] * 3, device="cuda") for dim in (64, 512))
-    report = same_when_patched(lambda: [sdpa(*usual), sdpa(*wide)])
+    usual, odd = (randn(*[(2, 4, 256, dim)] * 3, device="cuda") for dim in (64, 20))
+    report = same_when_patched(lambda: [sdpa(*usual), sdpa(*odd)])
     assert report.served == (torch.cuda.get_device_capability()[0] in (8, 9, 12)) and report.served + report.left == 2
 
 

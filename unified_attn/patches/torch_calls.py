@@ -31,7 +31,7 @@ def obstacle(first: Any, *others: Any) -> str | None:
         is_watched = is_transformed()
     if is_watched:  # we lack some derivatives, and an exported graph must load without us
         return "under torch.func, forward mode, export, a tracer or a dispatch mode"
-    if not _allows_fused_kernels():  # which is how programs get second derivatives
+    if not allows_fused_kernels():  # which is how programs get second derivatives
         return "the program chose PyTorch's math backend"
     return _absence("cuda" if first.is_cuda else "cpu" if first.is_cpu else "metal", first.dtype == torch.float64)
 
@@ -65,7 +65,7 @@ def _is_inside_the_compiler() -> bool:
     return compiler.is_compiling() and not (compiler.is_dynamo_compiling() or compiler.is_exporting())
 
 
-def _allows_fused_kernels() -> bool:
+def allows_fused_kernels() -> bool:
     cuda = torch.backends.cuda
     return cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
 
@@ -88,4 +88,4 @@ def _arch(index: int) -> int:
 _backend_named = functools.cache(backend_named)
 _capability = functools.cache(torch.cuda.get_device_capability)
 
-run_while_dynamo_traces(speed.is_forced, _allows_fused_kernels, _absence, _arch)
+run_while_dynamo_traces(speed.is_forced, allows_fused_kernels, _absence, _arch)

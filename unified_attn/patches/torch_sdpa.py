@@ -1,6 +1,8 @@
 """The patch of `F.scaled_dot_product_attention`."""
 
+import functools
 import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from ..switching.changes import Changes
 from ..torch.counted import counted
 from ..torch.sdpa import sdpa_through
 from ..torch_private import script_as
+from . import torch_repeats
 from .torch_calls import describe, obstacle, reason_to_leave
 
 _NAME = "scaled_dot_product_attention"
@@ -30,6 +33,7 @@ def install(changes: Changes) -> None:
 
         changes.swap(module.CausalBias, "__torch_function__", classmethod(handle))
 
+    changes.on_undo(torch_repeats.known.clear)
     changes.when_imported("torch.nn.attention.bias", mend_causal_bias)
     script_as(changes.replace(functional, _NAME, _serve), f"aten::{_NAME}")
 
@@ -37,6 +41,13 @@ def install(changes: Changes) -> None:
 def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """As in PyTorch, gradients repeat bit for bit only if the program asks for that."""
     return counted(attention, q, k, v, deterministic=torch.are_deterministic_algorithms_enabled(), **options)
+
+
+def _attend_and_remember(layout: Hashable, given: tuple[Tensor, ...], *arrays: Tensor, **options: Any) -> Tensor:
+    out = attend(*arrays, **options)
+    options["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    torch_repeats.remember(layout, given, arrays, options)
+    return out
 
 
 def _serve(
@@ -50,6 +61,14 @@ def _serve(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | str:
+    through: Callable[..., Tensor] = attend
+    if not torch.compiler.is_dynamo_compiling() and type(dropout_p) in (float, int) and dropout_p == 0:
+        tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+        layout = torch_repeats.key_of(tensors, is_causal, scale, enable_gqa)
+        if repeat := torch_repeats.known.get(layout):
+            return repeat(tensors)
+        if layout is not None and layout not in torch_repeats.known:
+            through = functools.partial(_attend_and_remember, layout, tensors)
     if reason := obstacle(query, key, value, attn_mask):
         return reason
     if key is None or value is None or min(query.ndim, key.ndim, value.ndim) < 2:
@@ -58,4 +77,4 @@ def _serve(
     sizes = math.prod(q[:-3]), q[-3], k[-3], q[-2], k[-2], q[-1], value.shape[-1]
     if reason := reason_to_leave(describe(sizes, attn_mask, dropout_p, query, key, value), query):
         return reason
-    return sdpa_through(attend, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return sdpa_through(through, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)

@@ -39,10 +39,10 @@ def apply(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) 
     if is_transformed():
         add_to_flop_counters(graphs.FLOP_FORMULAS)
         return graphs.apply(op, operands, options, backend)
-    return _run_for(op, operands, options, backend)(operands)
+    return run_for(op, operands, options, backend)(operands)
 
 
-def _run_for(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) -> Run:
+def run_for(op: Op, operands: tuple[Any, ...], options: Any, backend: str | None) -> Run:
     key: Key | None
     try:
         signature = [x if x is None else signature_of_tensor(x) if type(x) is Tensor else _other(x) for x in operands]
@@ -134,7 +134,7 @@ def _watch(plan: _NodePlan, saved: Results, cotangents: Results, others: Results
     def rule(apply: Apply, values: Sequence[Any]) -> Any:
         return plan.recipe.gradients(apply, values[:start], others, (*values[start:stop], *plan.absent))
 
-    gradients, shortcut = shortcuts.watched(rule, _run_for, saved + cotangents + others, stop, plan.recipe.needed)
+    gradients, shortcut = shortcuts.watched(rule, run_for, saved + cotangents + others, stop, plan.recipe.needed)
     plan.shortcuts.append(shortcut)
     return gradients
 

@@ -8,12 +8,11 @@ from ..common.small_calls import is_small
 from . import kernels
 from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_bytes, tile_for, typical
 
-_W = 128
 _WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
 _LONGEST_PACKED = 32  # on average. The longer ones among them take most of the time
 
 
-def _longest(problem: AttentionProblem, device: Device) -> int:
+def _longest(problem: AttentionProblem) -> int:
     """Where the general kernels catch up on Hopper. Their tiles are 128 tokens long, and on narrow heads half empty."""
     width = key_bytes(problem)
     is_half = problem.dtype != "float32"
@@ -23,7 +22,7 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
         return 128 if width <= 256 else 64
     if is_half and width <= 64:
         return 512
-    return 128 if width <= (_W if is_half and device.arch == 90 else 256) else 64
+    return 128 if width <= 256 else 64
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
@@ -41,7 +40,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
     """Steps are as long as 128 registers allow: each costs three barriers, and two blocks of 8 warps must fit an SM."""
     if is_small(problem, device):
-        longest = _longest(problem, device)
+        longest = _longest(problem)
         problem = problem.with_lengths(problem.operands, longest, max(problem.kv_len, min(longest, 128)))
     key_warps = int(power_of_two_from(ceil_div(problem.kv_len, 16)))
     width = key_bytes(problem)
@@ -55,7 +54,7 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    sizes, longest = typical(problem), _LONGEST_PACKED if problem.packed else _longest(problem, device)
+    sizes, longest = typical(problem), _LONGEST_PACKED if problem.packed else _longest(problem)
     is_short = max(sizes.q_len, sizes.kv_len) <= longest
     is_short = is_short or (not problem.backward and is_small(problem, device) and problem.q_len <= 64)
     if not fits(problem, device, _WIDEST) or not is_short:

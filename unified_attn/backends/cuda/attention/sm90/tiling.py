@@ -15,8 +15,8 @@ from ..common.small_calls import is_small
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another
-_LEAST_PART = 1024  # of a backward pass: about 6 µs at head dim 128
-_LEAST_GAIN = 2048  # that pays for adding the parts up
+_LEAST_PART = 4096  # of a backward pass: about 25 µs at head dim 128, beside which adding the parts up is small
+_LEAST_IDLE_PART = 1024  # where each part has an SM to itself
 
 
 class Role(NamedTuple):
@@ -214,12 +214,16 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
 
 
 def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device) -> Tiling:
-    """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that."""
+    """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that.
+
+    They are smaller where half of the SMs can take them all at once. The rest are for the other kernel.
+    """
     longest = _backward_work(problem, role)[0]
     fair_share = sum(_backward_work(problem, each)[1] for each in roles(problem)) // device.sms
-    if longest <= max(fair_share, _LEAST_GAIN + min(fair_share, 2 * _LEAST_GAIN)):
+    if longest <= max(fair_share, 2 * _LEAST_IDLE_PART + min(fair_share, _LEAST_PART)):
         return tiling
-    return tiling._replace(splits=min(longest // max(fair_share // 2, _LEAST_PART), _MOST_SPLITS))
+    at_once = min(longest // _LEAST_IDLE_PART, device.sms // (2 * _tiles(problem, role, 2)))
+    return tiling._replace(splits=min(max(longest // max(fair_share // 2, _LEAST_PART), at_once, 1), _MOST_SPLITS))
 
 
 def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
