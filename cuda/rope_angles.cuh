@@ -17,7 +17,11 @@ constexpr double FRACTION_UNIT = 0x1p-52;  // of a position (see angles.py)
 
 // Turns per position, as a 128-bit fraction (see angles.py).
 struct Turns { u64 high, low; };
+#ifdef WRAPPED  // an argument that is an array comes as a pointer (core/wrapper.cuh)
+struct BaseTurns { const Turns* of_pair; };
+#else
 struct BaseTurns { Turns of_pair[BASE_PAIRS]; };
+#endif
 
 struct Angles { ANGLES_FIELDS };
 

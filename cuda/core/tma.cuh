@@ -2,7 +2,14 @@
 #pragma once
 #include "core/ring.cuh"
 
+#ifdef WRAPPED  // the map is in global memory (wrapper.cuh), and kernels only ever take its address
+struct TensorMap {
+  const u8* at;
+  INLINE const u8* operator&() const { return at; }
+};
+#else
 struct alignas(64) TensorMap { u8 opaque[128]; };
+#endif
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 

@@ -37,6 +37,7 @@ SPECS = {
     "cuda-plain": Spec("cuda", "cupy", cuda_path="plain"),
     "cuda-torch": Spec("cuda", "torch"),
     "cuda-numpy": Spec("cuda", "numpy"),
+    "cuda-mlx": Spec("cuda", "mlx", is_main=True),
     "metal-mlx": Spec("metal", "mlx", is_main=True),
     "metal-torch": Spec("metal", "torch"),
     "metal-numpy": Spec("metal", "numpy"),
@@ -62,15 +63,18 @@ class Target:
         self.backend, self.library = backend, library
         self.is_stand_in = cuda_stand_in is not None or (backend == "metal" and not ON_A_MAC)
         self.cuda_stand_in = cuda_stand_in
+        self.is_mlx_on_cuda = backend == "cuda" and isinstance(library, libraries.MLX)
         # Lengths and offsets on the host are checked. Those on a device are left to the kernels to clamp.
         self.reads_values = library.device == "cpu"
 
     def serves(self, dtype):
-        return self.backend != "metal" or dtype != np.float64
+        return dtype != np.float64 or not (self.backend == "metal" or self.is_mlx_on_cuda)
 
     def kernels_built(self):
         if self.backend == "cpu":
             pytest.skip("the cpu backend compiles nothing")
+        if self.is_mlx_on_cuda:
+            return len(importlib.import_module("unified_attn.backends.cuda.mlx_executor")._compiled)
         if self.backend == "cuda":
             return len(importlib.import_module("unified_attn.backends.cuda.driver")._modules)
         return importlib.import_module("unified_attn.backends.metal.mlx_launcher").compiled.cache_info().misses
@@ -82,7 +86,7 @@ class Target:
     def _put(self, x):
         """Also returns the buffer that the array is a view of."""
         if not self.serves(x.dtype):
-            pytest.skip("Metal has no float64")
+            pytest.skip("neither Metal nor MLX on a GPU has float64")
         root = x
         while isinstance(root.base, np.ndarray):
             root = root.base
@@ -162,7 +166,7 @@ def opened(name, may_stand_in=False):
         if spec.backend == "cuda" and may_stand_in and backend_named("cuda").absence():
             from tests import cuda_standin
 
-            gpu = stack.enter_context(cuda_standin.installed())
+            gpu = stack.enter_context(cuda_standin.installed(mlx=spec.library == "mlx"))
             spec = spec._replace(library="torch" if spec.library == "cupy" else spec.library)
         if spec.backend == "metal" and not ON_A_MAC:
             for module in ("mlx.core", "ziglang"):
@@ -173,6 +177,8 @@ def opened(name, may_stand_in=False):
         if reason := backend_named(spec.backend).absence():
             pytest.skip(reason)
         pytest.importorskip(spec.library, reason=f"{spec.library} is not installed")
+        if name == "cuda-mlx" and not gpu and not importlib.import_module("mlx.core").cuda.is_available():
+            pytest.skip("this MLX is not built for CUDA")
         if name == "cpu-mlx":  # on a Mac MLX's default device is the GPU, which makes no views of float64
             mx = importlib.import_module("mlx.core")
             stack.enter_context(mx.stream(mx.cpu))

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib
+import struct
 import sys
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -16,6 +17,10 @@ from unified_attn.backends.cuda.plan import TensorMap
 from unified_attn.problems import SoftmaxOperands, SoftmaxProblem, Spec, dense_strides
 
 PRIMARY = 100  # of GPU 0; GPU 1 has the next
+_ATTRIBUTES = {
+    **{"COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0, "MULTIPROCESSOR_COUNT": 132},
+    **{"MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 * 1024, "L2_CACHE_SIZE": 50 * 2**20},
+}
 
 
 class Context(NamedTuple):
@@ -99,15 +104,12 @@ class Machine:
         return call
 
     def cupy(self):
-        properties = {"name": b"H100", "major": 9, "minor": 0, "multiProcessorCount": 132}
-        properties |= {"sharedMemPerBlockOptin": 227 * 1024, "l2CacheSize": 50 * 2**20}
         driver = SimpleNamespace(
             ctxGetCurrent=lambda: self.context,
             ctxSetCurrent=lambda context: setattr(self, "context", context),
             ctxGetDevice=lambda: self.contexts[self.context].gpu,
         )
-        runtime = SimpleNamespace(getDeviceProperties=lambda index: properties)
-        return SimpleNamespace(cuda=SimpleNamespace(driver=driver, runtime=runtime))
+        return SimpleNamespace(cuda=SimpleNamespace(driver=driver))
 
     def entry_points(self):
         """They read their arguments through `cuda.bindings`, which knows the driver's layouts and enums."""
@@ -131,7 +133,7 @@ class Machine:
         def encode(at, dtype, rank, address, sizes, strides, box, element_strides, *modes):
             assert address_of(at) % 128 == 0
             kinds = "DataType", "Interleave", "Swizzle", "L2promotion", "FloatOOBfill"
-            self._maps[address_of(at)] = MapCall(
+            made = self._maps[address_of(at)] = MapCall(
                 address.value,
                 tuple((ctypes.c_uint64 * rank).from_address(address_of(sizes))),
                 tuple((ctypes.c_uint64 * (rank - 1)).from_address(address_of(strides))),
@@ -141,6 +143,7 @@ class Machine:
                     getattr(cu, f"CUtensorMap{kind}")(x).name for kind, x in zip(kinds, (dtype, *modes), strict=True)
                 ),
             )
+            ctypes.memmove(address_of(at), struct.pack("12q", made.address, *made.sizes, *made.strides, *made.box), 96)
 
         def move(at, address):
             self._maps[address_of(at)] = self._maps[address_of(at)]._replace(address=address.value)
@@ -185,6 +188,10 @@ class Machine:
             "cuInit": lambda flags: None,
             "cuDriverGetVersion": lambda: self.version,
             "cuDeviceGet": lambda index: index,
+            "cuDeviceGetName": lambda length, device: b"H100\0 ",
+            "cuDeviceGetAttribute": lambda which, device: _ATTRIBUTES[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")],
+            "cuCtxPushCurrent": lambda context: None,
+            "cuCtxPopCurrent": lambda: None,
             "cuDevicePrimaryCtxRetain": lambda index: PRIMARY + index,
             "cuCtxGetId": lambda context: self.contexts[context].id,
             "cuCtxGetDevResource": resource_of,
@@ -205,7 +212,7 @@ def installed(compiles=True):
 
     Unless it `compiles`, a module's text stands for its cubin.
     """
-    machine, names = Machine(), ("driver", "contexts", "executor", "resizing", "launches")
+    machine, names = Machine(), ("driver", "contexts", "executor", "resizing", "launches", "mlx_executor")
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", machine.cupy())
         patch.delenv("UNIFIED_ATTN_CUDA_PATH", raising=False)

@@ -5,6 +5,8 @@ It poses as an H100. docs/cuda-kernels.md says what it shows, and what it cannot
 
 import contextlib
 import ctypes
+import functools
+import importlib
 import platform
 import shutil
 import sys
@@ -13,7 +15,7 @@ from collections import Counter
 import pytest
 
 from unified_attn.backends import cuda as backend
-from unified_attn.backends.cuda import cache, compiler
+from unified_attn.backends.cuda import cache, compiler, wrappers
 from unified_attn.dispatch import clear_plans
 
 from .launch import KernelError, run
@@ -49,9 +51,23 @@ def ptx_of(target, text):
     return cache.cached(fingerprint, lambda: compiler.compile_text(text, target, as_ptx=True).cubin.rstrip(b"\0"))
 
 
+def _pose_as_mlx_on_nvidia(patch):
+    mx = pytest.importorskip("mlx.core", reason="mlx is not installed")
+    from . import mlx_front
+
+    executor = importlib.import_module(f"{backend.__name__}.mlx_executor")
+    patch.setattr(mx.fast, "precompiled_cuda_kernel", mlx_front.precompiled_cuda_kernel)
+    patch.setattr(executor, "_strides_kernel", mlx_front.strides_kernel)
+    patch.setattr(executor, "current_gpu", mx.default_device)
+    patch.setattr(executor, "gpu_index", lambda: 0)
+    patch.setattr(wrappers, "compiled", functools.partial(wrappers.compiled, as_ptx=True))
+    patch.setattr("unified_attn.arrays.mlx._is_on_nvidia", lambda: True)
+    patch.setattr(backend, "works_on", lambda other: other.name == "mlx")
+
+
 @contextlib.contextmanager
-def installed():
-    """Within this block `backend="cuda"` works, and PyTorch's tensors on the CPU stand for those on the GPU."""
+def installed(mlx=False):
+    """Within this block `backend="cuda"` works, and PyTorch's or MLX's arrays on the CPU stand for those on the GPU."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("c++"):
         pytest.skip("the CUDA stand-in needs x86-64 Linux and a C++ compiler")
     torch = pytest.importorskip("torch", reason="the CUDA stand-in needs PyTorch")
@@ -79,6 +95,8 @@ def installed():
         patch.setattr(library, "stream", lambda: 0, raising=False)
         patch.setattr(library, "_empty_strided", filled_with_nan)
         patch.setattr(library, "from_numpy", dense_copy)
+        if mlx:
+            _pose_as_mlx_on_nvidia(patch)
         clear_plans()
         try:
             yield gpu

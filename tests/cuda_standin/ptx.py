@@ -61,6 +61,7 @@ def _statements(body):
 
 def parse(ptx, name):
     ptx = re.sub(r"//.*", "", ptx)
+    ptx = re.sub(r"mov\.[ub]64\s+%SPL, __local_depot\d+", "mul.wide.u32 %SPL, %tid.x, 4096", ptx)
     head, body = re.search(rf"\.entry {name}\((.*?)\n\{{\n(.*?)\n\}}\n(?=\s*(\.|\Z))(?!\s*\.reg)", ptx, re.S).group(
         1, 2
     )

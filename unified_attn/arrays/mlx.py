@@ -1,6 +1,7 @@
 """MLX arrays. Nothing here evaluates one, except `to_numpy` and what builds masks."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -30,12 +31,25 @@ def _is_on_nvidia() -> bool:
     return mx.cuda.is_available() and mx.default_device().type == mx.DeviceType.gpu
 
 
+def current_gpu() -> Any:
+    """Operations on this device go to its current stream."""
+    device = mx.default_device()
+    return device if device.type == mx.DeviceType.gpu else mx.Device(mx.gpu)
+
+
+def gpu_index() -> int:
+    return next(index for index in itertools.count() if current_gpu() == mx.Device(mx.gpu, index))
+
+
 class MlxArrays(Library):
     name = "mlx"
     device = "unified"
-    backends = ("metal", "cpu")
     xp = mx
     has_warned = False
+
+    @property
+    def backends(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("cuda", "cpu") if _is_on_nvidia() else ("metal", "cpu")
 
     def signature(self, operands: Sequence[Any], signature_of: Callable[[Any], Hashable]) -> tuple[Any, ...]:
         own = [x if x is None else (x.shape, None, x.dtype) if type(x) is _Array else signature_of(x) for x in operands]
@@ -51,8 +65,8 @@ class MlxArrays(Library):
         if backend == "cpu" and not self.has_warned and _is_on_nvidia():
             self.has_warned = True
             warnings.warn(
-                "unified_attn has no kernels for MLX arrays on an NVIDIA GPU: it copies them to the CPU and computes "
-                "there, which can take hundreds of times as long. Use mx.fast, or PyTorch or CuPy arrays. "
+                "unified_attn's cuda backend is unavailable, and `python -m unified_attn info` says why. So it copies "
+                "MLX arrays from the NVIDIA GPU and computes on the CPU, which can take hundreds of times as long. "
                 "To accept this without the warning, pass backend='cpu' or set UNIFIED_ATTN_BACKEND=cpu",
                 RuntimeWarning,
                 stacklevel=1,
@@ -65,7 +79,7 @@ class MlxArrays(Library):
             if "function transformations" not in str(error):
                 raise
             raise UnsupportedError(
-                "inside mx.compile and mx.vmap arrays have no values to copy: only the metal backend runs there"
+                "inside mx.compile and mx.vmap arrays have no values to copy: only a GPU's backend runs there"
             ) from error
         if x.dtype == mx.bfloat16:
             return np.asarray(x.view(mx.uint16)).view(numpy_dtype("bfloat16"))

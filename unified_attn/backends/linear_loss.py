@@ -42,7 +42,7 @@ class _Chunks:
         classes, target = problem.operands.weight.shape[0], problem.operands.target
         self.spans = chunks(library, target.shape[0], classes)
         terms = problem.terms._replace(reduction="none")
-        self.in_place = backend == "cuda"
+        self.in_place = backend == "cuda" and library.name != "mlx"
 
         def launch(rows: int, backward: bool) -> Launch:
             logits = library.dense_spec(Spec((rows, classes), self.dtype))

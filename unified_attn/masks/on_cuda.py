@@ -17,7 +17,8 @@ _MOST_COPIED = 2**24  # elements of a view, which may be broadcast from far fewe
 
 
 def has_kernels(library: Library) -> bool:
-    return cuda.works_on(library) and cuda.absence() is None
+    """They fill arrays in place, which MLX does not allow."""
+    return library.name != "mlx" and cuda.works_on(library) and cuda.absence() is None
 
 
 def build(

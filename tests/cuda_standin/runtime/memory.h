@@ -3,12 +3,18 @@
 #include "arithmetic.h"
 #include "barriers.h"
 
-enum Space { GLOBAL, SHARED, PARAMETER };
+enum Space { GLOBAL, SHARED, PARAMETER, LOCAL };
 
 template <Space SPACE> u8* locate(const Warp& w, u64 address, u32 bytes) {
   if constexpr (SPACE == GLOBAL) return w.cluster->global(address, bytes, bytes);
   if constexpr (SPACE == SHARED) return w.shared(address, bytes, bytes);
+  if constexpr (SPACE == LOCAL) {
+    static std::vector<u8> frames(1024 * 4096);  // one for each thread of a block, where ptx.py puts it
+    require(address + bytes <= frames.size(), "an address outside local memory");
+    return &frames[address];
+  }
   const Span all = w.cluster->parameters;
+  if (bytes == 128 && (address < all.begin || address >= all.end)) return w.cluster->global(address, 128, 64);  // a map
   require(address >= all.begin && address + bytes <= all.end, "an address outside the kernel's parameters");
   return reinterpret_cast<u8*>(address);
 }
@@ -109,6 +115,16 @@ inline bool copy_box(Warp& w, const Instruction& i, u32 lanes) {
   });
 }
 
+// Its address, or the stride whose axis comes first.
+inline bool replace_in_map(Warp& w, const Instruction& i, u32 lanes) {
+  return each_lane(lanes, [&](int lane) {
+    TensorMap& map = *reinterpret_cast<TensorMap*>(w.cluster->global(w.address(i, 0, lane), 128, 64));
+    const i64 value = w.get<i64>(i[i.count - 1], lane);
+    require(value % 16 == 0, "a tensor map's address or stride off a 16-byte boundary");
+    (i.count == 3 ? map.address : map.strides[w.get<int>(i[2], lane)]) = value;
+  });
+}
+
 inline bool send(Warp& w, const Instruction& i, u32 lanes) {
   const int words = i.count - 4;
   return each_lane(lanes, [&](int lane) {
@@ -123,11 +139,13 @@ inline Execute memory(Mnemonic m) {
   if (m.starts("cp.async.commit_group")) return commit_copies;
   if (m.starts("cp.async.wait_group")) return wait_for_copies;
   if (m.starts("cp.async.bulk.tensor.4d")) return copy_box;
+  if (m.starts("tensormap.replace")) return replace_in_map;
   if (m.starts("st.async")) return send;
   if (m.starts("mapa"))
     return lanewise<u32, u32>([](u32 address, u32 rank) { return address % (1 << SHARED_BITS) | rank << SHARED_BITS; });
   if (!m.starts("ld") && !m.starts("st") && !m.starts("atom") && !m.starts("red")) return nullptr;
   if (m.has("global")) return access<GLOBAL>(m);
   if (m.has("shared")) return access<SHARED>(m);
+  if (m.has("local")) return access<LOCAL>(m);
   return m.has("param") ? access<PARAMETER>(m) : nullptr;
 }

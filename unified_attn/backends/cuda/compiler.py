@@ -34,7 +34,7 @@ class Module(NamedTuple):
         plain = [(name, int(x) if type(x) is Traced else x) for name, x in constants.items()]
         return cls(source, structs, tuple(plain))
 
-    def text(self, arch: int) -> str:
+    def text(self, arch: int, *headers: str) -> str:
         """`ARCH` is the capability that the code may use, which a forced path sets below the GPU's own."""
         lines = [f"#define ARCH {arch}", *macros([strided("T"), *self.structs]), '#include "core/types.cuh"']
         for name, value in self.constants:
@@ -44,12 +44,13 @@ class Module(NamedTuple):
                 lines.append(f"using {name} = {TYPES[value]};")
             else:
                 lines.append(f"constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {int(value)};")
-        return "\n".join([*lines, f'#include "{self.source}"\n'])
+        return "\n".join([*lines, *(f'#include "{name}"' for name in (*headers, self.source)), ""])
 
 
 class Binary(NamedTuple):
     cubin: bytes  # or PTX, which the driver loads in the same way
     log: str  # ptxas's report of registers and spills
+    ptx: bytes = b""
 
 
 class CompileError(RuntimeError):
@@ -106,9 +107,10 @@ def compile_text(text: str, target: int, as_ptx: bool = False) -> Binary:
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if status:
             raise CompileError(target, text, log)
+        ptx = _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
         if architecture.startswith("compute_"):
-            return Binary(_read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
-        return Binary(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+            return Binary(ptx, log, ptx)
+        return Binary(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log, ptx)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -133,6 +135,11 @@ def _included(text: str, found: dict[str, str]) -> dict[str, str]:
             found[name] = (SOURCES / name).read_text("utf-8")
             _included(found[name], found)
     return found
+
+
+def sources_of(module: Module) -> list[str]:
+    """The text of its file, and of all that this includes."""
+    return list(_included(f'#include "{module.source}"', {}).values())
 
 
 def fingerprint(text: str, target: int) -> str:

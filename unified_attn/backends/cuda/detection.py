@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -73,10 +74,21 @@ def _pip(extra: str) -> str:
     return f'pip install "unified_attn[{extra}]"'
 
 
+def pip_line() -> str:
+    return _pip(extra() or torch_extra() or "nvrtc")
+
+
+@functools.cache
+def has_only_mlx() -> bool:
+    """Whether MLX's CUDA build is installed and CuPy is not. MLX's arrays do not need CuPy."""
+    builds = [found for major in (12, 13) for found in importlib.metadata.distributions(name=f"mlx-cuda-{major}")]
+    return bool(builds) and importlib.util.find_spec("cupy") is None
+
+
 def compiler_absence() -> str | None:
     """Why kernels cannot be compiled, which needs neither a GPU nor CuPy, and what would fix that."""
     fault = _fault()
-    return fault and f"{fault}: {_pip(extra() or torch_extra() or 'nvrtc')}"
+    return fault and f"{fault}: {pip_line()}"
 
 
 @functools.cache
@@ -87,7 +99,8 @@ def _absence(process: int) -> str | None:
             "found no NVIDIA GPU from Turing on, with a driver for CUDA 12 or later, that this process can use. "
             f"On a machine that has one: {advice}"
         )
-    if (fault := _fault("cupy", too_new=((_driver_version() or 0) // 1000 + 1,))) is None:
+    modules = () if has_only_mlx() else ("cupy",)
+    if (fault := _fault(*modules, too_new=((_driver_version() or 0) // 1000 + 1,))) is None:
         return None
     advice = _pip(name)
     if torch_extra() not in (None, name):

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import cupy
 from cuda.bindings import driver as cu
 
 from . import cache, compiler
@@ -41,13 +40,18 @@ def load(index: int, arch: int, kernels: Sequence[Kernel]) -> list[int]:
 @functools.cache
 def describe(index: int) -> Device:
     """The whole GPU. This needs no context."""
-    properties = cupy.cuda.runtime.getDeviceProperties(index)
+    checked(cu.cuInit(0))
+    device = checked(cu.cuDeviceGet(index))
+
+    def attribute(name: str) -> int:
+        return checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+
     return Device(
-        name=properties["name"].decode(),
-        arch=10 * properties["major"] + properties["minor"],
-        sms=properties["multiProcessorCount"],
-        shared_bytes=properties["sharedMemPerBlockOptin"],
-        l2_bytes=properties["l2CacheSize"],
+        name=checked(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode(),
+        arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        sms=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
     )
 
 

@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
     parser.add_argument("--seed", type=int, default=0, help="from which the census draws its cases (default: 0)")
     parser.add_argument("--no-torch", action="store_true", help="use CuPy or NumPy arrays, and leave PyTorch out")
+    parser.add_argument("--mlx", action="store_true", help="use MLX's arrays on an NVIDIA GPU too, beside mx.fast")
     parser.add_argument("--warm", type=int, metavar="N", help="first compile and verify in N processes")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them, as .png, .svg or .pdf")
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _measured(arguments: argparse.Namespace) -> Report:
-    machine = Machine(arguments.backend, not arguments.no_torch)
+    machine = Machine(arguments.backend, not arguments.no_torch, arguments.mlx)
     names = arguments.names or [suites.DEFAULTS[machine.backend]]
     chosen = suites.select(names, arguments.batch, dtype_for(arguments, machine), arguments.seed)
     processes = arguments.warm

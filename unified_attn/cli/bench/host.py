@@ -96,7 +96,7 @@ class NewLength:
         def kernel() -> str:
             return ua.plan(ua.attention, *prefix(_SHORTEST), backend=machine.backend).kernel
 
-        on_cuda = machine.backend == "cuda"
+        on_cuda = machine.backend == "cuda" and library == "torch"
         contenders = {OURS: functools.partial(ua.attention, backend=machine.backend)}
         if library == "mlx":
             contenders["mx.fast"] = functools.partial(machine.xp.fast.scaled_dot_product_attention, scale=_DIM**-0.5)

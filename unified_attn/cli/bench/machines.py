@@ -31,13 +31,15 @@ class AtMost(float):
 class Machine:
     """`home` is the backend's own array library. The arrays are PyTorch's where that can reach the device."""
 
-    def __init__(self, backend: str | None = None, with_torch: bool = True) -> None:
+    def __init__(self, backend: str | None = None, with_torch: bool = True, on_mlx: bool = False) -> None:
         self.backend = backend or available_backends()[0]
         if absence := backend_named(self.backend).absence():
             raise BackendUnavailableError(f"the {self.backend} backend is unavailable: {absence}")
         self.home: Library = backend_named(self.backend).home()
+        if on_mlx:
+            self.home = _mlx_on(self.backend)
         self.library = self.home
-        if with_torch and self.backend != "metal" and find_spec("torch"):
+        if with_torch and self.home.name != "mlx" and self.backend != "metal" and find_spec("torch"):
             import torch
 
             if getattr(torch, self.backend).is_available():
@@ -80,7 +82,9 @@ class Machine:
         return functools.partial(self.xp.autograd.grad, forward(*leaves), leaves, retain_graph=True)
 
     def release_memory(self) -> None:
-        if self.backend == "cuda":
+        if self.backend == "cuda" and self.home.name == "mlx":
+            self.xp.clear_cache()
+        elif self.backend == "cuda":
             namespace(self.home).get_default_memory_pool().free_all_blocks()
 
     @functools.cached_property
@@ -88,7 +92,9 @@ class Machine:
         """Reading a large buffer empties the cache, and unlike writing one leaves no lines to be written back."""
         cache_bytes = 2**23
         if self.backend == "cuda":
-            cache_bytes = namespace(self.home).cuda.Device().attributes["L2CacheSize"]
+            from ...backends.cuda import driver
+
+            cache_bytes = driver.describe(self.home.index).l2_bytes
         return self.wait(self.library.full((cache_bytes,), 1, "float32")).sum
 
     def _by_wall_clock(self, call: Call) -> tuple[float, float]:
@@ -107,7 +113,7 @@ class Machine:
         round_seconds = sum(seconds + host + flush_seconds for host, seconds in trials.values())
         rounds = min(max(int(budget / round_seconds), _MIN_ROUNDS), _MAX_ROUNDS)
         order = [name for _ in range(rounds) for name in random.sample(list(calls), len(calls))]
-        if self.backend == "cuda":
+        if self.home.name == "cupy":  # MLX has no events
             # Half of a flush's wall time is a first guess at its time on the GPU.
             flushes = {name: 1 + math.ceil(3 * host / flush_seconds) for name, (host, _) in trials.items()}
             return times_by_events(namespace(self.home).cuda, self._flush, flushes, calls, order)
@@ -134,6 +140,15 @@ class Machine:
         self.xp.cuda.reset_peak_memory_stats()
         self.wait(call())
         return self.xp.cuda.max_memory_allocated()
+
+
+def _mlx_on(backend: str) -> Library:
+    if find_spec("mlx"):
+        from ...arrays.mlx import MLX
+
+        if backend_named(backend).works_on(MLX):
+            return MLX
+    raise BackendUnavailableError(f"--mlx needs a build of MLX whose arrays the {backend} backend reads in place")
 
 
 def on_mps() -> Machine | None:

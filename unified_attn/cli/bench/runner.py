@@ -102,6 +102,8 @@ def rows_of(suite: Suite, case: Case, machine: Machine, budget: float, verified:
 def why_not(suite: Suite, machine: Machine) -> str | None:
     if machine.backend != "cuda" and (suite.cuda_path is not None or suite.measure in (FIRST_CALL, PEAK_MEMORY)):
         return "it is for the cuda backend"
+    if suite.measure == FIRST_CALL and machine.library.name == "mlx":
+        return "it needs CuPy's arrays"
     return "it needs PyTorch" if suite.measure == PEAK_MEMORY and machine.library.name != "torch" else None
 
 

@@ -56,6 +56,8 @@ class Sharing:
         return f"{HELD_SMS} SMs held, {self.case}"
 
     def contests(self, machine: Machine) -> Iterator[Contest]:
+        if machine.home.name == "mlx":  # holding SMs takes CuPy's streams
+            return
         holder = _Holder(namespace(machine.home))
 
         def held(entry: Entry) -> Callable[..., Any]:

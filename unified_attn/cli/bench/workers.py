@@ -13,24 +13,25 @@ from .suites import HOST_TIME, TIME, Suite
 
 
 @functools.cache
-def _machine(backend: str, with_torch: bool) -> Machine:
-    return Machine(backend, with_torch)
+def _machine(backend: str, with_torch: bool, on_mlx: bool) -> Machine:
+    return Machine(backend, with_torch, on_mlx)
 
 
 def _rows_in_worker(
-    suite: Suite, case: Case, settings: tuple[str, bool], budget: float, verified: list[Row] | None = None
+    suite: Suite, case: Case, settings: tuple[str, bool, bool], budget: float, verified: list[Row] | None = None
 ) -> list[Row]:
     machine = _machine(*settings)
     try:
         return rows_of(suite, case, machine, budget, verified)
     finally:
-        if settings == ("cuda", True):
+        if settings[:2] == ("cuda", True):
             machine.xp.cuda.empty_cache()
 
 
 class Workers:
     def __init__(self, machine: Machine) -> None:
-        self._machine, self._settings = machine, (machine.backend, machine.library.name == "torch")
+        library = machine.library.name
+        self._machine, self._settings = machine, (machine.backend, library == "torch", library == "mlx")
         self._verified: dict[tuple[int, int], tuple[Executor, list[Row]]] = {}  # by the ids of a suite and a case
 
     def verify(self, process: Executor, jobs: Iterator[tuple[Suite, Case]]) -> None:
