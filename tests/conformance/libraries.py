@@ -124,6 +124,8 @@ class MLX(NumPy):
         self.xp.clear_cache()
 
     def free_bytes(self):
+        if self.xp.cuda.is_available():
+            return self.xp.device_info()["free_memory"]
         return self.xp.device_info()["max_recommended_working_set_size"] - self.xp.get_active_memory()
 
     def vjp(self, function, primals, cotangents):

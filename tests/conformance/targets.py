@@ -47,6 +47,8 @@ SPECS = {
 def runs(name, test):
     """Main targets run every test, and the others the tests that are marked for them."""
     spec = SPECS[name]
+    if name == "cuda-mlx" and test.path.parent.name == "cuda":  # those look at the other executor and its plans
+        return False
     if test.get_closest_marker("autograd"):
         return spec.library in ("torch", "mlx")
     return spec.is_main or test.get_closest_marker("every_path" if spec.cuda_path else "every_library") is not None

@@ -40,7 +40,7 @@ def strides_kernel(count):
 
 
 class _OnTheGpu:
-    """A copy of an array's memory. MLX's allocator for the CPU puts a header before an array, and that for GPUs none."""
+    """A copy of an array's memory. On the CPU MLX puts a header before each array, which spoils its alignment."""
 
     def __init__(self, view, shape, item_bytes):
         reaches = [(size - 1) * view.strides[axis] * item_bytes for axis, size in enumerate(shape)]

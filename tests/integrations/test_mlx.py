@@ -93,12 +93,12 @@ def test_dtypes_are_promoted_and_a_cpu_stream_is_honoured(backend, monkeypatch):
 
 @pytest.fixture
 def on_nvidia(monkeypatch):
-    """MLX poses as its CUDA build, on a machine whose only backend for MLX is the CPU."""
+    """MLX poses as its CUDA build, on a machine where the cuda backend is unavailable."""
     from unified_attn.arrays.mlx import MLX
 
     monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
     monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
-    monkeypatch.setattr(MLX, "backends", ("cpu",))
+    monkeypatch.setattr("unified_attn.backends.cuda.absence", lambda: "no NVRTC")
     monkeypatch.setattr(MLX, "has_warned", False)
     monkeypatch.delenv("UNIFIED_ATTN_BACKEND", raising=False)
     dispatch.clear_plans()
@@ -111,7 +111,7 @@ def test_an_array_on_an_nvidia_gpu_warns_once_and_runs(on_nvidia):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         expected = ua.attention(x, x, x, backend="cpu")
-        with pytest.warns(RuntimeWarning, match="MLX arrays on an NVIDIA GPU.*backend='cpu'"):
+        with pytest.warns(RuntimeWarning, match="MLX arrays from the NVIDIA GPU.*backend='cpu'"):
             assert mx.array_equal(ua.attention(x, x, x), expected)
         ua.softmax(x)
 

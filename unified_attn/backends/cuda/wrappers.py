@@ -19,7 +19,7 @@ from . import cache, compiler
 from .compiler import Module
 from .packets import strides_of
 from .plan import Kernel, Operand, Result, Scalar, TensorMap, View, Workspace
-from .structs import Argument, Array, Number, Struct, Type
+from .structs import Argument, Array, Number, Type
 
 MAP_BYTES = 128
 _USED = ", ".join(f"wrapper::{x}" for x in ("AnyPointer", "Rows", "UnfinishedMap", "aligned_operand", "from_words"))
