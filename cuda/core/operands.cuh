@@ -16,13 +16,14 @@ struct Rows {
   i64 strides[3];
   int element_bytes;
 
-  // `dense` are the strides of the spare.
+  // `dense` are the strides of the spare. A broadcast operand does not fit: a tensor map notes whether its array is
+  // large, and is encoded for those.
   static INLINE Rows of(u8* given, const i64* strides, u8* spare, const i64 (&dense)[3], int element_bytes) {
     Rows own{given, {}, element_bytes};
     bool fits = is_aligned_operand(given) & (strides[3] == 1);
     UNROLL for (int axis = 0; axis < 3; ++axis) {
       own.strides[axis] = dense[axis] ? strides[axis] : 0;
-      fits &= (u64(own.strides[axis]) < STRIDE_LIMIT) & (own.strides[axis] * element_bytes % 16 == 0);
+      fits &= !dense[axis] | (u64(strides[axis] - 1) < STRIDE_LIMIT - 1) & (strides[axis] * element_bytes % 16 == 0);
     }
     return fits ? own : Rows{spare, {dense[0], dense[1], dense[2]}, element_bytes};
   }

@@ -53,8 +53,14 @@ struct UnfinishedMap {
                  "l"(bytes >> SHIFT) : "memory");
   }
 
-  // The copy engine reads maps past the usual caches. The writer releases them, and each thread acquires each.
-  static INLINE void release() { asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory"); }
+  // The copy engine reads maps past the usual caches, so the writer fences them before the block's barrier.
+  template <class... Map> static INLINE void publish(Map... maps) {
+    asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
+    (acquire(maps), ...);
+    // ptxas does not wait for those fences to end. Waiting for an empty group of copies does.
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  }
+
   static INLINE void acquire(const u8* map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
   }

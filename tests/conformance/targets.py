@@ -19,6 +19,9 @@ from .inputs import Reading
 
 ON_A_MAC = sys.platform == "darwin"
 
+# MLX raises once a process has run 800 CUDA graphs of different shapes. It reads this when it first uses a stream.
+os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+
 
 class Spec(NamedTuple):
     backend: str

@@ -188,6 +188,8 @@ def test_rope_with_more_sequences_than_a_grid_axis_holds(target, axis):
 
 @pytest.mark.usefixtures("roomy")
 def test_mse_of_more_than_2_31_elements(target):
+    if target.is_mlx_on_cuda:
+        pytest.skip("an axis of an MLX array has fewer")
     blocks = normal(BFLOAT16, 10_007, 10_007)
     pred, goal = (repeated(target, block, 2**31 // block.size + 2) for block in blocks)
     loss = ua.mse_loss(pred, goal, backend=target.backend)

@@ -83,7 +83,7 @@ class Machine:
         def allocator(shape, dtype, token_major=False):
             return lambda: hash((*shape, *dtype.encode(), token_major)) % 2**24 << 36
 
-        return SimpleNamespace(index=gpu, stream=lambda: self.stream, allocator=allocator, address=int)
+        return SimpleNamespace(name="mock", index=gpu, stream=lambda: self.stream, allocator=allocator, address=int)
 
     def calls_of(self, run, operands):
         self.calls = []

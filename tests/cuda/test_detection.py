@@ -11,6 +11,7 @@ import pytest
 
 import unified_attn as ua
 from unified_attn import dispatch
+from unified_attn.backends import cuda as backend
 from unified_attn.backends.cuda import detection
 
 
@@ -28,6 +29,7 @@ class Driver:
 
 def forget():
     detection._absence.cache_clear()
+    detection.has_only_mlx.cache_clear()
     dispatch.clear_plans()
 
 
@@ -36,9 +38,11 @@ def machine(monkeypatch, tmp_path):
     """`nvrtc` is a version, the error that loading the library raises, or None where there are no bindings.
 
     `torch` is the line about CUDA in PyTorch's `version.py`, or None where there is no PyTorch.
+    `mlx` is the package of MLX's backend.
     """
 
-    def set_up(driver, cupy=True, nvrtc=(13, 0), torch=None):
+    def set_up(driver, cupy=True, nvrtc=(13, 0), torch=None, mlx=None):
+        monkeypatch.setattr("importlib.metadata.distributions", lambda name: [name] * (name == mlx))
         monkeypatch.setitem(sys.modules, "torch", None)
         if torch:
             (tmp_path / "torch").mkdir()
@@ -72,6 +76,15 @@ def machine(monkeypatch, tmp_path):
 def test_a_gpu_with_its_packages_is_used_without_a_word(machine, driver, nvrtc, extra):
     machine(driver, nvrtc=nvrtc)
     assert (detection.extra(), ua.available_backends()[0]) == (extra, "cuda")
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_cuda_build_of_mlx_needs_no_cupy_but_other_arrays_do(machine):
+    pytest.importorskip("mlx.core")
+    machine(Driver(13000), cupy=False, mlx="mlx-cuda-13")
+    assert (ua.available_backends()[0], backend.home().name) == ("cuda", "mlx")
+    with pytest.raises(ua.BackendUnavailableError, match=r"needs CuPy.*cuda13"):
+        backend.prepare(None, SimpleNamespace(name="torch"))
 
 
 @pytest.mark.parametrize(

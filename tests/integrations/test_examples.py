@@ -60,7 +60,7 @@ def test_gpt_under_torchrun():
     assert fall(output[output.index("loss") :]) < 0.7
 
 
-@pytest.mark.parametrize("name", ["cpu-mlx", "metal-mlx"])
+@pytest.mark.parametrize("name", ["cpu-mlx", "metal-mlx", "cuda-mlx"])
 def test_gpt_in_mlx(name, run):
     with targets.opened(name):
         assert run("gpt_mlx", *SMALL_GPT) < 0.7

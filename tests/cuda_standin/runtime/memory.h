@@ -143,6 +143,8 @@ inline Execute memory(Mnemonic m) {
   if (m.starts("st.async")) return send;
   if (m.starts("mapa"))
     return lanewise<u32, u32>([](u32 address, u32 rank) { return address % (1 << SHARED_BITS) | rank << SHARED_BITS; });
+  if (m.starts("cp.async.bulk.commit_group") || m.starts("cp.async.bulk.wait_group"))
+    return [](Warp&, const Instruction&, u32) { return true; };
   if (!m.starts("ld") && !m.starts("st") && !m.starts("atom") && !m.starts("red")) return nullptr;
   if (m.has("global")) return access<GLOBAL>(m);
   if (m.has("shared")) return access<SHARED>(m);

@@ -48,7 +48,7 @@ NESTINGS = [("plain", name) for name in TRANSFORMS]
 NESTINGS += [(outer, name) for outer in list(OUTER)[1:] for name in ("call", "grad", "jvp", "grad(grad)")]
 
 
-@pytest.fixture(scope="module", params=["cpu", "metal"])
+@pytest.fixture(scope="module", params=["cpu", "metal", "cuda"])
 def backend(request):
     with targets.opened(f"{request.param}-mlx"), pytest.MonkeyPatch.context() as patch:
         patch.setenv("UNIFIED_ATTN_BACKEND", request.param)

@@ -29,7 +29,7 @@ def home() -> Library:
 
 def prepare(problem: Problem, library: Library) -> Launch:
     """Each executor needs the driver and an array library, as planning does not."""
-    if getattr(library, "name", None) == "mlx":
+    if library.name == "mlx":
         from . import mlx_executor
 
         return mlx_executor.prepare(problem)

@@ -6,6 +6,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -81,8 +82,9 @@ def pip_line() -> str:
 @functools.cache
 def has_only_mlx() -> bool:
     """Whether MLX's CUDA build is installed and CuPy is not. MLX's arrays do not need CuPy."""
-    builds = [found for major in (12, 13) for found in importlib.metadata.distributions(name=f"mlx-cuda-{major}")]
-    return bool(builds) and importlib.util.find_spec("cupy") is None
+    if sys.modules.get("cupy") or importlib.util.find_spec("cupy"):
+        return False
+    return any(list(importlib.metadata.distributions(name=f"mlx-cuda-{major}")) for major in (12, 13))
 
 
 def compiler_absence() -> str | None:

@@ -27,7 +27,7 @@ Encode = Callable[[TensorMap], bytes]
 
 _ROWS = ("q", "k", "v", "out", "dout", "tq", "tk", "tv", "x", "dy")  # with four axes, these may have any strides
 _STRIDE_LIMIT = 2**30  # as in operands.cuh
-_THREADS, _BLOCKS_PER_SM = 512, 4
+_THREADS, _BLOCKS_PER_SM = 512, 2
 _MOVE = Struct("Move", **{"from": "const u8*"}, to="u8*", bytes="i64")
 _ROWS_MOVE = Struct(
     "RowsMove",

@@ -185,16 +185,8 @@ class _Writer:
             words = ", ".join(f"w{len(self.words) + word}" for word in range(MAP_BYTES // 4))
             self.words += struct.unpack(f"{MAP_BYTES // 4}i", encode(tensor_map))
             steps.append(f"UnfinishedMap{{{words}}}.finish(map{n}, {where or self._address(tensor_map.address)});")
-        acquires = [f"UnfinishedMap::acquire(map{n});" for n in range(len(maps))]
-        return [
-            *places,
-            "if (threadIdx.x == 0) {",
-            *steps,
-            "UnfinishedMap::release();",
-            "}",
-            "__syncthreads();",
-            *acquires,
-        ]
+        publish = f"UnfinishedMap::publish({', '.join(f'map{n}' for n in range(len(maps)))});"
+        return [*places, "if (threadIdx.x == 0) {", *steps, publish, "}", "__syncthreads();"]
 
 
 @functools.lru_cache(256)
