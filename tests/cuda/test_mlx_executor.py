@@ -59,8 +59,13 @@ LAYOUTS = {
 
 @pytest.mark.parametrize(
     ("lengths", "dtype", "tolerance"),
-    [((130, 130), mx.bfloat16, 0.04), ((2, 700), mx.bfloat16, 0.04), ((130, 130), mx.float32, 2e-5)],
-    ids=["tensor-maps", "decoding", "shared-results"],
+    [
+        ((130, 130), mx.bfloat16, 0.04),
+        ((2, 700), mx.bfloat16, 0.04),
+        ((130, 2100), mx.bfloat16, 0.04),
+        ((130, 130), mx.float32, 2e-5),
+    ],
+    ids=["tensor-maps", "decoding", "split-keys", "shared-results"],
 )
 def test_both_passes_of_attention_match_the_oracle(lengths, dtype, tolerance):
     inputs = attention_inputs(*lengths, dtype)

@@ -22,13 +22,13 @@ from .device import as_forced
 from .driver import checked
 from .nodes import Graph, Step, graph_for
 from .plan import NewArray, TensorMap
-from .structs import Argument, aligned
+from .structs import aligned
 from .threads import map_in_threads
 from .wrappers import EARLIER, SCRATCH, Buffer, Compiled, Source
 
 _Arrays = dict[Buffer | None, Any]
 
-_SOME_ADDRESS = 2**32
+_SOME_ADDRESS: Any = 2**32
 _ROW_WORDS = 32  # of an array of bytes, which may have more of those than an axis can
 _UNASKED_SHARED_BYTES = 48 * 1024  # that a block gets without asking for more
 _MLX_ASKS_FROM = 48001  # dynamic bytes
@@ -66,8 +66,8 @@ def _context(index: int) -> Any:
 @functools.lru_cache(64)
 def _encoded(index: int, tensor_map: TensorMap) -> bytes:
     """With an address that the wrapper replaces."""
-    block, kind = ArgumentBlock(), entry_points.map_config(tensor_map).type
-    block.place(Argument(kind, (_SOME_ADDRESS, *tensor_map[1:])))
+    block = ArgumentBlock()
+    block.place(entry_points.map_config(tensor_map._replace(address=_SOME_ADDRESS)))
     memory = new_words(block.size // WORD)
     memoryview(memory).cast("B")[:] = block.contents()
     encoded = entry_points.EncodedMap(memory, 0)
@@ -172,13 +172,13 @@ def _launcher(graph: Graph, step: Step) -> Callable[[_Arrays, Sequence[Any], Any
 
 def _runner(graph: Graph, problem: Any) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     launchers = [_launcher(graph, step) for step in graph.steps]
-    tables = {x: _table(x.key) for step in graph.steps for x in step.inputs if x.kind == "table"}
+    tables: _Arrays = {x: _table(x.key) for step in graph.steps for x in step.inputs if x.kind == "table"}
     given = {slot: Buffer("given", slot) for slot in (*graph.rows, *graph.dense)}
     doubles = {slot for slot in given if problem.operands[slot].dtype == "float64"}
     results = list(zip(graph.results, graph.plan.results, strict=True))
 
     def run(operands: Sequence[Any]) -> tuple[Any, ...]:
-        gpu, arrays = current_gpu(), _Arrays(tables)
+        gpu, arrays = current_gpu(), tables.copy()
         for slot, buffer in given.items():
             x = mx.view(operands[slot], mx.uint64, stream=mx.cpu) if slot in doubles else operands[slot]
             arrays[buffer] = arrays[EARLIER] = x if slot in graph.rows else mx.contiguous(x, stream=gpu)

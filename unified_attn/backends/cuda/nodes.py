@@ -194,8 +194,8 @@ def graph_for(
     steps = [_step(*first, nbytes.__contains__)]
     for node, code, own in zip(nodes, compiled, touched, strict=True):
         step = _step(node, code, lambda x: x.kind == "result" and x.key not in shared)
-        outputs = [None if x is None or (x.kind == "result" and x.key not in own) else x for x in step.outputs]
+        outputs = [None if x and x.kind == "result" and x.key not in own else x for x in step.outputs]
         steps.append(step._replace(outputs=tuple(outputs)))
     steps += [_step(*end, lambda x: x.kind == "copy") for end in last]
-    results = [x and Buffer("copy" if slot in shared else "result", slot) for slot, x in enumerate(plan.results)]
+    results = [Buffer("copy" if n in shared else "result", n) if x else None for n, x in enumerate(plan.results)]
     return Graph(plan, tuple(rows), tuple(dense), tuple(steps), nbytes, tuple(results))
