@@ -10,8 +10,8 @@ struct Moves { MOVES_FIELDS };
 using Bytes = Vector<u8>;
 
 template <class Visit> INLINE void for_each_index(i64 count, Visit visit) {
-  for (i64 index = i64(blockIdx.x) * THREADS + threadIdx.x; index < count; index += i64(gridDim.x) * THREADS)
-    visit(index);
+  const i64 first = i64(blockIdx.x) * THREADS + threadIdx.x;
+  NO_UNROLL for (i64 index = first; index < count; index += i64(gridDim.x) * THREADS) visit(index);
 }
 
 template <class Read> INLINE void fill(u8* to, i64 vectors, Read read) {
@@ -48,10 +48,22 @@ INLINE void copy_unless_it_fits(const RowsMove& move) {
   });
 }
 
+// MLX copies and hashes a kernel's code at each launch, so `act` is not repeated. An index would need local memory.
+template <int COUNT, class Item, class Act> INLINE void for_each(const Item* items, Act act) {
+  if constexpr (COUNT > 0)
+    NO_UNROLL for (int n = 0; n < COUNT; ++n) {
+      Item item = items[0];
+      UNROLL for (int other = 1; other < COUNT; ++other)
+        if (other == n) item = items[other];
+      act(item);
+    }
+}
+
 KERNEL __launch_bounds__(THREADS) move_arrays(const Moves moves) {
-  UNROLL for (int n = 0; n < WORKSPACES; ++n) clear(moves.workspaces[n]);
-  UNROLL for (int n = 0; n < DENSE; ++n)
-    if (!is_aligned_operand(moves.dense[n].from)) copy<false>(moves.dense[n]);
-  UNROLL for (int n = 0; n < ROWS; ++n) copy_unless_it_fits(moves.rows[n]);
-  UNROLL for (int n = 0; n < RESULTS; ++n) copy<true>(moves.results[n]);
+  for_each<WORKSPACES>(moves.workspaces, [](const Move& move) { clear(move); });
+  for_each<DENSE>(moves.dense, [](const Move& move) {
+    if (!is_aligned_operand(move.from)) copy<false>(move);
+  });
+  for_each<ROWS>(moves.rows, [](const RowsMove& move) { copy_unless_it_fits(move); });
+  for_each<RESULTS>(moves.results, [](const Move& move) { copy<true>(move); });
 }

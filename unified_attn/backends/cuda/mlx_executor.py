@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -145,6 +146,7 @@ def _launcher(graph: Graph, step: Step) -> Callable[[_Arrays, Sequence[Any], Any
         return _result_layout(result)
 
     shapes, dtypes = zip(*map(layout, step.outputs), strict=True)
+    inputs_of = operator.itemgetter(*step.inputs)  # which are at least two
     add_node = functools.partial(
         mx.fast.precompiled_cuda_kernel,
         name=compiled.name,
@@ -163,7 +165,7 @@ def _launcher(graph: Graph, step: Step) -> Callable[[_Arrays, Sequence[Any], Any
             for first, code, slot in wrapper.scalars:
                 value = wrappers.words_of(code, operands[slot])
                 words[first : first + len(value)] = value
-        outputs = add_node(inputs=[arrays[x] for x in step.inputs], scalars=words, stream=gpu)
+        outputs = add_node(inputs=inputs_of(arrays), scalars=words, stream=gpu)
         arrays.update(zip(step.outputs, outputs, strict=True))
         arrays[EARLIER] = outputs[-1]
 
