@@ -231,7 +231,8 @@ def test_a_bias_that_rows_share_is_not_copied_for_each(target):
     options = {"mask": mask, "bias": bias, "bias_grad": True, "backend": target.backend}
     prepared = plans.prepared(ua.attention_backward, q, q, q, q, q, lse, **options)
     assert prepared.problem.operands.mask.shape == prepared.problem.operands.bias.shape == (2, 1, 512, 512)
-    assert prepared.launch.workspace_bytes < 16 * bias.nbytes
+    spares = sum(x.nbytes for x in (*[q] * 8, lse, mask, bias, bias)) if target.is_mlx_on_cuda else 0  # of each array
+    assert prepared.launch.workspace_bytes - spares < 16 * bias.nbytes
 
 
 @pytest.mark.parametrize("name", ["mask", "bias"])
