@@ -92,6 +92,16 @@ inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 // As launch.py packs it. Elements have two bytes, and a box has two axes.
 struct TensorMap { i64 address, sizes[4], strides[3], box[4]; };
 
+// Its address, or the stride whose axis comes first.
+inline bool replace_in_map(Warp& w, const Instruction& i, u32 lanes) {
+  return each_lane(lanes, [&](int lane) {
+    TensorMap& map = *reinterpret_cast<TensorMap*>(w.cluster->global(w.address(i, 0, lane), 128, 64));
+    const i64 value = w.get<i64>(i[i.count - 1], lane);
+    require(value % 16 == 0, "a tensor map's address or stride off a 16-byte boundary");
+    (i.count == 3 ? map.address : map.strides[w.get<int>(i[2], lane)]) = value;
+  });
+}
+
 inline bool copy_box(Warp& w, const Instruction& i, u32 lanes) {
   return each_lane(lanes, [&](int lane) {
     const TensorMap& map = *reinterpret_cast<TensorMap*>(locate<PARAMETER>(w, w.get<u64>(i[2], lane), 128));
@@ -115,16 +125,6 @@ inline bool copy_box(Warp& w, const Instruction& i, u32 lanes) {
   });
 }
 
-// Its address, or the stride whose axis comes first.
-inline bool replace_in_map(Warp& w, const Instruction& i, u32 lanes) {
-  return each_lane(lanes, [&](int lane) {
-    TensorMap& map = *reinterpret_cast<TensorMap*>(w.cluster->global(w.address(i, 0, lane), 128, 64));
-    const i64 value = w.get<i64>(i[i.count - 1], lane);
-    require(value % 16 == 0, "a tensor map's address or stride off a 16-byte boundary");
-    (i.count == 3 ? map.address : map.strides[w.get<int>(i[2], lane)]) = value;
-  });
-}
-
 inline bool send(Warp& w, const Instruction& i, u32 lanes) {
   const int words = i.count - 4;
   return each_lane(lanes, [&](int lane) {
@@ -139,10 +139,10 @@ inline Execute memory(Mnemonic m) {
   if (m.starts("cp.async.commit_group")) return commit_copies;
   if (m.starts("cp.async.wait_group")) return wait_for_copies;
   if (m.starts("cp.async.bulk.tensor.4d")) return copy_box;
-  if (m.starts("tensormap.replace")) return replace_in_map;
   if (m.starts("st.async")) return send;
   if (m.starts("mapa"))
     return lanewise<u32, u32>([](u32 address, u32 rank) { return address % (1 << SHARED_BITS) | rank << SHARED_BITS; });
+  if (m.starts("tensormap.replace")) return replace_in_map;
   if (m.starts("cp.async.bulk.commit_group") || m.starts("cp.async.bulk.wait_group"))
     return [](Warp&, const Instruction&, u32) { return true; };
   if (!m.starts("ld") && !m.starts("st") && !m.starts("atom") && !m.starts("red")) return nullptr;
