@@ -3,12 +3,18 @@
 #include "arithmetic.h"
 #include "barriers.h"
 
-enum Space { GLOBAL, SHARED, PARAMETER };
+enum Space { GLOBAL, SHARED, PARAMETER, LOCAL };
 
 template <Space SPACE> u8* locate(const Warp& w, u64 address, u32 bytes) {
   if constexpr (SPACE == GLOBAL) return w.cluster->global(address, bytes, bytes);
   if constexpr (SPACE == SHARED) return w.shared(address, bytes, bytes);
+  if constexpr (SPACE == LOCAL) {
+    static std::vector<u8> frames(1024 * 4096);  // one for each thread of a block, where ptx.py puts it
+    require(address + bytes <= frames.size(), "an address outside local memory");
+    return &frames[address];
+  }
   const Span all = w.cluster->parameters;
+  if (bytes == 128 && (address < all.begin || address >= all.end)) return w.cluster->global(address, 128, 64);  // a map
   require(address >= all.begin && address + bytes <= all.end, "an address outside the kernel's parameters");
   return reinterpret_cast<u8*>(address);
 }
@@ -86,6 +92,16 @@ inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 // As launch.py packs it. Elements have two bytes, and a box has two axes.
 struct TensorMap { i64 address, sizes[4], strides[3], box[4]; };
 
+// Its address, or the stride whose axis comes first.
+inline bool replace_in_map(Warp& w, const Instruction& i, u32 lanes) {
+  return each_lane(lanes, [&](int lane) {
+    TensorMap& map = *reinterpret_cast<TensorMap*>(w.cluster->global(w.address(i, 0, lane), 128, 64));
+    const i64 value = w.get<i64>(i[i.count - 1], lane);
+    require(value % 16 == 0, "a tensor map's address or stride off a 16-byte boundary");
+    (i.count == 3 ? map.address : map.strides[w.get<int>(i[2], lane)]) = value;
+  });
+}
+
 inline bool copy_box(Warp& w, const Instruction& i, u32 lanes) {
   return each_lane(lanes, [&](int lane) {
     const TensorMap& map = *reinterpret_cast<TensorMap*>(locate<PARAMETER>(w, w.get<u64>(i[2], lane), 128));
@@ -126,8 +142,12 @@ inline Execute memory(Mnemonic m) {
   if (m.starts("st.async")) return send;
   if (m.starts("mapa"))
     return lanewise<u32, u32>([](u32 address, u32 rank) { return address % (1 << SHARED_BITS) | rank << SHARED_BITS; });
+  if (m.starts("tensormap.replace")) return replace_in_map;
+  if (m.starts("cp.async.bulk.commit_group") || m.starts("cp.async.bulk.wait_group"))
+    return [](Warp&, const Instruction&, u32) { return true; };
   if (!m.starts("ld") && !m.starts("st") && !m.starts("atom") && !m.starts("red")) return nullptr;
   if (m.has("global")) return access<GLOBAL>(m);
   if (m.has("shared")) return access<SHARED>(m);
+  if (m.has("local")) return access<LOCAL>(m);
   return m.has("param") ? access<PARAMETER>(m) : nullptr;
 }
