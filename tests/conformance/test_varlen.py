@@ -109,7 +109,7 @@ def test_cu_seqlens_out_of_range_on_a_device_stay_inside_the_arrays(target, last
         return
     result = run_attention(target, *arrays, wild, wild)
     assert np.isfinite(result.out[:10]).all()
-    if last[0] > 0:  # otherwise the last sequence starts over the first
+    if min(last) > 0:  # otherwise the last sequence, or the zeros behind it, start over the first
         assert_close(result.out[:10], run_attention(None, *arrays, starts, starts).out[:10], FORWARD[FLOAT16])
 
 
