@@ -27,6 +27,17 @@ struct ScoreMod {
   INLINE Load load(Wide score, int b, int h, int i, int j) const { SCORE_MOD_LOAD }
 #endif
 
+#ifdef SCORE_MOD_TERMS
+  // The same without motion, for each of the loads that a module sums, and the words of its array's `ExactSums`.
+  struct Term {
+    int offset;
+    Wide derivative;
+    u64* sums;
+  };
+  template <int LOAD> INLINE Term term(Wide score, int b, int h, int i, int j) const { SCORE_MOD_TERMS }
+  template <int LOAD> INLINE u64* exact_sums() const { return term<LOAD>(0, 0, 0, 0, 0).sums; }
+#endif
+
 #ifdef SCORE_MOD_MOTION
   // The logit, its two derivatives by the score, and what the tangents of the arrays add to it and to the first.
   struct Motion { Wide logit, slope, curvature, drift, slope_drift; };

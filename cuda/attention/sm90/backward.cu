@@ -13,6 +13,7 @@
 // float32 sums, and `sum_parts` adds those in order.
 #include "attention/common/store.cuh"
 #include "attention/sm90/backward_notes.cuh"
+#include "attention/sm90/captured_gradients.cuh"
 #include "core/wgmma.cuh"
 
 using OwnScoreTile = Panels<64, HEAD_DIM>;
@@ -46,6 +47,7 @@ struct Shared {
   ScoreTile score[STAGES];
   ValueTile value[VALUE_STAGES];
   ScoreData data;
+  CapturedGradients::Shared captured;
   StepNotes notes[STAGES];
   Ring<OWN_STAGES> own_ring[CONSUMERS];
   StepRing<STAGES> score_ring;
@@ -78,6 +80,7 @@ struct OwnRows {
   Fragment<HEAD_DIM> ds_sums = {};
   Fragment<VALUE_DIM> p_sums = {};
   HalfFragment<STEP> weights, dscores;  // of the previous step, not yet in the sums
+  CapturedGradients captured;
 };
 
 struct Consumer {
@@ -114,13 +117,14 @@ struct Consumer {
     step<false>(rows, own, queries, tile);
     NO_UNROLL while ((tile = tile.next()).exists()) step<true>(rows, own, queries, tile);
     start_sums(rows);
+    rows.captured.finish(p);
     finish_sums<0>(rows);
   }
 
   // Adds the previous step to the sums, and finds this step's weights and dscores.
   template <bool HAS_PREVIOUS, class Own>
   INLINE void step(OwnRows& rows, const Own& own, const QueryStates& queries, OwnStep& tile) {
-    Fragment<STEP> scores, dweights;
+    Fragment<STEP> scores, dweights, dlogits;
     const int stage = score_tiles.next.stage();
     const StepNotes& notes = shared.notes[stage];
     turns.wait();
@@ -140,6 +144,7 @@ struct Consumer {
     const auto sparse = SparseHider::of(tile, head, place);
 
     wgmma::finish<WITH_DS>(scores);
+    const Fragment<STEP> products = scores;
     const auto derivatives = data_reader.to_logits(score_function, scores, place);
     sparse.hide(head, scores, place);
     if (is_partial) {
@@ -154,12 +159,14 @@ struct Consumer {
     UNROLL for (int e = 0; e < scores.SIZE; ++e) {
       const float weight = scores.at[e];
       scores.at[e] = final_weights.final_weight(weight, e);
-      if constexpr (WITH_DS)
-        dweights.at[e] = score_function.dscore(
-            final_weights.dlogit(weight, scores.at[e], dweights.at[e], queries.delta(notes, e)), derivatives.at[e]);
+      if constexpr (WITH_DS) {
+        dlogits.at[e] = final_weights.dlogit(weight, scores.at[e], dweights.at[e], queries.delta(notes, e));
+        dweights.at[e] = score_function.dscore(dlogits.at[e], derivatives.at[e]);
+      }
     }
     if constexpr (WITH_DS) rows.dscores = to_half<Element>(dweights);
     if constexpr (WITH_P) rows.weights = to_half<Element>(scores);
+    rows.captured.add(shared.captured, score_function, products, dlogits, rows.first, tile.first);
   }
 
   INLINE void start_sums(OwnRows& rows) {

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .....dtypes import accumulator
@@ -23,6 +23,7 @@ def _signature(problem: AttentionProblem) -> _Signature:
 @functools.cache
 def _struct(wide: str, integers: int, reals: int, arrays: _Signature) -> Struct:
     fields: dict[str, Any] = {f"array_{slot}": f"const {TYPES[dtype]}*" for slot, (dtype, _) in enumerate(arrays)}
+    fields |= {f"sums_{slot}": "u64*" for slot in range(len(arrays))}  # of its gradient, if they are exact
     fields |= {f"sizes_{slot}": Array("int", axes) for slot, (_, axes) in enumerate(arrays)}
     return Struct("ScoreMod", **fields, reals=Array(TYPES[wide], reals), integers=Array("int", integers or 1))
 
@@ -80,6 +81,19 @@ def load_statements(problem: AttentionProblem, load: LoadDerivative) -> Macro:
     code = emit(graph, _dialect(_signature(problem)), gradients_of=[load.slot])
     (gradient,) = code.gradients
     return _returning(code, gradient.offset, gradient.derivative, gradient.curvature, gradient.drift)
+
+
+def term_statements(problem: AttentionProblem, loads: Sequence[LoadDerivative]) -> Macro:
+    """SCORE_MOD_TERMS, for some of the graph's `dloads`."""
+    assert problem.score_mod
+    return _terms(problem.score_mod.graph._replace(dloads=tuple(loads)), _signature(problem))
+
+
+@functools.lru_cache(256)
+def _terms(graph: Graph, arrays: _Signature) -> Macro:
+    code = emit(graph, _dialect(arrays), gradients_of=range(len(arrays)))
+    terms = [f"{{{x.offset}, {x.derivative}, sums_{x.slot}}}" for x in code.gradients]
+    return Macro(" ".join([*code.statements, f"const Term terms[] = {{{', '.join(terms)}}}; return terms[LOAD];"]))
 
 
 def motion_statements(problem: AttentionProblem) -> Macro:

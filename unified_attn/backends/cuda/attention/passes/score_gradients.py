@@ -1,29 +1,32 @@
-"""The gradients of the bias and of the arrays that `score_mod` reads, which every kernel family leaves to passes."""
+"""The gradients of the bias and of the arrays that `score_mod` reads, as passes after a family's kernels."""
 
 import math
 from collections.abc import Sequence
 
 from .....dtypes import HALVES, accumulator
-from .....expressions import Graph, LoadDerivative
 from .....integers import ceil_div
 from ...compiler import Module
 from ...structs import scalar
 from ..common.arguments import FIXED_POINT_SUMS, SHARES
 from ..common.blocks import query_order
 from ..common.builder import AttentionBuilder
-from ..common.score_mod import load_statements
+from . import captured_terms
 
 _COLUMNS = 64
 _BLOCKS_PER_SM = 4  # about as many as run at once
 
 
-def add_score_gradients(builder: AttentionBuilder) -> None:
-    """Add those that are wanted. This comes after `add_walk_passes`, `add_lse_residuals` and `add_delta`."""
+def add_score_gradients(builder: AttentionBuilder, summed_slots: Sequence[int] = ()) -> None:
+    """Add those that are wanted, but for the arrays that the family has summed itself.
+
+    This comes after `add_walk_passes`, `add_lse_residuals` and `add_delta`.
+    """
     if builder.problem.wants_dbias:
         rows, threads = _tile(builder)
         add_bias_sums(builder, _module(builder, "passes/bias_gradient.cu"), "bias_gradient", rows, _COLUMNS, threads)
     for slot in builder.problem.wants_dcaptured:
-        _add_captured_gradient(builder, slot)
+        if slot not in summed_slots:
+            _add_captured_gradient(builder, slot)
 
 
 def _tile(builder: AttentionBuilder) -> tuple[int, int]:
@@ -63,23 +66,20 @@ def add_bias_sums(
         builder.with_params(module, "sum_shares", ceil_div(math.prod(bias.shape), threads), threads, [shares])
 
 
-def _line(graph: Graph, load: LoadDerivative) -> dict[str, bool]:
-    """The way through a tile along which the load keeps to one element. Any other is right too, but slower."""
-    indices = graph.nodes[load.load].args
-    by_key = "j" in graph.inputs_of(*indices)
-    return {"DOWN": by_key, "ACROSS": by_key and graph.follows_distance(*indices)}
-
-
 def _add_captured_gradient(builder: AttentionBuilder, slot: int) -> None:
     problem, (rows, threads) = builder.problem, _tile(builder)
-    assert problem.score_mod
-    graph = problem.score_mod.graph
+    exact = slot in captured_terms.exact_slots(problem)
     modules = [
-        _module(builder, "passes/captured_gradient.cu", SCORE_MOD_LOAD=load_statements(problem, x), **_line(graph, x))
-        for x in graph.dloads
-        if x.slot == slot
+        _module(builder, "passes/captured_gradient.cu", EXACT=exact, **captured_terms.constants(problem, [load]))
+        for load in captured_terms.loads_of(problem, [slot])
     ]
-    add_captured_sums(builder, slot, modules, "add_terms", rows, threads)
+    if not exact:
+        return add_captured_sums(builder, slot, modules, "add_terms", rows, threads)
+    captured_terms.add_exact_sums(builder, [slot])
+    order = query_order(problem, builder.device, rows)
+    for module in modules:
+        builder.with_params(module, "add_exact_terms", order.blocks, threads, [order.argument])
+    captured_terms.add_rounding(builder, modules[0], [slot])
 
 
 def add_captured_sums(

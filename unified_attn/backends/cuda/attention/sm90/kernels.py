@@ -15,11 +15,12 @@ from ..common import kv_cache
 from ..common.arguments import GRADIENT_PARTS
 from ..common.builder import AttentionBuilder, Summary
 from ..common.split_kv import add_merge, kv_splits
+from ..passes import captured_terms
 from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
 from .schedule import Schedule, add_long_works, rows_map, schedules_for
-from .tiling import FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
+from .tiling import DQ, FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
 
 _SUM_THREADS = 256  # as in backward.cu
 
@@ -46,6 +47,8 @@ def build(builder: AttentionBuilder) -> Summary:
     kernels = [(role, tiling_for(problem, role, builder.device)) for role in roles(problem)]
     schedules = schedules_for(builder, [(role.owns_keys, 64 * x.consumers, x.splits) for role, x in kernels])
     modules = [_module(builder, *kernel) for kernel in kernels]
+    exact_slots = captured_terms.exact_slots(problem)  # which the dQ kernel sums
+    captured_terms.add_exact_sums(builder, exact_slots)
     add_walk_passes(builder)
     for module, schedule in zip(modules, schedules, strict=True):
         add_long_works(builder, module, schedule)
@@ -59,7 +62,9 @@ def build(builder: AttentionBuilder) -> Summary:
         elif sums := [view for name in ("of_ds", "of_p") if (view := results.value.get(name))]:
             grid = ceil_div(max(view.strides[3] for view in sums), 4 * _SUM_THREADS), len(sums)
             builder.with_params(module, "sum_parts", grid, _SUM_THREADS, [results])
-    add_score_gradients(builder)
+        if role == DQ:
+            captured_terms.add_rounding(builder, module, exact_slots)
+    add_score_gradients(builder, exact_slots)
     return Summary("hopper " + ", ".join(_name(*kernel) for kernel in kernels))
 
 
@@ -96,6 +101,7 @@ def _module(builder: AttentionBuilder, role: Role, tiling: Tiling) -> Module:
         WITH_P=role.with_p,
         FIRST=role == roles(problem)[0],
         SHARED_BYTES=shared_bytes(problem, role, tiling),
+        **(captured_terms.constants(problem, captured_terms.exact_loads(problem)) if role == DQ else {}),
         **{name.upper(): value for name, value in tiling._asdict().items() if name != "splits"},
     )
 

@@ -11,6 +11,7 @@ from ...tracing import search
 from ..common.block_mask import blocks_are_cells
 from ..common.score_mod import registers_per_score
 from ..common.small_calls import is_small
+from ..passes import captured_terms
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
@@ -83,6 +84,8 @@ def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
         tiles += tiling.consumers * (_panel_bytes(tiling.step, 64) if role.owns_keys else _panel_bytes(64, tiling.step))
     if tiling.paired:
         tiles += tiling.consumers * 32 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 16)
+    if role == DQ:
+        tiles += 4 * tiling.consumers * captured_terms.warp_bytes(problem)
     notes = tiling.stages * 4 * tiling.step * (2 * role.owns_keys + bool(problem.backward and problem.dropout))
     return tiles + ceil_div(notes + 512, 1024) * 1024  # barriers and the like take less than 512
 
@@ -95,6 +98,7 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
     if operands.bias:
         per_score += 0.25 if stages_bias(problem) else 0.5
     per_score += registers_per_score(problem, role.with_ds)
+    per_score += captured_terms.registers_per_score(problem) if role == DQ else 0
     rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
     rest += (4 if blocks_are_cells(problem) else 12) * bool(problem.mask_block) + 16 * bool(problem.score_mod)
     return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
