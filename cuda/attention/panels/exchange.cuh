@@ -37,8 +37,7 @@ struct alignas(128) Exchange {
   INLINE void add_terms(Pair pair, float (&sums)[2]) const {
     float2 x[WARPS];
     UNROLL for (int warp = 0; warp < WARPS; ++warp) x[warp] = reinterpret_cast<const float2*>(terms[warp])[pair.number];
-    UNROLL for (int count = WARPS / 2; count > 0; count /= 2)
-      UNROLL for (int n = 0; n < count; ++n) x[n] = {x[n].x + x[n + count].x, x[n].y + x[n + count].y};
+    UNROLL for (int warp = 1; warp < WARPS; ++warp) x[0].x += x[warp].x, x[0].y += x[warp].y;  // as in patch_scores.cu
     sums[0] = x[0].x, sums[1] = x[0].y;
   }
 

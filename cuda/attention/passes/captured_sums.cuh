@@ -1,4 +1,4 @@
-// Sums into the gradient of an array that `score_mod` reads.
+// Sums into the gradient of an array that `score_mod` reads, in less memory than captured_exact_sums.cuh takes.
 //
 // Any score may add to any element, so the additions are atomic. They are of integers, whose sum does not depend on the
 // order. A kernel therefore runs twice: first to find how large and how many the terms are, which fixes the integers'

@@ -10,7 +10,7 @@ enum class Line {
   ROW,       // a bias by query, or a scalar
   COLUMN,    // a bias by key
   DIAGONAL,  // a table by distance
-  UNKNOWN,   // diagonals too, but each term has its own offset. Tables by region, or by distance in a picture, have runs
+  UNKNOWN,   // diagonals too, in runs of equal offsets, as a table by region or by distance in a picture has
 };
 
 // For each load that the module sums.

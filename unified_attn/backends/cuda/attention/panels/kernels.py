@@ -20,6 +20,7 @@ from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
 from ..passes.to_f16x2 import add_to_f16x2
 from ..simt import kernels as simt
+from . import patches
 from .tiling import (
     STEP,
     WARPS,
@@ -47,6 +48,10 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
 
 def build(builder: AttentionBuilder) -> Summary:
     problem = builder.problem
+    if problem.backward and patches.serves(problem, builder.device):
+        patches.add_kernels(builder, _add_backward_passes(builder))
+        simt.add_kernel(builder, after_f16x2=True)
+        return Summary(f"panels f16x2 in patches {patches.TILE}x{patches.TILE}")
     tiling = (backward_tiling if problem.backward else forward_tiling)(problem, builder.device)
     (_add_backward if problem.backward else _add_forward)(builder, tiling)
     if not in_tf32(problem):
@@ -90,13 +95,18 @@ def _add_forward(builder: AttentionBuilder, tiling: Tiling) -> None:
     add_by_group_rows(builder, module, "panels_forward", splits, *shape, add_operands=_add_operands)
 
 
-def _add_backward(builder: AttentionBuilder, tiling: Tiling) -> None:
-    problem, device = builder.problem, builder.device
+def _add_backward_passes(builder: AttentionBuilder) -> Argument:
+    """Returns the operands."""
     add_walk_passes(builder)
     inputs = _add_operands(builder)
     add_lse_residuals(builder)
     add_delta(builder)
     add_score_gradients(builder)
+    return inputs
+
+
+def _add_backward(builder: AttentionBuilder, tiling: Tiling) -> None:
+    problem, device, inputs = builder.problem, builder.device, _add_backward_passes(builder)
     if in_tf32(problem):
         _add_matching_delta(builder)
     by_key, by_query = key_order(problem, device, tiling.rows), query_order(problem, device, tiling.rows)

@@ -18,7 +18,7 @@ _MOST_FORWARD_ROWS, _MOST_BACKWARD_ROWS = 64, 32
 _SPLIT_KEYS = 64  # the fewest in a split. Fetching 64 queries and leaving their sums takes as long as two steps
 _DECODED_KEYS_PER_ROW = 8  # the fewest in a split, so that leaving its sums adds an eighth at most
 _FULL = 0.8  # of the room for blocks
-_MOST_WAVES = 3  # that keys are split for
+_MOST_WAVES = 4  # that keys are split for
 _SPLIT_STEPS = 8  # the fewest in a split of the backward pass
 
 

@@ -1,4 +1,4 @@
-"""The host's side of `captured_terms.cuh` and `captured_exact_sums.cuh`: the gradients of captured arrays in one walk."""
+"""Gradients of captured arrays in one walk: the host's side of `captured_terms.cuh` and `captured_exact_sums.cuh`."""
 
 import math
 from collections.abc import Sequence

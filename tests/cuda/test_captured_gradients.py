@@ -1,0 +1,76 @@
+"""How the gradients of the arrays that `score_mod` reads are summed. Without a GPU these run on the stand-in."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
+
+import unified_attn as ua
+from tests.conformance import targets
+from tests.conformance.checks import GRADIENT, assert_close, check_attention, run_attention
+from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Reading, Shape, int32, normal
+from tests.cuda.attention_calls import plan
+from tests.cuda.offline import build, shaped, spilled_bytes
+from tests.cuda.test_families import HOPPER, MMA
+from unified_attn.backends.cuda.attention.passes import captured_terms
+from unified_attn.dispatch import clear_plans
+
+LONG, SMALL = Shape(1, 16, 16, 16384, 16384, 128), Shape(1, 2, 1, 150, 200, 64)
+
+
+def relative(score, b, h, i, j, table):
+    return score + table[h, i - j + 200]
+
+
+def every_line(score, b, h, i, j, by_query, by_key, by_distance, by_region):
+    """The first three are provably constant along rows, columns and diagonals."""
+    return score * (1 + by_query[h, i] / 8) + by_key[h, j] + by_distance[h, (i - j) // 3] + by_region[i // 20, j % 7]
+
+
+def backward_plan(arch, table):
+    captured = ua.capture(shaped(*table, dtype="float32"))
+    return plan(arch, LONG, True, causal=True, score_mod=lambda *args: relative(*args, captured))
+
+
+@pytest.mark.parametrize(("arch", "table", "walks"), [(90, 2**15, 0), (86, 2**15, 1), (90, 2**20, 2)])
+def test_walks_beyond_the_backward_pass(arch, table, walks):
+    launch, kernels = backward_plan(arch, (16, table))
+    assert sum(kernel.name.endswith("_terms") for kernel in kernels) == walks
+    assert max(launch.workspaces) < 2**28
+
+
+def test_the_dq_kernel_spills_nothing():
+    log = build(90, backward_plan(90, (16, 2**15))[1][-1].module).log
+    assert "attention_backward" in log and spilled_bytes(log) == 0 and "serializ" not in log
+
+
+@pytest.mark.parametrize("name", [HOPPER, MMA])
+def test_every_line_with_rubbish_past_the_lengths(name):
+    arrays, tables = SMALL.arrays(FLOAT16), normal(FLOAT32, (2, 150), (2, 200), (2, 140), (8, 7), seed=1)
+    for x, length in zip(arrays, (141, 190, 190, 141), strict=True):
+        x[..., length:, :] = np.nan
+    options = {"q_lengths": int32([141]), "kv_lengths": int32([190]), "causal": True}
+    with targets.opened(name, may_stand_in=True) as target:
+        check_attention(target, *arrays, score_mod=Reading(every_line, *tables), **options)
+
+
+def test_a_large_array_takes_two_walks(monkeypatch):
+    monkeypatch.setattr(captured_terms, "_FREE_BYTES", 0)
+    clear_plans()
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        check_attention(target, *SMALL.arrays(FLOAT16), score_mod=Reading(relative, *normal(FLOAT32, (2, 4000))))
+    clear_plans()
+
+
+def test_each_element_keeps_its_own_precision():
+    """The heads' gradients lie at the two ends of float32's range. A term that is not finite is not lost."""
+    q, k, v, dout = SMALL.arrays(BFLOAT16)
+    dout *= np.array([2.0**100, 2.0**-100], BFLOAT16)[:, None, None]
+    score_mod = Reading(relative, *normal(FLOAT32, (2, 400)))
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        (found,), (expected,) = (run_attention(x, q, k, v, dout, score_mod=score_mod).dcaptured for x in (target, None))
+        dout[0, 0, 7, 7] = np.inf
+        (spoilt,) = run_attention(target, q, k, v, dout, score_mod=score_mod).dcaptured
+    for head in range(2):
+        assert_close(found[head], expected[head], GRADIENT[BFLOAT16], f"head {head}")
+    assert np.isnan(spoilt).all()
