@@ -74,3 +74,19 @@ def test_each_element_keeps_its_own_precision():
     for head in range(2):
         assert_close(found[head], expected[head], GRADIENT[BFLOAT16], f"head {head}")
     assert np.isnan(spoilt).all()
+
+
+@pytest.mark.parametrize("divisor", [0, 1, -1, 7, -7, 64, -64, 1000003, 2**31 - 1, -(2**31)])
+def test_an_index_is_divided_by_a_number_as_in_python(divisor):
+    """Its reciprocal comes from the host. A wrong quotient or remainder hides the key."""
+    near = np.array([0, divisor, -divisor, 3 * divisor, 2**31, 2**31 // (abs(divisor) or 1) * divisor])
+    wide = (near[:, None] + np.arange(-2, 3)).astype(np.int32).astype(np.int64).ravel()
+    expected = np.stack(np.divmod(wide, divisor) if divisor else (0 * wide, 0 * wide)).astype(np.int32)
+
+    def score_mod(score, b, h, i, j, x, expected):
+        return np.where((x[j] // divisor == expected[0, j]) & (x[j] % divisor == expected[1, j]), score, -np.inf)
+
+    q, k, v, _ = Shape(1, 1, 1, 2, len(wide), 16).arrays(FLOAT16)
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        found = run_attention(target, 0 * q, k, v, score_mod=Reading(score_mod, wide.astype(np.int32), expected))
+    assert np.allclose(np.exp(found.lse), len(wide), atol=0.1)

@@ -22,6 +22,7 @@ class Dialect(NamedTuple):
     number: Callable[[str, int], str]  # ("int", n) is `ScoreMod.integers[n]`, and ("float", n) is `ScoreMod.reals[n]`
     size: Callable[[int, int], str]  # (slot, axis): the int length of that axis of a captured array
     load: Callable[[int, str], str]  # (slot, an int offset in range): that element, as a bool, an int or a `real`
+    by_number: Callable[[str, str, int], str] | None = None  # ("floordiv" or "mod", x, n): x by integer n, if faster
 
 
 class LoadGradient(NamedTuple):
@@ -113,6 +114,8 @@ def _statements(graph: Graph, index: int, dialect: Dialect) -> list[str]:
     if node.op == "load":
         before = _offset(name, int(node.value), args, dialect)
         value = dialect.load(int(node.value), f"{name}_at")
+    elif node.op in ("floordiv", "mod") and dialect.by_number and graph.nodes[node.args[1]].op == "number":
+        before, value = [], dialect.by_number(node.op, args[0], int(graph.nodes[node.args[1]].value))
     elif node.op in ("floordiv", "mod"):
         before, value = _division(name, node.op, *args)
     else:

@@ -10,6 +10,17 @@ INLINE Wide half_turns(Wide angle) {
 INLINE Wide compact_sin(Wide angle) { return sinpi(half_turns(angle)); }
 INLINE Wide compact_cos(Wide angle) { return cospi(half_turns(angle)); }
 
+// Python's `//` and `%`, and 0 for a divisor of 0. The `reciprocal` is a multiplier and a shift for its magnitude.
+// Below zero, floor(x / d) is ~(~x / d). A negative divisor turns x into -x, which is ~(x - 1).
+INLINE int floordiv_by(int x, int divisor, const u32 (&reciprocal)[2]) {
+  const int negative = divisor >> 31;
+  const u32 flip = x < -negative ? ~0u : 0, magnitude = (u32(x) + negative) ^ flip;
+  return u32(u64(magnitude) * reciprocal[0] >> reciprocal[1]) ^ (divisor ? flip ^ negative : 0);
+}
+INLINE int mod_by(int x, int divisor, const u32 (&reciprocal)[2]) {
+  return divisor ? x - u32(floordiv_by(x, divisor, reciprocal)) * divisor : 0;
+}
+
 struct ScoreMod {
   SCORE_MOD_FIELDS
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from .....dtypes import accumulator
 from .....expressions import Graph, LoadDerivative
+from .....integers import ceil_div
 from .....problems import CAPTURED, AttentionProblem
 from ....emitter import Code, Dialect, emit
 from ...compiler import TYPES, Macro
@@ -21,16 +22,30 @@ def _signature(problem: AttentionProblem) -> _Signature:
 
 
 @functools.cache
-def _struct(wide: str, integers: int, reals: int, arrays: _Signature) -> Struct:
+def _struct(wide: str, integers: int, reals: int, arrays: _Signature, divisors: tuple[int, ...]) -> Struct:
     fields: dict[str, Any] = {f"array_{slot}": f"const {TYPES[dtype]}*" for slot, (dtype, _) in enumerate(arrays)}
     fields |= {f"sums_{slot}": "u64*" for slot in range(len(arrays))}  # of its gradient, if they are exact
     fields |= {f"sizes_{slot}": Array("int", axes) for slot, (_, axes) in enumerate(arrays)}
+    fields |= {f"reciprocal_{n}": Array("u32", 2) for n in divisors}
     return Struct("ScoreMod", **fields, reals=Array(TYPES[wide], reals), integers=Array("int", integers or 1))
 
 
 def struct_for(problem: AttentionProblem) -> Struct:
     counts = (len(problem.score_mod.integers), len(problem.score_mod.reals)) if problem.score_mod else (0, 0)
-    return _struct(accumulator(problem.dtype), *counts, _signature(problem))
+    return _struct(accumulator(problem.dtype), *counts, _signature(problem), _divisors(problem))
+
+
+def _divisors(problem: AttentionProblem) -> tuple[int, ...]:
+    """Which of the function's integers it divides by."""
+    nodes = problem.score_mod.graph.nodes if problem.score_mod else ()
+    divisors = [nodes[node.args[1]] for node in nodes if node.op in ("floordiv", "mod")]
+    return tuple(sorted({int(node.value) for node in divisors if node.op == "number"}))
+
+
+def _reciprocal(divisor: int) -> tuple[int, int]:
+    """A multiplier and a shift that divide any number up to 2^31 by the divisor's magnitude."""
+    shift = 31 + (abs(divisor) - 1).bit_length()
+    return (ceil_div(1 << shift, abs(divisor)) if divisor else 0), shift
 
 
 def fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) -> dict[str, Any]:
@@ -40,6 +55,7 @@ def fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) -> dict[st
     if problem.dtype != "float64":  # `struct` would refuse to round a float to infinity
         reals = tuple(ctypes.c_float(x).value for x in reals)
     values: dict[str, Any] = {"integers": integers, "reals": reals}
+    values |= {f"reciprocal_{n}": _reciprocal(integers[n]) for n in _divisors(problem)}
     for slot, spec in enumerate(problem.operands.captured):
         values |= {f"array_{slot}": stand_in(CAPTURED[slot]), f"sizes_{slot}": spec.shape}
     return {name: value for name, value in values.items() if value != ()}
@@ -56,6 +72,7 @@ def _dialect(arrays: _Signature) -> Dialect:
         number=lambda kind, index: f"{'integers' if kind == 'int' else 'reals'}[{index}]",
         size=lambda slot, axis: f"sizes_{slot}[{axis}]",
         load=load,
+        by_number=lambda op, x, n: f"{op}_by({x}, integers[{n}], reciprocal_{n})",
     )
 
 
