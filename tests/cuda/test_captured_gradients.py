@@ -90,3 +90,21 @@ def test_an_index_is_divided_by_a_number_as_in_python(divisor):
     with targets.opened(HOPPER, may_stand_in=True) as target:
         found = run_attention(target, 0 * q, k, v, score_mod=Reading(score_mod, wide.astype(np.int32), expected))
     assert np.allclose(np.exp(found.lse), len(wide), atol=0.1)
+
+
+def test_buckets_that_most_scores_share():
+    """T5's, and from our own `out`: its rounding goes whole into the farthest bucket, whose terms mostly cancel."""
+
+    def score_mod(score, b, h, i, j, table):
+        distance = abs(i + 3966 - j)
+        far = 8 + (np.log(np.maximum(distance, 1) / 8) * (8 / np.log(16.0)) + 1e-3).astype(np.int32)
+        return score + table[np.where(distance < 8, distance, np.minimum(far, 15)), h]
+
+    q, k, v, dout = Shape(1, 1, 1, 130, 4096, 128).arrays(BFLOAT16)
+    options = {"causal": True, "score_mod": Reading(score_mod, *normal(FLOAT32, (16, 1)))}
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        found = run_attention(target, q, k, v, dout, **options)
+    out, lse = ua.oracle.attention(q, k, v, return_lse=True, **options)
+    rounding_of_delta = (dout.astype(float) * (out - found.out.astype(float))).sum(-1)
+    expected = ua.oracle.attention_backward(dout, q, k, v, out, lse, dlse=rounding_of_delta, **options)
+    assert_close(found.dcaptured[0], expected.dcaptured[0], 1e-5)

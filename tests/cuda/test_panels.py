@@ -1,6 +1,7 @@
 """Wide float32 heads, whose warps each own a panel of the columns. Without a GPU these run on the stand-in."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.conformance.inputs import FLOAT32, FLOAT64, OPTIONS, Shape, int32, no
 from tests.cuda.attention_calls import both_passes, plan
 from tests.cuda.offline import DEVICES, build, spilled_bytes
 from tests.cuda.test_families import HOPPER, MMA, check
+from unified_attn.backends.cuda.attention.panels import patches
 
 VAE, DECODING = Shape(1, 1, 1, 150, 200, 512), Shape(2, 8, 2, 1, 600, 256)
 both_formats = pytest.mark.parametrize("shape", [VAE, DECODING._replace(batch=1)], ids=["f16x2", "3xtf32"])
@@ -26,7 +28,10 @@ def gpu():
         yield target
 
 
-def main_kernel(kernels):
+def main_kernel(shape, backward):
+    """Not in patches, which test_patches.py has."""
+    with mock.patch.object(patches, "serves", return_value=False):
+        kernels = plan(90, shape, backward, "float32")[1]
     return next(kernel for kernel in kernels if kernel.name.startswith("panels"))
 
 
@@ -52,7 +57,7 @@ def test_both_passes_fit_and_have_one_format(arch, queries):
     ids=str,
 )
 def test_one_kv_head_fills_the_gpu(shape, backward):
-    assert math.prod(main_kernel(plan(90, shape, backward, "float32")[1]).grid) >= 0.9 * DEVICES[90].sms
+    assert math.prod(main_kernel(shape, backward).grid) >= 0.9 * DEVICES[90].sms
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,7 @@ def test_one_kv_head_fills_the_gpu(shape, backward):
 )
 def test_no_sums_are_spilled(shape, backward):
     """A few addresses are. Sums would take hundreds of bytes."""
-    assert spilled_bytes(build(90, main_kernel(plan(90, shape, backward, "float32")[1]).module).log) < 100
+    assert spilled_bytes(build(90, main_kernel(shape, backward).module).log) < 100
 
 
 @pytest.mark.parametrize(

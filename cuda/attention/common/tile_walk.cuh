@@ -145,5 +145,6 @@ template <int SIZE> struct SparseWalk : IntervalWalk<SIZE> {
 };
 
 constexpr bool WALKS_HAVE_HOLES = SPARSE;
+constexpr bool WALKS_ARE_WHOLE = !SPARSE && !SPANS && !BOUND_LEFT && !BOUND_RIGHT;  // from the first key to the last
 template <int SIZE> using KeyTile = Choose<SPARSE, SparseTile<SIZE>, IntervalTile<SIZE>>;
 template <int SIZE> using TileWalk = Choose<SPARSE, SparseWalk<SIZE>, IntervalWalk<SIZE>>;

@@ -69,7 +69,7 @@ INLINE void find_tile(const ScoresTile& tile, const F16x2Inputs& in, ChannelRead
     return i < p.q_len ? by_query[head.sequence.row_index(p, head.index, i)] : past_the_end;
   };
 
-  const float qk_descale = tile.query_descale(in.q) * tile.key_descale(in.k);
+  const float qk_descale = tile.query_descale(in.q) * tile.key_descale(in);
   const float lse[2] = {of_row(p.lse, 0, -INF), of_row(p.lse, 1, -INF)};
   Fragment<TILE> scores = find_qk(reader);
   scores.scale_rows({qk_descale, qk_descale});
@@ -87,7 +87,7 @@ INLINE void find_tile(const ScoresTile& tile, const F16x2Inputs& in, ChannelRead
   score_function.to_final_weights(scores, place);
   final_weights.store(warp_row(), scores);
 
-  const float dweight_descale = tile.query_descale(in.dout) * tile.key_descale(in.v);
+  const float dweight_descale = tile.query_descale(in.dout) * tile.value_descale(in);
   const float delta[2] = {of_row(p.delta, 0, 0), of_row(p.delta, 1, 0)};
   Fragment<TILE> gradients = find_dout_v(reader);
   UNROLL for (int e = 0; e < gradients.SIZE; ++e) {

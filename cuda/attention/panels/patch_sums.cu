@@ -12,8 +12,8 @@ using Tokens = PartTiles<TILE>;
 
 struct Product {
   const StoredTile* left;
-  const F16x2Array& right;
-  const TensorMap& map;  // of that
+  const TensorMap& right;
+  const F16x2Array* of_queries;  // q or dout, if that is the right factor
   const Strided<float>& gradient;
   int dim;
   float factor;
@@ -44,7 +44,7 @@ template <bool OWNS_KEYS> struct Sums {
   INLINE void fetch(Writer<Tokens, STAGES> writer) const {
     NO_UNROLL for (int step = visited_from(0); step < steps(); step = visited_from(step + 1)) {
       const ScoresTile tile = scores_of(step);
-      const auto source = OWNS_KEYS ? tile.queries(product.map, first_column) : tile.keys(product.map, first_column);
+      const auto source = OWNS_KEYS ? tile.queries(product.right, first_column) : tile.keys(product.right, first_column);
       writer.fill([&](Tokens& to, Barrier& full) { to.load(full, source, product.dim); });
     }
   }
@@ -53,7 +53,7 @@ template <bool OWNS_KEYS> struct Sums {
     return product.left[patch.index_of(tile_of(step))].template load<OWNS_KEYS>(warp_row(), 64 * half);
   }
 
-  INLINE void consume(Reader<Tokens, STAGES> reader) const {
+  INLINE void consume(Reader<Tokens, STAGES> reader, const F16x2Inputs& in) const {
     const bool is_first_patch = (OWNS_KEYS ? patch.first_row : patch.first_column) == 0;
     int step = visited_from(0);
     if (step == steps() && !is_first_patch) return;
@@ -63,7 +63,8 @@ template <bool OWNS_KEYS> struct Sums {
 
     NO_UNROLL while (step < steps()) {
       const ScoresTile tile = scores_of(step);
-      const float right_descale = OWNS_KEYS ? tile.query_descale(product.right) : tile.key_descale(product.right);
+      const float right_descale = OWNS_KEYS ? tile.query_descale(*product.of_queries) : tile.key_descale(in);
+      const int next = visited_from(step + 1);
       const Tokens& right = reader.take();
       UNROLL for (int half = 0; half < 2; ++half) {
         float descales[2] = {};
@@ -72,16 +73,16 @@ template <bool OWNS_KEYS> struct Sums {
         UNROLL for (float& largest : descales) largest = descale_for(reduce_lanes<4>(largest, Max()));
         auto operand = Operand<64>::of(left, descales);
         UNROLL for (auto& part : operand.part) wgmma::pin(part);
+        left = load_left(half == 0 ? step : min(next, steps() - 1), 1 - half);
         start_f16x2_product<64, true>(
             more, [&](int part, int k) { return wgmma::columns(operand.part[part], k); },
             [&](int part, int k) { return wgmma::rows(right.part[part], 4 * half + k); });
-        if (half == 1) step = visited_from(step + 1);
-        left = load_left(min(step, steps() - 1), 1 - half);
         wgmma::finish<0>(more, operand.part[0], operand.part[1]);
         UNROLL for (int e = 0; e < sums.SIZE; ++e)
           sums.at[e] += more.at[e] * (descales[sums.half_of(e)] * right_descale);
       }
       reader.release();
+      step = next;
     }
     write(sums, is_first_patch);
   }
@@ -116,13 +117,13 @@ KERNEL __launch_bounds__(THREADS, 1)
   const int number = (blockIdx.x + (patch.rows > patch.columns ? dq_blocks : 0)) % gridDim.x;
   auto with_sums = [&](auto visit) {
     if (number < dq_blocks)
-      return visit(Sums<false>::of(p, patch, {patch.dscores, in.k, k, p.dq, HEAD_DIM, p.scale}, number));
+      return visit(Sums<false>::of(p, patch, {patch.dscores, k, nullptr, p.dq, HEAD_DIM, p.scale}, number));
     if (number < dq_blocks + dk_blocks)
-      return visit(Sums<true>::of(p, patch, {patch.dscores, in.q, q, p.dk, HEAD_DIM, p.scale}, number - dq_blocks));
-    const Product dv{patch.weights, in.dout, dout, p.dv, VALUE_DIM, ScoreFunction::weight_factor(p)};
+      return visit(Sums<true>::of(p, patch, {patch.dscores, q, &in.q, p.dk, HEAD_DIM, p.scale}, number - dq_blocks));
+    const Product dv{patch.weights, dout, &in.dout, p.dv, VALUE_DIM, ScoreFunction::weight_factor(p)};
     visit(Sums<true>::of(p, patch, dv, number - dq_blocks - dk_blocks));
   };
   run_block<Tokens>(
       PARTS, [&](auto writer) { with_sums([&](const auto& sums) { sums.fetch(writer); }); },
-      [&](auto reader) { with_sums([&](const auto& sums) { sums.consume(reader); }); });
+      [&](auto reader) { with_sums([&](const auto& sums) { sums.consume(reader, in); }); });
 }

@@ -47,15 +47,16 @@ struct ScoresTile {
   int i, j;
 
   INLINE auto walk() const { return TileWalk<TILE>::of(head, i, TILE); }
-  INLINE bool is_visited() const { return walk().visits(j); }
+  INLINE bool is_visited() const { return WALKS_ARE_WHOLE || walk().visits(j); }
 
   // All of a tile's tokens share one.
   INLINE float query_descale(const F16x2Array& x) const {
     return head.sequence.query_row(x.descales, head.index, i)->descale();
   }
-  INLINE float key_descale(const F16x2Array& x) const {
-    return head.sequence.key_row(x.descales, head.kv_index(), j)->descale();
-  }
+  INLINE float key_descale(const F16x2Inputs& in) const { return kv(in).key_descale(j); }
+  INLINE float value_descale(const F16x2Inputs& in) const { return kv(in).value_descale(j); }
+  INLINE F16x2KvSource kv(const F16x2Inputs& in) const { return {in, head.sequence, head.kv_index()}; }
+
   INLINE TileSource queries(const TensorMap& map, int column) const {
     return {map, column, i, head.index, head.sequence.index};
   }

@@ -100,11 +100,24 @@ template <int LOAD, int N> struct FragmentTerms {
     adder.add(load_at(0, i, key).offset, own);
   }
 
+  // Most lines have no element but their first and their last, and all lanes can add to those at the same time.
   INLINE void add_runs(auto& adder, const TermAndOffsetLines& shared) const {
-    NO_UNROLL for (int first = 0; first < 16; first += 4) {
+    const int top = shared.offsets.own(0).at[0], bottom = shared.offsets.own(12).at[3];
+    auto visit_four = [&](int first, auto visit) {
       const auto terms = shared.terms.own(first);
       const auto offsets = shared.offsets.own(first);
-      UNROLL for (int n = 0; n < 4; ++n) adder.add(offsets.at[n], terms.at[n]);
-    }
+      UNROLL for (int n = 0; n < 4; ++n) visit(offsets.at[n], terms.at[n]);
+    };
+    float of_top = 0, of_bottom = 0;
+    bool has_others = false;
+    UNROLL for (int first = 0; first < 16; first += 4)
+      visit_four(first, [&](int offset, float term) {
+        of_top += offset == top ? term : 0, of_bottom += offset != top && offset == bottom ? term : 0;
+        has_others |= offset != top && offset != bottom;
+      });
+    adder.add(bottom, of_bottom);
+    NO_UNROLL for (int first = 0; has_others && first < 16; first += 4)
+      visit_four(first, [&](int to, float term) { adder.add(to, to != top && to != bottom ? term : 0); });
+    adder.add(top, of_top);
   }
 };

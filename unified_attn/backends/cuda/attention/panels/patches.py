@@ -17,7 +17,7 @@ TILE = F16X2_TOKENS
 _THREADS, _SHARED_BYTES = 384, (3 * 64 + 1) * 1024  # as in patches.cuh
 _MOST_TILES = 2048  # of a patch, whose weights and dscores then take 256 MiB
 _LONGEST_SIDE = 80  # in tiles. A longer walk would be more than an SM's share of the patch
-_LEAST_TILES, _LEAST_WALKS = 64, 6  # with fewer, the kernels that split their walks fill the GPU better
+_LEAST_TILES, _LEAST_WALKS = 64, 6  # fewer would leave most SMs idle, and the other kernel can split its walks
 _LEAST_TOKENS = 2 * TILE
 
 _PATCH = Struct(
