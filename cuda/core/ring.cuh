@@ -69,6 +69,13 @@ template <class Slot, int STAGES> struct Writer {
     write(slots[next.stage()], ring.full[next.stage()]);
     next.advance();
   }
+
+  // For a whole warp to call.
+  INLINE void put(const Slot& value) {
+    fill([&](Slot& slot, Barrier& full) {
+      if (elected()) slot = value, full.arrive();
+    });
+  }
 };
 
 // A warp takes slots in order and releases them in the same order. It may hold several.
@@ -89,6 +96,22 @@ template <class Slot, int STAGES> struct Reader {
     if (elected()) ring.empty[oldest.stage()].arrive();
     oldest.advance();
   }
+};
+
+// Either side of a ring, by the number of a slot's filling. Rings that move in step then share one counter.
+template <class Slot, int STAGES> struct NumberedSlots {
+  Ring<STAGES>& ring;
+  Slot (&slots)[STAGES];
+
+  INLINE Slot& operator[](u32 n) const { return slots[n % STAGES]; }
+  INLINE Slot& take(u32 n) const { return Reader<Slot, STAGES>{ring, slots, cursor(n)}.take(); }
+  INLINE void release(u32 n) const { Reader<Slot, STAGES>{ring, slots, {}, cursor(n)}.release(); }
+  template <class Write> INLINE void fill(u32 n, Write write) const {
+    Writer<Slot, STAGES>{ring, slots, cursor(n)}.fill(write);
+  }
+
+ private:
+  static INLINE Cursor<STAGES> cursor(u32 n) { return {n % (2 * STAGES)}; }
 };
 
 // Ping-pong scheduling: warpgroups take turns at the tensor cores, so that one multiplies while the others do the rest.

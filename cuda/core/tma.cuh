@@ -25,6 +25,48 @@ struct TileSource {
   }
 };
 
+// The reverse of `load_matrices`.
+INLINE void store_matrices(u32 address, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
+// Copies of whole arrays, by one thread. Those to global memory end in the order of their start.
+namespace bulk {
+
+// One arrival on the barrier.
+template <class T> INLINE void load(T& to, const T* from, Barrier& barrier) {
+  barrier.arrive_expecting(sizeof(T));
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(&to)), "l"(from), "n"(sizeof(T)), "r"(shared_address(&barrier)) : "memory");
+}
+
+INLINE void commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <class T> INLINE void start_storing(T* to, const T& from) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+               ::"l"(to), "r"(shared_address(&from)), "n"(sizeof(T)) : "memory");
+  commit();
+}
+
+// T is made of floats, each of which is added atomically.
+template <class T> INLINE void start_adding(T* to, const T& from) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(to), "r"(shared_address(&from)), "n"(sizeof(T)) : "memory");
+  commit();
+}
+
+// Waits until the thread's copies have read shared memory; or until all but the RUNNING latest have also arrived.
+INLINE void finish_reading() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+template <int RUNNING = 0> INLINE void finish() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(RUNNING) : "memory");
+}
+
+// Orders the copy engine's accesses to global memory with the thread's own.
+INLINE void fence() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+}  // namespace bulk
+
 // 16-bit elements in panels of 64 columns. Within a panel a row is 128 bytes, whose 16-byte pieces are permuted by
 // the row's number modulo 8, so that a column's rows lie in different banks.
 template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
@@ -61,12 +103,16 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
     return shared_address(this) + column / 64 * PANEL_BYTES + row * 128 + ((column / 8 ^ row) % 8) * 16;
   }
 
-  // Fills a warp's 16 rows from `first_row`.
+  // What lies below and to the right of a corner, as an operand of wgmma. Rows count in eights, and columns in panels.
+  INLINE const Panels& from(int row, int column) const {
+    return *reinterpret_cast<const Panels*>(bytes[0] + column / 64 * PANEL_BYTES + row * 128);
+  }
+
+  // Fills a warp's 16 rows from `first_row`, a multiple of 8.
   INLINE void store(int first_row, const HalfFragment<COLUMNS>& fragment) {
-    UNROLL for (int r = 0; r < fragment.SIZE; ++r) {
-      const u32 at = address(first_row + lane_row_offset() + r % 2 * 8, r / 2 * 8) - shared_address(this);
-      *reinterpret_cast<u32*>(bytes[0] + at + 2 * lane_column_offset()) = fragment.at[r];
-    }
+    const u32 first = address(first_row + lane_index() % 16, lane_index() / 16 * 8);
+    UNROLL for (int k = 0; k < COLUMNS / 16; ++k)
+      store_matrices((first ^ k % 4 * 32) + k / 4 * PANEL_BYTES, fragment.at + 4 * k);
   }
 
   // A warp's 16 rows from `first_row`; if TRANSPOSED, its 16 columns from there, as rows.

@@ -73,6 +73,14 @@ INLINE void start_times_transposed(Fragment<N>& sums, const A& a, const B& b) {
   commit();
 }
 
+// Starts sums = transposed(a) * b, over DEPTH rows of two tiles.
+template <class T, int DEPTH, int N, class A, class B>
+INLINE void start_transposed_times(Fragment<N>& sums, const A& a, const B& b) {
+  begin();
+  UNROLL for (int k = 0; k < DEPTH / 16; ++k) step<T, true, true>(sums, rows(a, k), rows(b, k), k > 0);
+  commit();
+}
+
 // Starts sums += a * b.
 template <class T, int N, int DEPTH, class B>
 INLINE void start_adding(Fragment<N>& sums, HalfFragment<DEPTH>& a, const B& b) {

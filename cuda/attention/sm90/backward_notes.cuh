@@ -24,40 +24,54 @@ struct alignas(8) StepNotes {
   int rebased_head;  // OWNS_KEYS: the step's head in that case, and otherwise -1
 };
 
-// As `fetch_steps`. Each lane also arrives on the tile's barrier, once it has written its notes.
+// A step's notes in the fetching warp's registers. They are looked up before the wait for a slot.
+struct NotesInHand {
+  static constexpr int PER_LANE = ceil_div(STEP, 32);
+  ScoreFunction score_function;
+  RowState rows[PER_LANE];
+  Range unmasked;
+  bool rebased;
+
+  static INLINE NotesInHand of(const Params& p, const Work& work, const auto& step) {
+    NotesInHand own{ScoreFunction::of({p, work.sequence, head_of(work, step)})};
+    if constexpr (OWNS_KEYS) {
+      UNROLL for (int n = 0; n < PER_LANE; ++n)
+        own.rows[n] = RowState::of(p, work.sequence, step.head, step.first + 32 * n + lane_index());
+      UNROLL for (const RowState& row : own.rows) own.rebased |= is_rebased(row.shift);
+      own.rebased = __any_sync(ALL_LANES, own.rebased);
+      if (!own.rebased) own.unmasked = step.by_position().unmasked_keys(p, work.sequence);
+    }
+    return own;
+  }
+
+  // Each lane then arrives on the barrier of the step's tile.
+  INLINE void write(StepNotes& notes, Barrier& full, const Work& work, const Step& step) const {
+    UNROLL for (int n = 0; n < PER_LANE; ++n) {
+      const int column = 32 * n + lane_index();
+      if (column >= STEP) continue;
+      if constexpr (OWNS_KEYS) notes.shift[column] = rows[n].shift, notes.delta[column] = rows[n].delta;
+      notes.weights.write(score_function, column, step.first + column);
+    }
+    if (OWNS_KEYS && lane_index() == 0)
+      notes.unmasked = unmasked, notes.rebased_head = rebased ? head_of(work, step) : -1;
+    full.arrive();
+  }
+};
+
+// As `fetch_steps`.
 template <class Tile, int STAGES>
 INLINE void fetch_steps_with_notes(const Params& p, StepSource source, WorkQueue& queue, StepRing<STAGES>& ring,
                                    Tile (&slots)[STAGES], StepNotes (&notes_by_stage)[STAGES]) {
-  constexpr int PER_LANE = ceil_div(STEP, 32);
   prefetch_map(source.map);
   Writer<Tile, STAGES> writer{ring, slots};
-  StepLoader loader{p, source, ring.landed};
+  StepLoader loader{p, source, {ring.landed}};
   queue.for_each(p, [&](const Work& work) {
-    for_each_step(work, [&](const auto& step) {
-      const auto score_function = ScoreFunction::of({p, work.sequence, head_of(work, step)});
-      RowState rows[PER_LANE];
-      Range unmasked{};
-      bool rebased = false;
-      if constexpr (OWNS_KEYS) {
-        UNROLL for (int n = 0; n < PER_LANE; ++n)
-          rows[n] = RowState::of(p, work.sequence, step.head, step.first + 32 * n + lane_index());
-        UNROLL for (const RowState& row : rows) rebased |= is_rebased(row.shift);
-        rebased = __any_sync(ALL_LANES, rebased);
-        if (!rebased) unmasked = step.by_position().unmasked_keys(p, work.sequence);
-      }
-      StepNotes& notes = notes_by_stage[writer.next.stage()];
+    for_each_step(work, [&](const Step& step) {
+      const auto notes = NotesInHand::of(p, work, step);
       writer.fill([&](Tile& tile, Barrier& full) {
         ring.note(writer.next.stage(), step);
         loader.load(tile, full, work, step, loader.locate(work, step));
-        UNROLL for (int n = 0; n < PER_LANE; ++n) {
-          const int column = 32 * n + lane_index();
-          if (column >= STEP) continue;
-          if constexpr (OWNS_KEYS) notes.shift[column] = rows[n].shift, notes.delta[column] = rows[n].delta;
-          notes.weights.write(score_function, column, step.first + column);
-        }
-        if (OWNS_KEYS && lane_index() == 0)
-          notes.unmasked = unmasked, notes.rebased_head = rebased ? head_of(work, step) : -1;
-        full.arrive();
+        notes.write(notes_by_stage[writer.next.stage()], full, work, step);
       });
     });
   });

@@ -37,30 +37,16 @@ template <int STAGES> struct StepRing : Ring<STAGES> {
   INLINE void init(int writers) { Ring<STAGES>::init(writers, CONSUMER_WARPS), landed.init(1); }
 };
 
-// The other side's rows are summed over, and a weight of 0 does not cancel a NaN. So those past the sequence's end must
-// be zeros. The copy engine sees to that at the array's end; elsewhere the tile is cleared before it is handed over.
+// For rows that are summed over. A weight of 0 does not cancel a NaN, so those past the sequence's end must be zeros.
+// The copy engine sees to that at the array's end; elsewhere the tile is cleared before it is handed over.
 // (Moving the map's edge onto the sequence's end would need a base outside the array, which the copy engine faults on.)
-struct StepLoader {
-  const Params& p;
-  StepSource source;
+struct ClearingLoader {
   Barrier& landed;
   u32 phase = 0;
 
-  // Before the wait for a slot, which then hides the look-up of pages.
-  INLINE TileSource locate(const Work& work, const Step& step) const {
-    const int head = source.head_for(p, head_of(work, step));
-    return PAGED ? part_in_page(p, source.map, work.sequence, head, step.first)
-                 : source.at(work.sequence, head, step.first);
-  }
-
-  template <class Tile>
-  INLINE void load(Tile& tile, Barrier& full, const Work& work, const Step& step, const TileSource& from) {
-    auto start = [&](Barrier& barrier) {
-      if constexpr (PAGED) tile.template load_in_parts<PAGE_ROWS>(barrier, from);
-      else tile.load(barrier, from);
-    };
-    const int rows = source.length(work.sequence) - step.first;
-    if (!RAGGED || rows >= STEP) return start(full);
+  // The sequence has `rows` from the tile's first on. `start(barrier)` starts the copy.
+  template <int ROWS, int COLUMNS> INLINE void load(Panels<ROWS, COLUMNS>& tile, Barrier& full, int rows, auto start) {
+    if (!RAGGED || rows >= ROWS) return start(full);
     start(landed);
     landed.wait(phase);
     phase ^= 1;
@@ -71,13 +57,34 @@ struct StepLoader {
   }
 };
 
+struct StepLoader {
+  const Params& p;
+  StepSource source;
+  ClearingLoader loader;
+
+  // Before the wait for a slot, which then hides the look-up of pages.
+  INLINE TileSource locate(const Work& work, const Step& step) const {
+    const int head = source.head_for(p, head_of(work, step));
+    return PAGED ? part_in_page(p, source.map, work.sequence, head, step.first)
+                 : source.at(work.sequence, head, step.first);
+  }
+
+  template <class Tile>
+  INLINE void load(Tile& tile, Barrier& full, const Work& work, const Step& step, const TileSource& from) {
+    loader.load(tile, full, source.length(work.sequence) - step.first, [&](Barrier& barrier) {
+      if constexpr (PAGED) tile.template load_in_parts<PAGE_ROWS>(barrier, from);
+      else tile.load(barrier, from);
+    });
+  }
+};
+
 // All that a warp does which fetches one array of the other side.
 template <class Tile, int STAGES>
 INLINE void fetch_steps(const Params& p, StepSource source, WorkQueue& queue, StepRing<STAGES>& ring,
                         Tile (&slots)[STAGES]) {
   prefetch_map(source.map);
   Writer<Tile, STAGES> writer{ring, slots};
-  StepLoader loader{p, source, ring.landed};
+  StepLoader loader{p, source, {ring.landed}};
   queue.for_each(p, [&](const Work& work) {
     for_each_step(work, [&](const Step& step) {
       const TileSource from = loader.locate(work, step);

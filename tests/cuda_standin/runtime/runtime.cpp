@@ -15,6 +15,8 @@ Instruction decoded(Mnemonic m) {
   if (m.starts("ret")) return {Instruction::EXIT};
   for (auto name : {"fence", "membar", "prefetch", "cp.async.bulk.prefetch", "griddepcontrol"})
     if (m.starts(name)) return {Instruction::ALONE, nothing};
+  for (auto name : {"cp.async.bulk.commit_group", "cp.async.bulk.wait_group"})
+    if (m.starts(name)) return {Instruction::ALONE, nothing};
   for (auto name : {"bar.warp.sync", "setmaxnreg", "wgmma.fence", "wgmma.commit_group", "wgmma.wait_group"})
     if (m.starts(name)) return {Instruction::TOGETHER, nothing};
   for (auto family : {across_lanes, barrier})

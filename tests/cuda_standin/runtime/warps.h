@@ -47,6 +47,13 @@ template <bool TRANSPOSED> bool load_matrices(Warp& w, const Instruction& i, u32
   });
 }
 
+inline bool store_matrices(Warp& w, const Instruction& i, u32 lanes) {
+  return each_lane(lanes, [&](int lane) {
+    for (int n = 0; n < i.count - 2; ++n)
+      reinterpret_cast<u32*>(w.shared(w.address(i, 0, 8 * n + lane / 4), 16, 16))[lane % 4] = w.get<u32>(i[2 + n], lane);
+  });
+}
+
 // ---- Products. One step's terms are added exactly, and the total is rounded towards zero. The hardware also cuts each
 // term (tests/cuda/tensor_cores.py), so it is a little less accurate.
 
@@ -146,6 +153,7 @@ inline Execute across_lanes(Mnemonic m) {
   if (m.starts("redux.sync.max.u32")) return reduction<u32>([](u32 a, u32 b) { return std::max(a, b); });
   if (m.starts("elect.sync")) return elect;
   if (m.starts("ldmatrix")) return m.has("trans") ? load_matrices<true> : load_matrices<false>;
+  if (m.starts("stmatrix") && !m.has("trans")) return store_matrices;
   if (m.starts("mma.sync.aligned.m16n8k16")) return m.has("bf16") ? mma<BF16> : mma<F16>;
   if (m.starts("mma.sync.aligned.m16n8k8")) return m.has("tf32") ? mma<TF32> : m.has("f16") ? mma_of_8 : nullptr;
   if (m.starts("wgmma.mma_async")) return m.has("bf16") ? wgmma<BF16> : wgmma<F16>;

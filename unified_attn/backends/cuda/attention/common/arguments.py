@@ -108,6 +108,8 @@ DQ_SPLITS = Struct("DqSplits", dqs="float*", count="int")  # dqs: [B, H, Tq, cou
 
 DQ_ACCUMULATOR = Struct("DqAccumulator", data="float*")
 DQ_SEMAPHORES = Struct("DqSemaphores", counters="int*")  # zeros: the blocks that have started, then each block's mark
+# [heads of the batch, tiles of queries, 2] each. The counts start as zeros.
+DQ_SUMS = Struct("DqSums", parts="struct DqPart*", counts="int*", tiles="int")
 
 # `descales` is dense, and laid out alike for k and v.
 _F16X2_ARRAY = Struct("F16x2Array", parts=strided("Half"), descales=strided("TokenNote"))
@@ -128,6 +130,6 @@ FIXED_POINT_SUMS = Struct("FixedPointSums", totals="u64*", size="i64")  # totals
 
 # Every module is given all of them, and defines those that it needs.
 AFTER_PARAMS = (
-    *(BLOCK_ORDER, SCHEDULE, KV_SPLITS, DQ_SPLITS, DQ_ACCUMULATOR, DQ_SEMAPHORES),
+    *(BLOCK_ORDER, SCHEDULE, KV_SPLITS, DQ_SPLITS, DQ_ACCUMULATOR, DQ_SEMAPHORES, DQ_SUMS),
     *(GRADIENT_PARTS, F16X2_INPUTS, SHARES, FIXED_POINT_SUMS),
 )

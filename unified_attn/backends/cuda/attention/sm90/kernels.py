@@ -18,6 +18,7 @@ from ..common.split_kv import add_merge, kv_splits
 from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
+from . import fused
 from .schedule import Schedule, add_long_works, rows_map, schedules_for
 from .tiling import FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
 
@@ -43,6 +44,8 @@ def _page_rows(problem: AttentionProblem, tiling: Tiling) -> int:
 
 def build(builder: AttentionBuilder) -> Summary:
     problem = builder.problem
+    if fused.is_faster(problem, builder.device):
+        return fused.build(builder)
     kernels = [(role, tiling_for(problem, role, builder.device)) for role in roles(problem)]
     schedules = schedules_for(builder, [(role.owns_keys, 64 * x.consumers, x.splits) for role, x in kernels])
     modules = [_module(builder, *kernel) for kernel in kernels]
