@@ -132,6 +132,7 @@ struct Consumer {
       const float factor = ScoreFunction::weight_factor(p);
       store(keys, p.dv, keys.dv, p.value_dim, factor);
       store(keys, p.dk, keys.dk, p.head_dim, p.scale * factor);
+      __syncwarp();  // or ptxas takes the warp for divergent from here on, and uses no uniform registers
     });
   }
 
@@ -141,6 +142,7 @@ struct Consumer {
     step<false>(keys, tile, false);
     bool has_dq = false;
     NO_UNROLL for (; (tile = tile.next()).exists(); has_dq = true) step<true>(keys, tile, has_dq);
+    if (DEFER) publish(shared.dscores_ring.full[(n - 1) % 2]);
     start_sums(keys);
     finish_sums<0>(keys);
     NO_UNROLL for (int ago = 1 + has_dq; ago > 0; --ago) {
@@ -165,13 +167,20 @@ struct Consumer {
       start_sums(keys);
       if (TURNS == 3) turns.pass();
       wgmma::finish<2>(dq);
-      if (has_dq) hand_over(dq, n - 2);
+      if (has_dq) hand_over(dq, n - 2, !DEFER);
+      if (WAIT == 1) wgmma::finish<1>(keys.dv, keys.weights), dout_tiles.release(n - 1);
+      if (WAIT == 2) finish_sums<0>(keys);
       // Never read, but it makes ptxas give the scores these registers. No other choice fits.
-      UNROLL for (int e = 0; e < dq.SIZE; ++e) scores.at[e] = dq.at[e];
+      if (COPY) UNROLL for (int e = 0; e < dq.SIZE; ++e) scores.at[e] = dq.at[e];
     }
     wgmma::start_times_transposed<Element, HEAD_DIM>(scores, shared.k[0].from(64 * index, 0), q_tiles.take(n));
     if (TURNS == 1 || (TURNS == 3 && !HAS_PREVIOUS)) turns.pass();
-    if constexpr (HAS_PREVIOUS) finish_sums<1>(keys);  // which frees the registers for dweights
+    if (DEFER && HAS_PREVIOUS) {
+      publish(shared.dscores_ring.full[(n - 1) % 2]);
+      if (has_dq && elected()) shared.dq_rings[index].full[(n - 2) % DQ_STAGES].arrive();
+    }
+    if (HAS_PREVIOUS && WAIT == 1) wgmma::finish<1>(keys.dk, keys.dscores), q_tiles.release(n - 1);
+    if constexpr (HAS_PREVIOUS && WAIT == 0) finish_sums<1>(keys);  // which frees the registers for dweights
     wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, shared.v[0].from(64 * index, 0), dout_tiles.take(n));
     if (TURNS == 2) turns.pass();
 
@@ -201,7 +210,7 @@ struct Consumer {
           final_weights.dlogit(weight, scores.at[e], dweights.at[e], queries.delta(notes, e)), derivatives.at[e]);
     }
     keys.dscores = to_half<Element>(dweights), keys.weights = to_half<Element>(scores);
-    dscores_tiles.fill(n++, [&](DscoresTile& both, Barrier& full) { both.store(warp_row(index), keys.dscores), publish(full); });
+    dscores_tiles.fill(n++, [&](DscoresTile& both, Barrier& full) { both.store(warp_row(index), keys.dscores); if (!DEFER) publish(full); });
   }
 
   INLINE void start_sums(OwnKeys& keys) {
@@ -220,9 +229,9 @@ struct Consumer {
                                                      shared.k[0].from(0, DqPart::first_column(index)));
   }
 
-  INLINE void hand_over(const Fragment<DqPart::COLUMNS>& dq, u32 number) {
+  INLINE void hand_over(const Fragment<DqPart::COLUMNS>& dq, u32 number, bool now = true) {
     dscores_tiles.release(number);
-    dq_parts.fill(number, [&](DqPart& part, Barrier& full) { part.store(dq), publish(full); });
+    dq_parts.fill(number, [&](DqPart& part, Barrier& full) { part.store(dq); if (now) publish(full); });
   }
 
   // What the warp has stored, for wgmma or the copy engine to read.
@@ -238,7 +247,7 @@ struct Consumer {
                     float factor) const {
     const Work& work = keys.work;
     const int rows_left = work.sequence.kv_len - keys.first - lane_row_offset();
-    store_rows(key_results(work.sequence, gradient, work.head, keys.first), columns, sums,
+    store_rows<STORE>(key_results(work.sequence, gradient, work.head, keys.first), columns, sums,
                {rows_left > 0 ? factor : 0, rows_left > 8 ? factor : 0});
   }
 };

@@ -110,7 +110,7 @@ struct DqAdder {
       if (tile < 0) return;
       if (SYNC < 3) while (seen < turn.blocks_to_wait_for()) seen = acquire_count(tile);
       DqPart& part = parts.take();
-      if (lane_index() == 0) {
+      if (SYNC < 4 && lane_index() == 0) {
         if (SYNC < 2) bulk::fence();
         if (turn.rank == 0) bulk::start_storing(sums_of(tile), part);
         else bulk::start_adding(sums_of(tile), part);

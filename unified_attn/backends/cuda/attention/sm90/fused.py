@@ -11,7 +11,7 @@ from .schedule import rows_map
 
 _KEYS = 128  # of a block
 _THREADS = 384
-_X = dict(STAGES=3, VALUE_STAGES=2, DQ_STAGES=1, TURNS=1, LAZY=0, SYNC=0, AHEAD=6)
+_X = dict(STAGES=3, VALUE_STAGES=2, DQ_STAGES=1, TURNS=3, LAZY=1, SYNC=0, AHEAD=6, DEFER=1, STORE=8, WAIT=1)
 _Y = {}
 _WAVES = 2.0
 _FORCE = True
@@ -34,7 +34,7 @@ def is_faster(problem: AttentionProblem, device: Device) -> bool:
 
 def _order(problem: AttentionProblem, device: Device) -> BlockOrder:
     heads, tiles = heads_and_tiles(problem, True, _KEYS)
-    together = ceil_div(int(_WAVES * 128) * (problem.batch if problem.packed else 1), tiles)
+    together = ceil_div(int(_WAVES * 128 or 1) * (problem.batch if problem.packed else 1), tiles)
     return BlockOrder(tiles, heads, ceil_div(heads, ceil_div(heads, together)))
 
 
@@ -49,12 +49,11 @@ def build(builder: AttentionBuilder) -> Summary:
         STEP=step,
         CONSUMERS=2,
         OWNS_KEYS=True,
-        ORDERED=problem.deterministic,
         PAGE_ROWS=0,
         STAGED_BIAS=False,
         SPLIT_KV=False,
         SHARED_BYTES=device.shared_bytes,
-        **_X | _Y,
+        **_X | dict(ORDERED=problem.deterministic, COPY=step == 64) | _Y,
     )
     heads, tiles = heads_and_tiles(problem, False, step)
     sums = DQ_SUMS(
