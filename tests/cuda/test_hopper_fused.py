@@ -1,5 +1,7 @@
 """Hopper's backward pass in one kernel. Without a GPU these run on the stand-in."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -7,10 +9,12 @@ pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
 import unified_attn as ua
 from tests.conformance import targets
-from tests.conformance.checks import GRADIENT, assert_close, assert_same_bits, check_attention, run_attention
+from tests.conformance.checks import GRADIENT, assert_close, assert_same_bits, check_attention, relative_error, run_attention
+from tests.conformance.hard_inputs import hard_input
 from tests.conformance.inputs import BFLOAT16, FLOAT16, Shape, int32, normal
 from unified_attn import dispatch
 from unified_attn.backends.cuda.attention.sm90 import fused
+from unified_attn.ops import operands
 
 
 @pytest.fixture
@@ -59,3 +63,48 @@ def test_packed_sequences(hopper, dim):
     q, k, v, dout = normal(BFLOAT16, (700, 2, dim), (700, 1, dim), (700, 1, dim), (700, 2, dim))
     k[600:] = v[600:] = q[600:] = dout[600:] = np.nan
     check(hopper, q, k, v, dout, queries, keys, causal=True)
+
+
+def test_sums_of_lengths_that_do_not_rise_leave_no_block_waiting(hopper, monkeypatch):
+    """The search for a tile's sequence then passes over the first keys of sequence 3, but finds its later ones."""
+    monkeypatch.setattr(operands, "_whole", lambda name, x, *checks: x)  # as sums on the GPU go unchecked
+    queries, keys = int32([0, 200, 400, 500, 600]), int32([0, 0, 900, 128, 900])
+    q, k, v, dout = normal(BFLOAT16, (600, 1, 128), (900, 1, 128), (900, 1, 128), (600, 1, 128))
+    lse = np.zeros((1, 600), np.float32)
+    gradients = hopper.call(ua.varlen_attention_backward, dout, q, k, v, dout, lse, queries, keys)
+    assert gradients.dq.shape == q.shape
+
+
+@pytest.mark.parametrize("kind", ["sink", "sharp_heads", "own_key", "common_component", "outlier_tokens", "tiny_values"])
+def test_hard_inputs_cost_no_more_than_in_two_kernels(hopper, monkeypatch, kind):
+    arrays, _ = hard_input(kind, Shape(1, 1, 1, 300, 300, 128), BFLOAT16, seed=1)
+    exact, one = (run_attention(side, *arrays, causal=True) for side in (None, hopper))
+    monkeypatch.setattr(fused, "_pays", lambda problem, device: False)
+    dispatch.clear_plans()
+    two = run_attention(hopper, *arrays, causal=True)
+    for name in ("dq", "dk", "dv"):
+        bound = 1.05 * relative_error(getattr(two, name), getattr(exact, name))
+        assert_close(getattr(one, name), getattr(exact, name), bound, name)
+
+
+@pytest.mark.parametrize(("dim", "causal"), [(64, True), (128, False), (128, True)])
+def test_blocks_that_run_side_by_side_give_the_bits_of_a_single_one(hopper, monkeypatch, dim, causal):
+    if hopper.is_stand_in:
+        pytest.skip("the stand-in's blocks run one after another")
+    from unified_attn.backends.cuda import driver
+
+    q, k, v, dout = Shape(2, 8, 4, 3000, 3000, dim).arrays(BFLOAT16)
+    saved = run_attention(hopper, q, k, v, causal=causal)[:2]
+
+    def gradients(**options):
+        return tuple(hopper.call(ua.attention_backward, dout, q, k, v, *saved, causal=causal, **options)[:3])
+
+    repeats, unordered = [gradients() for _ in range(5)], gradients(deterministic=False)
+    device = dataclasses.replace(driver.describe(0), sms=1)
+    monkeypatch.setattr(driver, "describe", lambda index: device)
+    dispatch.clear_plans()
+    alone = gradients()
+    for repeat in repeats:
+        assert_same_bits(repeat, alone)
+    assert_same_bits(unordered[1:], alone[1:])
+    assert_close(unordered[0], alone[0], GRADIENT[BFLOAT16] / 10, "dq")
