@@ -85,6 +85,7 @@ struct Fetcher {
     KeysTile::prefetch(k.at(sequence, work.head, work.first));
     ValuesTile::prefetch(v.at(sequence, work.head, work.first));
     NO_UNROLL for (auto step = FusedStep::first_of(p, work); step.exists(); step = step.next()) {
+      if (PF) DoutTile::prefetch(dout.at(sequence, step.head, step.first));
       const auto notes = NotesInHand::of(p, work, step);
       q_tiles.fill([&](QueriesTile& tile, Barrier& full) {
         load(tile, full, q, sequence, step.head, step.first);

@@ -11,7 +11,7 @@ from .schedule import rows_map
 
 _KEYS = 128  # of a block
 _THREADS = 384
-_X = dict(STAGES=3, VALUE_STAGES=2, DQ_STAGES=1, TURNS=3, LAZY=1, SYNC=0, AHEAD=6, DEFER=1, STORE=8, WAIT=1)
+_X = dict(STAGES=3, VALUE_STAGES=2, DQ_STAGES=1, TURNS=3, LAZY=1, SYNC=0, AHEAD=6, DEFER=1, STORE=8, WAIT=1, PF=0)
 _Y = {}
 _WAVES = 2.0
 _FORCE = True
