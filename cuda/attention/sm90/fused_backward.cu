@@ -26,7 +26,7 @@ struct Shared {
   QueriesTile q[STAGES];
   DoutTile dout[VALUE_STAGES];
   DscoresTile dscores[2];
-  DqPart dq[CONSUMERS][DQ_STAGES];
+  DqPart dq[DQ_SLOTS];
   StepNotes notes[STAGES];
   DqTurn dq_turns[DQ_TURNS];
   Ring<DQ_TURNS> turns_ring;
@@ -34,7 +34,7 @@ struct Shared {
   Ring<STAGES> q_ring;
   Ring<VALUE_STAGES> dout_ring;
   Ring<2> dscores_ring;
-  Ring<DQ_STAGES> dq_rings[CONSUMERS];
+  Ring<2 * DQ_SLOTS> dq_ring;
   Barrier tile_landed, sums_landed[CONSUMERS];
   WorkQueue queue;
 
@@ -43,7 +43,8 @@ struct Shared {
     q_ring.init(1 + 32, CONSUMER_WARPS), dout_ring.init(1, CONSUMER_WARPS);
     dscores_ring.init(CONSUMER_WARPS, CONSUMER_WARPS), tile_landed.init(1);
     queue.ring.init(1, CONSUMER_WARPS + 1), turns_ring.init(1, CONSUMERS);
-    UNROLL for (int c = 0; c < CONSUMERS; ++c) dq_rings[c].init(4, 1), sums_landed[c].init(1);
+    dq_ring.init(4, 1);
+    UNROLL for (Barrier& landed : sums_landed) landed.init(1);
   }
 };
 
@@ -110,6 +111,7 @@ struct OwnKeys {
   int first;
   Fragment<HEAD_DIM> dk = {};
   Fragment<VALUE_DIM> dv = {};
+  Fragment<DqPart::COLUMNS> spare;
   HalfFragment<STEP> weights, dscores;  // of the previous step, not yet in the sums
 };
 
@@ -122,7 +124,7 @@ struct Consumer {
   NumberedSlots<QueriesTile, STAGES> q_tiles{shared.q_ring, shared.q};
   NumberedSlots<DoutTile, VALUE_STAGES> dout_tiles{shared.dout_ring, shared.dout};
   NumberedSlots<DscoresTile, 2> dscores_tiles{shared.dscores_ring, shared.dscores};
-  NumberedSlots<DqPart, DQ_STAGES> dq_parts{shared.dq_rings[index], shared.dq[index]};
+  DqParts dq_parts{shared.dq_ring, shared.dq, index};
   u32 walks = 0, n = 0;  // the number of this walk, and of this step among all of the block's
   PingPong<TURNS ? CONSUMERS : 1> turns{index};
 
@@ -143,53 +145,68 @@ struct Consumer {
     step<false>(keys, tile, false);
     bool has_dq = false;
     NO_UNROLL for (; (tile = tile.next()).exists(); has_dq = true) step<true>(keys, tile, has_dq);
-    if (DEFER) publish(shared.dscores_ring.full[(n - 1) % 2]);
     start_sums(keys);
     finish_sums<0>(keys);
-    NO_UNROLL for (int ago = 1 + has_dq; ago > 0; --ago) {
+    NO_UNROLL for (int ago = 1 + (MODE == 1 && has_dq); ago > 0; --ago) {
       Fragment<DqPart::COLUMNS> dq;
       start_dq(dq, dscores_tiles.take(n - ago));
+      DqPart& part = dq_parts.free_slot(n - ago);
       wgmma::finish<0>(dq);
       if (ago == 1) k_tiles.release(walks);
-      hand_over(dq, n - ago);
+      dscores_tiles.release(n - ago);
+      part.store(dq), publish(dq_parts.full(n - ago));
     }
     ++walks;
   }
 
   template <bool HAS_PREVIOUS> INLINE void step(OwnKeys& keys, const FusedStep& tile, bool has_dq) {
     Fragment<STEP> scores, dweights;
+    Fragment<DqPart::COLUMNS> dq;
     const StepNotes& notes = shared.notes[n % STAGES];
-    turns.wait();
-    if constexpr (HAS_PREVIOUS) {
-      // A walk's second step has no dQ yet. It drops the product, as a branch around one would serialise them all.
-      Fragment<DqPart::COLUMNS> dq;
+    const auto queries = QueriesOnColumns::of(p, keys.work, index);
+    bool is_partial;
+    if (STAGES == 3) q_tiles.take(n), is_partial = queries.is_partial(tile, notes);
+    if (VALUE_STAGES == 3) dout_tiles.take(n);
+    DqPart* part;
+    if (MODE == 1 && HAS_PREVIOUS) {
       if (has_dq) dscores_tiles.take(n - 2);
+      part = &dq_parts.free_slot(n - 1 - has_dq);
+    }
+    turns.wait();
+    if constexpr (HAS_PREVIOUS && MODE == 1) {
       start_dq(dq, dscores_tiles[n - 2]);
-      start_sums(keys);
+      wgmma::start_adding<Element>(keys.dv, keys.weights, dout_tiles[n - 1]);
+      wgmma::finish<1>(dq);
+      wgmma::pin(keys.dk), wgmma::pin(keys.dscores), wgmma::begin();
+      UNROLL for (int k = 0; k < STEP / 16; ++k) {
+        wgmma::step<Element, true>(keys.dk, wgmma::columns(keys.dscores, k), wgmma::rows(q_tiles[n - 1], k), true);
+        if (k + 1 == STEP / 16) wgmma::commit();
+        asm volatile("" ::: "memory");
+        UNROLL for (int m = 0; m < DqPart::COLUMNS / 8; ++m)
+          if (m * (STEP / 16 - 1) / (DqPart::COLUMNS / 8) == k) part->fours[m][threadIdx.x % 128] = dq.four(m);
+        if (k == 0 && has_dq) dscores_tiles.release(n - 2);
+        asm volatile("" ::: "memory");
+      }
       if (TURNS == 3) turns.pass();
-      wgmma::finish<2>(dq);
-      if (has_dq) hand_over(dq, n - 2, !DEFER);
-      if (WAIT == 1) wgmma::finish<1>(keys.dv, keys.weights), dout_tiles.release(n - 1);
-      if (WAIT == 2) finish_sums<0>(keys);
-      // Never read, but it makes ptxas give the scores these registers. No other choice fits.
       if (COPY) UNROLL for (int e = 0; e < dq.SIZE; ++e) scores.at[e] = dq.at[e];
     }
-    wgmma::start_times_transposed<Element, HEAD_DIM>(scores, shared.k[0].from(64 * index, 0), q_tiles.take(n));
+    if constexpr (HAS_PREVIOUS && MODE == 2) { start_sums(keys); if (TURNS == 3) turns.pass(); if (COPY) UNROLL for (int e = 0; e < dq.SIZE; ++e) scores.at[e] = keys.spare.at[e]; }
+    if (HAS_PREVIOUS && WAIT == 2) finish_sums<0>(keys);
+    if (HAS_PREVIOUS && WAIT == 1) wgmma::finish<1>(keys.dv, keys.weights), dout_tiles.release(n - 1);
+    if (STAGES < 3) q_tiles.take(n);
+    wgmma::start_times_transposed<Element, HEAD_DIM>(scores, shared.k[0].from(64 * index, 0), q_tiles[n]);
     if (TURNS == 1 || (TURNS == 3 && !HAS_PREVIOUS)) turns.pass();
-    if (DEFER && HAS_PREVIOUS) {
-      publish(shared.dscores_ring.full[(n - 1) % 2]);
-      if (has_dq && elected()) shared.dq_rings[index].full[(n - 2) % DQ_STAGES].arrive();
-    }
     if (HAS_PREVIOUS && WAIT == 1) wgmma::finish<1>(keys.dk, keys.dscores), q_tiles.release(n - 1);
     if constexpr (HAS_PREVIOUS && WAIT == 0) finish_sums<1>(keys);  // which frees the registers for dweights
-    wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, shared.v[0].from(64 * index, 0), dout_tiles.take(n));
+    if (VALUE_STAGES < 3) dout_tiles.take(n);
+    wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, shared.v[0].from(64 * index, 0), dout_tiles[n]);
     if (TURNS == 2) turns.pass();
+    if (MODE == 1 && HAS_PREVIOUS && has_dq) publish(dq_parts.full(n - 2));
 
     const Head head{p, keys.work.sequence, tile.head};
-    const auto queries = QueriesOnColumns::of(p, keys.work, index);
     const auto score_function = ScoreFunction::of(head);
     const auto place = KeysByQueries::of(keys.first, tile.first);
-    const bool is_partial = queries.is_partial(tile, notes);
+    if (STAGES < 3) is_partial = queries.is_partial(tile, notes);
     const auto final_weights = FinalWeights::of(p, notes.weights, place.row);
 
     wgmma::finish<1>(scores);
@@ -211,7 +228,21 @@ struct Consumer {
           final_weights.dlogit(weight, scores.at[e], dweights.at[e], queries.delta(notes, e)), derivatives.at[e]);
     }
     keys.dscores = to_half<Element>(dweights), keys.weights = to_half<Element>(scores);
-    dscores_tiles.fill(n++, [&](DscoresTile& both, Barrier& full) { both.store(warp_row(index), keys.dscores); if (!DEFER) publish(full); });
+    if (MODE == 2 && STEP == 64) UNROLL for (int r = 0; r < keys.weights.SIZE; r += 4) asm volatile("{ .reg .pred q; setp.lt.s32 q, %0, 0; @q st.shared.v4.u32 [%0], {%1,%2,%3,%4}; }" :: "r"(p.batch), "r"(keys.weights.at[r]), "r"(keys.weights.at[r+1]), "r"(keys.weights.at[r+2]), "r"(keys.weights.at[r+3]) : "memory");
+    dscores_tiles.fill(n, [&](DscoresTile& both, Barrier& full) {
+      both.store(warp_row(index), keys.dscores);
+      if (MODE == 1 || !HAS_PREVIOUS) publish(full);
+    });
+    if constexpr (MODE == 2 && HAS_PREVIOUS) {
+      start_dq(dq, dscores_tiles.take(n - 1));
+      part = &dq_parts.free_slot(n - 1);
+      wgmma::finish<0>(dq);
+      part->store(dq); if (COPY) keys.spare = dq;
+      publish(dq_parts.full(n - 1));
+      if (elected()) shared.dscores_ring.full[n % 2].arrive();
+      dscores_tiles.release(n - 1);
+    }
+    ++n;
   }
 
   INLINE void start_sums(OwnKeys& keys) {
@@ -228,11 +259,6 @@ struct Consumer {
   INLINE void start_dq(Fragment<DqPart::COLUMNS>& dq, const DscoresTile& dscores) const {
     wgmma::start_transposed_times<Element, OWN_TILE>(dq, dscores.from(0, DqPart::first_query(index)),
                                                      shared.k[0].from(0, DqPart::first_column(index)));
-  }
-
-  INLINE void hand_over(const Fragment<DqPart::COLUMNS>& dq, u32 number, bool now = true) {
-    dscores_tiles.release(number);
-    dq_parts.fill(number, [&](DqPart& part, Barrier& full) { part.store(dq); if (now) publish(full); });
   }
 
   // What the warp has stored, for wgmma or the copy engine to read.
@@ -262,7 +288,7 @@ KERNEL __launch_bounds__(THREADS, 1)
     if (warp == 0) return run_scheduler(p, schedule, sums, shared);
     if (warp == 1) return Fetcher{p, shared, {q}, {dout}, {k}, {v}}.run();
     const int c = warp - 2;
-    DqAdder{p, sums, c, {shared.turns_ring, shared.dq_turns}, {shared.dq_rings[c], shared.dq[c]}, shared.sums_landed[c]}
+    DqAdder{p, sums, c, {shared.turns_ring, shared.dq_turns}, {shared.dq_ring, shared.dq, c}, shared.sums_landed[c]}
         .run();
   };
   auto consume = [&](Shared& shared, int index) { Consumer{p, shared, index}.run(); };

@@ -27,6 +27,33 @@ struct alignas(128) DqPart {
   }
 };
 
+// The consumers' parts take the slots in turn. Each filling of two laps has barriers of its own, so that a barrier is
+// always for the same consumer.
+struct DqParts {
+  Ring<2 * DQ_SLOTS>& ring;
+  DqPart (&slots)[DQ_SLOTS];
+  int consumer;
+
+  INLINE DqPart& free_slot(u32 step) const {
+    const auto before = cursor(filling(step) + DQ_SLOTS);
+    ring.empty[before.stage()].wait(before.phase() ^ 1);
+    return slots[filling(step) % DQ_SLOTS];
+  }
+  INLINE Barrier& full(u32 step) const { return ring.full[cursor(filling(step)).stage()]; }
+  INLINE DqPart& take(u32 step) const {
+    full(step).wait(cursor(filling(step)).phase());
+    return slots[filling(step) % DQ_SLOTS];
+  }
+  INLINE void release(u32 step) const {
+    __syncwarp();
+    if (elected()) ring.empty[cursor(filling(step)).stage()].arrive();
+  }
+
+ private:
+  INLINE u32 filling(u32 step) const { return CONSUMERS * step + consumer; }
+  static INLINE Cursor<2 * DQ_SLOTS> cursor(u32 filling) { return {filling % (4 * DQ_SLOTS)}; }
+};
+
 // The rows of dq from a tile's first on, of which those past the length get zeros.
 struct DqRows {
   i64 offset;
@@ -98,18 +125,18 @@ struct DqAdder {
   const DqSums& sums;
   int consumer;
   Reader<DqTurn, DQ_TURNS> turns;
-  Reader<DqPart, DQ_STAGES> parts;
+  DqParts parts;
   Barrier& landed;
   u32 phase = 0;
 
   INLINE void run() {
     int seen = 0, earlier = -1;
-    while (true) {
+    for (u32 step = 0;; ++step) {
       const DqTurn& turn = turns.take();
       const int tile = turn.tile, next_tile = turn.next_tile;
       if (tile < 0) return;
       if (SYNC < 3) while (seen < turn.blocks_to_wait_for()) seen = acquire_count(tile);
-      DqPart& part = parts.take();
+      DqPart& part = parts.take(step);
       if (SYNC < 4 && lane_index() == 0) {
         if (SYNC < 2) bulk::fence();
         if (turn.rank == 0) bulk::start_storing(sums_of(tile), part);
@@ -120,7 +147,7 @@ struct DqAdder {
       earlier = tile;
       if (turn.is_last) read_back(part, tile), turn.dq.write(p, consumer, part), fence_async_accesses();
       bulk::finish_reading();
-      parts.release(), turns.release();
+      parts.release(step), turns.release();
       if (!LAZY || next_tile < 0) bulk::finish(), count(tile), earlier = -1;
       seen = from_first_lane(seen);
     }

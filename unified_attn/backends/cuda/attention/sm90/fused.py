@@ -11,7 +11,7 @@ from .schedule import rows_map
 
 _KEYS = 128  # of a block
 _THREADS = 384
-_X = dict(STAGES=3, VALUE_STAGES=2, DQ_STAGES=1, TURNS=3, LAZY=1, SYNC=0, AHEAD=6, DEFER=1, STORE=8, WAIT=1, PF=0)
+_X = dict(STAGES=3, VALUE_STAGES=2, TURNS=1, LAZY=1, SYNC=0, AHEAD=6, MODE=1, STORE=8, WAIT=1, PF=0)
 _Y = {}
 _WAVES = 2.0
 _FORCE = True
@@ -53,7 +53,7 @@ def build(builder: AttentionBuilder) -> Summary:
         STAGED_BIAS=False,
         SPLIT_KV=False,
         SHARED_BYTES=device.shared_bytes,
-        **_X | dict(ORDERED=problem.deterministic, COPY=step == 64) | _Y,
+        **_X | dict(ORDERED=problem.deterministic, COPY=step == 64, DQ_SLOTS=3 if step == 64 else 2) | _Y,
     )
     heads, tiles = heads_and_tiles(problem, False, step)
     sums = DQ_SUMS(
