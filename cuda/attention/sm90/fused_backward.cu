@@ -170,12 +170,13 @@ struct Consumer {
     DqPart* part;
     if (MODE == 1 && HAS_PREVIOUS) {
       if (has_dq) dscores_tiles.take(n - 2);
-      part = &dq_parts.free_slot(n - 1 - has_dq);
+      if (DQ_SLOTS > 2) part = &dq_parts.free_slot(n - 1 - has_dq);
     }
     turns.wait();
     if constexpr (HAS_PREVIOUS && MODE == 1) {
       start_dq(dq, dscores_tiles[n - 2]);
       wgmma::start_adding<Element>(keys.dv, keys.weights, dout_tiles[n - 1]);
+      if (DQ_SLOTS == 2) part = &dq_parts.free_slot(n - 1 - has_dq);
       wgmma::finish<1>(dq);
       wgmma::pin(keys.dk), wgmma::pin(keys.dscores), wgmma::begin();
       UNROLL for (int k = 0; k < STEP / 16; ++k) {
@@ -196,12 +197,13 @@ struct Consumer {
     if (STAGES < 3) q_tiles.take(n);
     wgmma::start_times_transposed<Element, HEAD_DIM>(scores, shared.k[0].from(64 * index, 0), q_tiles[n]);
     if (TURNS == 1 || (TURNS == 3 && !HAS_PREVIOUS)) turns.pass();
+    if (DQ_SLOTS == 2 && MODE == 1 && HAS_PREVIOUS && has_dq) publish(dq_parts.full(n - 2));
     if (HAS_PREVIOUS && WAIT == 1) wgmma::finish<1>(keys.dk, keys.dscores), q_tiles.release(n - 1);
     if constexpr (HAS_PREVIOUS && WAIT == 0) finish_sums<1>(keys);  // which frees the registers for dweights
     if (VALUE_STAGES < 3) dout_tiles.take(n);
     wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, shared.v[0].from(64 * index, 0), dout_tiles[n]);
     if (TURNS == 2) turns.pass();
-    if (MODE == 1 && HAS_PREVIOUS && has_dq) publish(dq_parts.full(n - 2));
+    if (DQ_SLOTS > 2 && MODE == 1 && HAS_PREVIOUS && has_dq) publish(dq_parts.full(n - 2));
 
     const Head head{p, keys.work.sequence, tile.head};
     const auto score_function = ScoreFunction::of(head);
