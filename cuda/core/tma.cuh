@@ -31,15 +31,8 @@ INLINE void store_matrices(u32 address, const u32* from) {
                ::"r"(address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
 }
 
-// Copies of whole arrays, by one thread. Those to global memory end in the order of their start.
+// Copies of whole arrays from shared to global memory, by one thread.
 namespace bulk {
-
-// One arrival on the barrier.
-template <class T> INLINE void load(T& to, const T* from, Barrier& barrier) {
-  barrier.arrive_expecting(sizeof(T));
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(&to)), "l"(from), "n"(sizeof(T)), "r"(shared_address(&barrier)) : "memory");
-}
 
 INLINE void commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
@@ -56,11 +49,8 @@ template <class T> INLINE void start_adding(T* to, const T& from) {
   commit();
 }
 
-// Waits until the thread's copies have read shared memory; or until all but the RUNNING latest have also arrived.
-INLINE void finish_reading() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-template <int RUNNING = 0> INLINE void finish() {
-  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(RUNNING) : "memory");
-}
+// Waits until the thread's copies have arrived.
+INLINE void finish() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Orders the copy engine's accesses to global memory with the thread's own.
 INLINE void fence() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

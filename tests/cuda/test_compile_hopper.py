@@ -86,8 +86,8 @@ def test_a_pair_of_blocks_needs_neither_workspace_nor_a_second_kernel(dim):
     assert spilled_bytes(build(90, kernel.module).log) == 0
 
 
-def test_the_backward_pass_needs_one_number_for_each_query():
-    launch, _ = attention_call(90, True, "bfloat16", 128, tokens=131072)
+def test_the_backward_pass_in_two_kernels_needs_one_number_for_each_query():
+    launch, _ = attention_call(90, True, "bfloat16", 128, tokens=131072, causal=True)
     assert launch.workspace_bytes == 2 * 4 * 131072 * 4 + 256  # and the tile counters
     assert launch.deterministic
 

@@ -9,9 +9,18 @@ pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
 import unified_attn as ua
 from tests.conformance import targets
-from tests.conformance.checks import GRADIENT, assert_close, assert_same_bits, check_attention, relative_error, run_attention
+from tests.conformance.checks import (
+    GRADIENT,
+    assert_close,
+    assert_same_bits,
+    check_attention,
+    relative_error,
+    run_attention,
+)
 from tests.conformance.hard_inputs import hard_input
 from tests.conformance.inputs import BFLOAT16, FLOAT16, Shape, int32, normal
+from tests.cuda.attention_calls import plan
+from tests.cuda.offline import build, shaped, spilled_bytes
 from unified_attn import dispatch
 from unified_attn.backends.cuda.attention.sm90 import fused
 from unified_attn.ops import operands
@@ -43,16 +52,19 @@ OPTIONS = {
     "causal": {"causal": True},
     "in any order": {"deterministic": False},
     "window and lengths": {"window": (150, 9), "q_lengths": [300, 130], "kv_lengths": [100, 333]},
-    "dropout": {"dropout": 0.2, "seed": 5},
+    "dropout and ALiBi": {"dropout": 0.2, "seed": 5, "alibi_slopes": [0.1, 0.01]},
+    "queries that see no key": {"causal": True, "q_offset": [-140, 20], "sinks": [0.5, -1.0]},
 }
 
 
-@pytest.mark.parametrize(("dim", "name"), [*((128, name) for name in OPTIONS), (64, "causal"), (64, "window and lengths")])
+@pytest.mark.parametrize(
+    ("dim", "name"), [*((128, name) for name in OPTIONS), (64, "causal"), (64, "window and lengths")]
+)
 def test_gradients(hopper, dim, name):
     check(hopper, *Shape(2, 2, 1, 300, 390, dim).arrays(FLOAT16), **OPTIONS[name])
 
 
-@pytest.mark.parametrize(("head_dim", "value_dim"), [(40, 24), (72, 128)])
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(56, 64), (120, 120)])
 def test_other_head_dims(hopper, head_dim, value_dim):
     check(hopper, *Shape(1, 2, 2, 400, 200, head_dim, value_dim).arrays(BFLOAT16), causal=True)
 
@@ -75,7 +87,9 @@ def test_sums_of_lengths_that_do_not_rise_leave_no_block_waiting(hopper, monkeyp
     assert gradients.dq.shape == q.shape
 
 
-@pytest.mark.parametrize("kind", ["sink", "sharp_heads", "own_key", "common_component", "outlier_tokens", "tiny_values"])
+@pytest.mark.parametrize(
+    "kind", ["sink", "sharp_heads", "own_key", "common_component", "outlier_tokens", "tiny_values"]
+)
 def test_hard_inputs_cost_no_more_than_in_two_kernels(hopper, monkeypatch, kind):
     arrays, _ = hard_input(kind, Shape(1, 1, 1, 300, 300, 128), BFLOAT16, seed=1)
     exact, one = (run_attention(side, *arrays, causal=True) for side in (None, hopper))
@@ -108,3 +122,40 @@ def test_blocks_that_run_side_by_side_give_the_bits_of_a_single_one(hopper, monk
         assert_same_bits(repeat, alone)
     assert_same_bits(unordered[1:], alone[1:])
     assert_close(unordered[0], alone[0], GRADIENT[BFLOAT16] / 10, "dq")
+
+
+LONG, UNORDERED = Shape(4, 16, 16, 4096, 4096, 128), {"deterministic": False}
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "is_fused"),
+    [
+        (LONG, {}, True),
+        (LONG, {"causal": True}, False),
+        (LONG, {"causal": True, **UNORDERED}, True),
+        (LONG, {"window": (255, 0), **UNORDERED}, False),
+        (LONG, {"mask": shaped(4096, 4096, dtype="bool"), **UNORDERED}, False),
+        (Shape(16, 16, 16, 1024, 1024, 128), UNORDERED, False),
+        (Shape(16, 32, 32, 1024, 1024, 64), UNORDERED, True),
+        (Shape(1, 8, 8, 4096, 4096, 128), UNORDERED, False),
+        (Shape(4, 16, 16, 4096, 4096, 96), UNORDERED, False),
+    ],
+)
+def test_which_calls_are_fused(shape, options, is_fused):
+    launch, _ = plan(90, shape, True, **options)
+    assert ("fused" in launch.kernel) == is_fused
+    assert launch.deterministic == (not is_fused or "deterministic" not in options)
+
+
+def test_the_workspace_is_little_more_than_dq_in_float32():
+    assert 1 < plan(90, LONG, True)[0].workspace_bytes / (4 * 4 * 16 * 4096 * 128) < 1.01
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True, **UNORDERED}], ids=str)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_it_neither_spills_nor_serialises_its_products(dim, options):
+    module = plan(90, Shape(4, 16, 16, 4096, 4096, dim), True, **options)[1][-1].module
+    assert "fused" in module.source
+    log = build(90, module).log
+    assert spilled_bytes(log) == 0
+    assert "serialized" not in log

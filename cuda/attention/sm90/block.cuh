@@ -43,7 +43,8 @@ INLINE void run_block(const Params& p, const Schedule& schedule, Fetch fetch, Co
     shared.queue.run_scheduler(p, schedule);
     if constexpr (!DEPENDENT) wait_for_earlier_grid();
   };
-  run_roles<Shared, DEPENDENT, IN_CLUSTER>([](Shared& shared) { shared.init(), shared.queue.init(); }, produce, consume);
+  auto init = [](Shared& shared) { shared.init(), shared.queue.init(); };
+  run_roles<Shared, DEPENDENT, IN_CLUSTER>(init, produce, consume);
 }
 
 // Of a consumer's warp, within the block's tile.

@@ -4,15 +4,15 @@
 // scores = K·Qᵀ and dweights = V·dOᵀ, and sums dV += Pᵀ·dO and dK += dSᵀ·Q in registers. It also leaves its dSᵀ in
 // shared memory. From that of both, each finds half of the step's dS·K, which fused_dq.cuh adds to dQ.
 //
-// The consumers take turns at the tensor cores, half a step apart. So that neither waits for the other's dSᵀ, a turn
-// has dQ of two steps ago, dV and dK of the step before, and this step's scores and dweights.
+// The consumers take turns at the tensor cores, half a step apart. A turn has dV and dK of the step before, and this
+// step's scores and dweights. A step ends with dQ of the step before, for which the other's dSᵀ has long been there.
 //
 // Of the producer's warps one schedules, one fetches everything, and two add to dQ.
 #include "attention/sm90/backward_notes.cuh"
 #include "attention/sm90/fused_dq.cuh"
 #include "core/wgmma.cuh"
 
-static_assert(CONSUMERS == 2 && (STEP == 64 || (STEP == 128 && HEAD_DIM <= 64)), "dQ must come in two parts");
+constexpr int Q_STAGES = 3, DOUT_STAGES = 2;
 
 using KeysTile = Panels<OWN_TILE, HEAD_DIM>;
 using ValuesTile = Panels<OWN_TILE, VALUE_DIM>;
@@ -23,28 +23,26 @@ using DscoresTile = Panels<OWN_TILE, STEP>;
 struct Shared {
   KeysTile k[1];
   ValuesTile v[1];
-  QueriesTile q[STAGES];
-  DoutTile dout[VALUE_STAGES];
+  QueriesTile q[Q_STAGES];
+  DoutTile dout[DOUT_STAGES];
   DscoresTile dscores[2];
-  DqPart dq[DQ_SLOTS];
-  StepNotes notes[STAGES];
+  DqPart dq[DqSlots::COUNT];
+  StepNotes notes[Q_STAGES];
   DqTurn dq_turns[DQ_TURNS];
   Ring<DQ_TURNS> turns_ring;
   Ring<1> k_ring, v_ring;
-  Ring<STAGES> q_ring;
-  Ring<VALUE_STAGES> dout_ring;
+  Ring<Q_STAGES> q_ring;
+  Ring<DOUT_STAGES> dout_ring;
   Ring<2> dscores_ring;
-  Ring<2 * DQ_SLOTS> dq_ring;
-  Barrier tile_landed, sums_landed[CONSUMERS];
+  Ring<2 * DqSlots::COUNT> dq_ring;
+  Barrier tile_landed;
   WorkQueue queue;
 
   INLINE void init() {
     k_ring.init(1, CONSUMER_WARPS), v_ring.init(1, CONSUMER_WARPS);
     q_ring.init(1 + 32, CONSUMER_WARPS), dout_ring.init(1, CONSUMER_WARPS);
-    dscores_ring.init(CONSUMER_WARPS, CONSUMER_WARPS), tile_landed.init(1);
-    queue.ring.init(1, CONSUMER_WARPS + 1), turns_ring.init(1, CONSUMERS);
-    dq_ring.init(4, 1);
-    UNROLL for (Barrier& landed : sums_landed) landed.init(1);
+    dscores_ring.init(CONSUMER_WARPS, CONSUMER_WARPS), dq_ring.init(4, 1);
+    queue.ring.init(1, CONSUMER_WARPS + 1), turns_ring.init(1, CONSUMERS), tile_landed.init(1);
   }
 };
 
@@ -58,7 +56,6 @@ INLINE void run_scheduler(const Params& p, const FusedSchedule& schedule, const 
     if (work.head < 0) return turns.put({.tile = -1});
     NO_UNROLL for (auto step = FusedStep::first_of(p, work); step.exists(); step = step.next())
       turns.put(sums.turn_at(p, work, step));
-    if (work.first == 0) clear_unvisited_dq(p, work);
   }
 }
 
@@ -70,8 +67,8 @@ struct Fetcher {
   ClearingLoader loader{shared.tile_landed};
   Writer<KeysTile, 1> k_tiles{shared.k_ring, shared.k};
   Writer<ValuesTile, 1> v_tiles{shared.v_ring, shared.v};
-  Writer<QueriesTile, STAGES> q_tiles{shared.q_ring, shared.q};
-  Writer<DoutTile, VALUE_STAGES> dout_tiles{shared.dout_ring, shared.dout};
+  Writer<QueriesTile, Q_STAGES> q_tiles{shared.q_ring, shared.q};
+  Writer<DoutTile, DOUT_STAGES> dout_tiles{shared.dout_ring, shared.dout};
 
   INLINE void run() {
     prefetch_map(q.map), prefetch_map(dout.map);
@@ -86,7 +83,6 @@ struct Fetcher {
     KeysTile::prefetch(k.at(sequence, work.head, work.first));
     ValuesTile::prefetch(v.at(sequence, work.head, work.first));
     NO_UNROLL for (auto step = FusedStep::first_of(p, work); step.exists(); step = step.next()) {
-      if (PF) DoutTile::prefetch(dout.at(sequence, step.head, step.first));
       const auto notes = NotesInHand::of(p, work, step);
       q_tiles.fill([&](QueriesTile& tile, Barrier& full) {
         load(tile, full, q, sequence, step.head, step.first);
@@ -111,8 +107,8 @@ struct OwnKeys {
   int first;
   Fragment<HEAD_DIM> dk = {};
   Fragment<VALUE_DIM> dv = {};
-  Fragment<DqPart::COLUMNS> spare;
   HalfFragment<STEP> weights, dscores;  // of the previous step, not yet in the sums
+  Fragment<64> dq;                      // the last part that was handed over
 };
 
 struct Consumer {
@@ -121,12 +117,12 @@ struct Consumer {
   int index;
   NumberedSlots<KeysTile, 1> k_tiles{shared.k_ring, shared.k};
   NumberedSlots<ValuesTile, 1> v_tiles{shared.v_ring, shared.v};
-  NumberedSlots<QueriesTile, STAGES> q_tiles{shared.q_ring, shared.q};
-  NumberedSlots<DoutTile, VALUE_STAGES> dout_tiles{shared.dout_ring, shared.dout};
+  NumberedSlots<QueriesTile, Q_STAGES> q_tiles{shared.q_ring, shared.q};
+  NumberedSlots<DoutTile, DOUT_STAGES> dout_tiles{shared.dout_ring, shared.dout};
   NumberedSlots<DscoresTile, 2> dscores_tiles{shared.dscores_ring, shared.dscores};
-  DqParts dq_parts{shared.dq_ring, shared.dq, index};
+  DqSlots dq_slots{shared.dq_ring, shared.dq, index};
   u32 walks = 0, n = 0;  // the number of this walk, and of this step among all of the block's
-  PingPong<TURNS ? CONSUMERS : 1> turns{index};
+  PingPong<CONSUMERS> turns{index};
 
   INLINE void run() {
     shared.queue.for_each(p, [&](const Work& work) {
@@ -142,73 +138,36 @@ struct Consumer {
   INLINE void walk(OwnKeys& keys) {
     auto tile = from_first_lane_whole(FusedStep::first_of(p, keys.work));  // which keeps the loop in uniform registers
     v_tiles.take(walks), k_tiles.take(walks);
-    step<false>(keys, tile, false);
-    bool has_dq = false;
-    NO_UNROLL for (; (tile = tile.next()).exists(); has_dq = true) step<true>(keys, tile, has_dq);
+    step<false>(keys, tile);
+    NO_UNROLL while ((tile = tile.next()).exists()) step<true>(keys, tile);
     start_sums(keys);
-    finish_sums<0>(keys);
-    NO_UNROLL for (int ago = 1 + (MODE == 1 && has_dq); ago > 0; --ago) {
-      Fragment<DqPart::COLUMNS> dq;
-      start_dq(dq, dscores_tiles.take(n - ago));
-      DqPart& part = dq_parts.free_slot(n - ago);
-      wgmma::finish<0>(dq);
-      if (ago == 1) k_tiles.release(walks);
-      dscores_tiles.release(n - ago);
-      part.store(dq), publish(dq_parts.full(n - ago));
-    }
-    ++walks;
+    finish_dv<1>(keys), finish_dk<0>(keys);
+    DqPart& part = find_dq(keys.dq);
+    k_tiles.release(walks++), dscores_tiles.release(n - 1);
+    part.store(keys.dq), publish(dq_slots.full(n - 1));
   }
 
-  template <bool HAS_PREVIOUS> INLINE void step(OwnKeys& keys, const FusedStep& tile, bool has_dq) {
+  template <bool HAS_PREVIOUS> INLINE void step(OwnKeys& keys, const FusedStep& tile) {
     Fragment<STEP> scores, dweights;
-    Fragment<DqPart::COLUMNS> dq;
-    const StepNotes& notes = shared.notes[n % STAGES];
+    const QueriesTile& q = q_tiles.take(n);
+    const StepNotes& notes = shared.notes[n % Q_STAGES];
     const auto queries = QueriesOnColumns::of(p, keys.work, index);
-    bool is_partial;
-    if (STAGES == 3) q_tiles.take(n), is_partial = queries.is_partial(tile, notes);
-    if (VALUE_STAGES == 3) dout_tiles.take(n);
-    DqPart* part;
-    if (MODE == 1 && HAS_PREVIOUS) {
-      if (has_dq) dscores_tiles.take(n - 2);
-      if (DQ_SLOTS > 2) part = &dq_parts.free_slot(n - 1 - has_dq);
-    }
+    const bool is_partial = queries.is_partial(tile, notes);
     turns.wait();
-    if constexpr (HAS_PREVIOUS && MODE == 1) {
-      start_dq(dq, dscores_tiles[n - 2]);
-      wgmma::start_adding<Element>(keys.dv, keys.weights, dout_tiles[n - 1]);
-      if (DQ_SLOTS == 2) part = &dq_parts.free_slot(n - 1 - has_dq);
-      wgmma::finish<1>(dq);
-      wgmma::pin(keys.dk), wgmma::pin(keys.dscores), wgmma::begin();
-      UNROLL for (int k = 0; k < STEP / 16; ++k) {
-        wgmma::step<Element, true>(keys.dk, wgmma::columns(keys.dscores, k), wgmma::rows(q_tiles[n - 1], k), true);
-        if (k + 1 == STEP / 16) wgmma::commit();
-        asm volatile("" ::: "memory");
-        UNROLL for (int m = 0; m < DqPart::COLUMNS / 8; ++m)
-          if (m * (STEP / 16 - 1) / (DqPart::COLUMNS / 8) == k) part->fours[m][threadIdx.x % 128] = dq.four(m);
-        if (k == 0 && has_dq) dscores_tiles.release(n - 2);
-        asm volatile("" ::: "memory");
-      }
-      if (TURNS == 3) turns.pass();
-      if (COPY) UNROLL for (int e = 0; e < dq.SIZE; ++e) scores.at[e] = dq.at[e];
+    if constexpr (HAS_PREVIOUS) {
+      start_sums(keys);
+      // Never read, but it makes ptxas give both the same registers. No other choice fits.
+      if constexpr (STEP == 64) UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] = keys.dq.at[e];
+      finish_dv<1>(keys);
     }
-    if constexpr (HAS_PREVIOUS && MODE == 2) { start_sums(keys); if (TURNS == 3) turns.pass(); if (COPY) UNROLL for (int e = 0; e < dq.SIZE; ++e) scores.at[e] = keys.spare.at[e]; }
-    if (HAS_PREVIOUS && WAIT == 2) finish_sums<0>(keys);
-    if (HAS_PREVIOUS && WAIT == 1) wgmma::finish<1>(keys.dv, keys.weights), dout_tiles.release(n - 1);
-    if (STAGES < 3) q_tiles.take(n);
-    wgmma::start_times_transposed<Element, HEAD_DIM>(scores, shared.k[0].from(64 * index, 0), q_tiles[n]);
-    if (TURNS == 1 || (TURNS == 3 && !HAS_PREVIOUS)) turns.pass();
-    if (DQ_SLOTS == 2 && MODE == 1 && HAS_PREVIOUS && has_dq) publish(dq_parts.full(n - 2));
-    if (HAS_PREVIOUS && WAIT == 1) wgmma::finish<1>(keys.dk, keys.dscores), q_tiles.release(n - 1);
-    if constexpr (HAS_PREVIOUS && WAIT == 0) finish_sums<1>(keys);  // which frees the registers for dweights
-    if (VALUE_STAGES < 3) dout_tiles.take(n);
-    wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, shared.v[0].from(64 * index, 0), dout_tiles[n]);
-    if (TURNS == 2) turns.pass();
-    if (DQ_SLOTS > 2 && MODE == 1 && HAS_PREVIOUS && has_dq) publish(dq_parts.full(n - 2));
+    wgmma::start_times_transposed<Element, HEAD_DIM>(scores, shared.k[0].from(64 * index, 0), q);
+    turns.pass();
+    if constexpr (HAS_PREVIOUS) finish_dk<1>(keys);  // which frees the registers for dweights
+    wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, shared.v[0].from(64 * index, 0), dout_tiles.take(n));
 
     const Head head{p, keys.work.sequence, tile.head};
     const auto score_function = ScoreFunction::of(head);
     const auto place = KeysByQueries::of(keys.first, tile.first);
-    if (STAGES < 3) is_partial = queries.is_partial(tile, notes);
     const auto final_weights = FinalWeights::of(p, notes.weights, place.row);
 
     wgmma::finish<1>(scores);
@@ -230,37 +189,51 @@ struct Consumer {
           final_weights.dlogit(weight, scores.at[e], dweights.at[e], queries.delta(notes, e)), derivatives.at[e]);
     }
     keys.dscores = to_half<Element>(dweights), keys.weights = to_half<Element>(scores);
-    if (MODE == 2 && STEP == 64) UNROLL for (int r = 0; r < keys.weights.SIZE; r += 4) asm volatile("{ .reg .pred q; setp.lt.s32 q, %0, 0; @q st.shared.v4.u32 [%0], {%1,%2,%3,%4}; }" :: "r"(p.batch), "r"(keys.weights.at[r]), "r"(keys.weights.at[r+1]), "r"(keys.weights.at[r+2]), "r"(keys.weights.at[r+3]) : "memory");
+    if constexpr (STEP == 64) keep_packed(keys.weights);
     dscores_tiles.fill(n, [&](DscoresTile& both, Barrier& full) {
       both.store(warp_row(index), keys.dscores);
-      if (MODE == 1 || !HAS_PREVIOUS) publish(full);
+      if constexpr (!HAS_PREVIOUS) publish(full);
     });
-    if constexpr (MODE == 2 && HAS_PREVIOUS) {
-      start_dq(dq, dscores_tiles.take(n - 1));
-      part = &dq_parts.free_slot(n - 1);
-      wgmma::finish<0>(dq);
-      part->store(dq); if (COPY) keys.spare = dq;
-      publish(dq_parts.full(n - 1));
-      if (elected()) shared.dscores_ring.full[n % 2].arrive();
+
+    if constexpr (HAS_PREVIOUS) {
+      find_dq(keys.dq).store(keys.dq);
+      publish(dq_slots.full(n - 1));
+      if (elected()) shared.dscores_ring.full[n % 2].arrive();  // behind the same fence
       dscores_tiles.release(n - 1);
     }
     ++n;
   }
 
+  // ---- The products of the previous step. RUNNING later ones may go on.
+
   INLINE void start_sums(OwnKeys& keys) {
     wgmma::start_adding<Element>(keys.dv, keys.weights, dout_tiles[n - 1]);
     wgmma::start_adding<Element>(keys.dk, keys.dscores, q_tiles[n - 1]);
   }
-
-  // RUNNING later products may go on.
-  template <int RUNNING> INLINE void finish_sums(OwnKeys& keys) {
-    wgmma::finish<RUNNING + 1>(keys.dv, keys.weights), dout_tiles.release(n - 1);
+  template <int RUNNING> INLINE void finish_dv(OwnKeys& keys) {
+    wgmma::finish<RUNNING>(keys.dv, keys.weights), dout_tiles.release(n - 1);
+  }
+  template <int RUNNING> INLINE void finish_dk(OwnKeys& keys) {
     wgmma::finish<RUNNING>(keys.dk, keys.dscores), q_tiles.release(n - 1);
   }
 
-  INLINE void start_dq(Fragment<DqPart::COLUMNS>& dq, const DscoresTile& dscores) const {
-    wgmma::start_transposed_times<Element, OWN_TILE>(dq, dscores.from(0, DqPart::first_query(index)),
+  // Returns the slot for it.
+  INLINE DqPart& find_dq(Fragment<64>& result) const {
+    Fragment<64> dq;
+    wgmma::start_transposed_times<Element, OWN_TILE>(dq, dscores_tiles.take(n - 1).from(0, DqPart::first_query(index)),
                                                      shared.k[0].from(0, DqPart::first_column(index)));
+    DqPart& slot = dq_slots.when_free(n - 1);
+    wgmma::finish<0>(dq);
+    result = dq;
+    return slot;
+  }
+
+  // A store that never happens. Without it ptxas rounds the weights only behind the product for dQ, and spills.
+  INLINE void keep_packed(const HalfFragment<STEP>& weights) const {
+    UNROLL for (int r = 0; r < weights.SIZE; r += 4)
+      asm volatile("{ .reg .pred never; setp.lt.s32 never, %0, 0; @never st.shared.v4.u32 [%0], {%1, %2, %3, %4}; }"
+                   ::"r"(p.batch), "r"(weights.at[r]), "r"(weights.at[r + 1]), "r"(weights.at[r + 2]),
+                   "r"(weights.at[r + 3]) : "memory");
   }
 
   // What the warp has stored, for wgmma or the copy engine to read.
@@ -276,7 +249,7 @@ struct Consumer {
                     float factor) const {
     const Work& work = keys.work;
     const int rows_left = work.sequence.kv_len - keys.first - lane_row_offset();
-    store_rows<STORE>(key_results(work.sequence, gradient, work.head, keys.first), columns, sums,
+    store_rows(key_results(work.sequence, gradient, work.head, keys.first), columns, sums,
                {rows_left > 0 ? factor : 0, rows_left > 8 ? factor : 0});
   }
 };
@@ -289,9 +262,7 @@ KERNEL __launch_bounds__(THREADS, 1)
   auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) return run_scheduler(p, schedule, sums, shared);
     if (warp == 1) return Fetcher{p, shared, {q}, {dout}, {k}, {v}}.run();
-    const int c = warp - 2;
-    DqAdder{p, sums, c, {shared.turns_ring, shared.dq_turns}, {shared.dq_ring, shared.dq, c}, shared.sums_landed[c]}
-        .run();
+    DqAdder{sums, {shared.turns_ring, shared.dq_turns}, {shared.dq_ring, shared.dq, warp - 2}}.run();
   };
   auto consume = [&](Shared& shared, int index) { Consumer{p, shared, index}.run(); };
   run_roles<Shared>([](Shared& shared) { shared.init(); }, produce, consume);

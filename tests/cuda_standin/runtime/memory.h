@@ -109,15 +109,6 @@ inline bool copy_box(Warp& w, const Instruction& i, u32 lanes) {
   });
 }
 
-inline bool load_bulk(Warp& w, const Instruction& i, u32 lanes) {
-  return each_lane(lanes, [&](int lane) {
-    const int bytes = w.get<int>(i[4], lane);
-    const u8* from = w.cluster->global(w.address(i, 2, lane), bytes, 16);
-    std::memcpy(w.shared(w.address(i, 0, lane), bytes, 16), from, bytes);
-    Mbarrier::at(w, i, 5, lane).update(0, -bytes);
-  });
-}
-
 template <bool ADDS> bool store_bulk(Warp& w, const Instruction& i, u32 lanes) {
   return each_lane(lanes, [&](int lane) {
     const int bytes = w.get<int>(i[4], lane);
@@ -141,7 +132,6 @@ inline Execute memory(Mnemonic m) {
   if (m.starts("cp.async.commit_group")) return commit_copies;
   if (m.starts("cp.async.wait_group")) return wait_for_copies;
   if (m.starts("cp.async.bulk.tensor.4d")) return copy_box;
-  if (m.starts("cp.async.bulk.shared::cluster.global")) return load_bulk;
   if (m.starts("cp.async.bulk.global")) return store_bulk<false>;
   if (m.starts("cp.reduce.async.bulk.global") && m.has("add") && m.has("f32")) return store_bulk<true>;
   if (m.starts("st.async")) return send;

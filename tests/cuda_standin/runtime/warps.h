@@ -49,8 +49,10 @@ template <bool TRANSPOSED> bool load_matrices(Warp& w, const Instruction& i, u32
 
 inline bool store_matrices(Warp& w, const Instruction& i, u32 lanes) {
   return each_lane(lanes, [&](int lane) {
-    for (int n = 0; n < i.count - 2; ++n)
-      reinterpret_cast<u32*>(w.shared(w.address(i, 0, 8 * n + lane / 4), 16, 16))[lane % 4] = w.get<u32>(i[2 + n], lane);
+    for (int n = 0; n < i.count - 2; ++n) {
+      u32* row = reinterpret_cast<u32*>(w.shared(w.address(i, 0, 8 * n + lane / 4), 16, 16));
+      row[lane % 4] = w.get<u32>(i[2 + n], lane);
+    }
   });
 }
 

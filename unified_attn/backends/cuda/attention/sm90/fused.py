@@ -10,65 +10,87 @@ from ..passes.spans_and_delta import add_delta
 from .schedule import rows_map
 
 _KEYS = 128  # of a block
-_THREADS = 384
-_X = dict(STAGES=3, VALUE_STAGES=2, TURNS=1, LAZY=1, SYNC=0, AHEAD=6, MODE=1, STORE=8, WAIT=1, PF=0)
-_Y = {}
-_WAVES = 2.0
-_FORCE = True
+_THREADS, _ROUNDING_THREADS = 384, 256
+_SHARED_BYTES = 227 * 1024
+_STEPS = {64: 128, 128: 64}  # by head dim
+_LEAST_WAVES = 8  # of tiles. A second kernel would fill the SMs that the last wave leaves idle
+_LEAST_STEPS = {64: 8, 128: 32}  # of a walk, by head dim. Between two walks the tensor cores rest
+_LEAST_ORDERED = 4096  # tokens
+_QUERIES_SIDE_BY_SIDE = 32768  # with fewer, blocks catch up with the one before; with more, L2 has lost its tiles
+
+
+def _width(dim: int) -> int:
+    return ceil_div(dim, 16) * 16
 
 
 def _serves(problem: AttentionProblem) -> bool:
-    operands = problem.operands
-    if not problem.backward or operands.mask or operands.bias or problem.mask_block or problem.score_mod:
+    """The options that are left out need registers, shared memory or a walk with holes."""
+    operands, width = problem.operands, _width(problem.head_dim)
+    if not problem.backward or width not in _STEPS or _width(problem.value_dim) != width:
         return False
-    return problem.value_dim <= (64 if problem.head_dim <= 64 else 128) and problem.head_dim <= 128
+    if operands.mask or operands.bias or problem.mask_block or problem.score_mod or problem.softcap:
+        return False
+    return width == 128 or not (problem.dropout or operands.alibi_slopes)
 
 
 def _pays(problem: AttentionProblem, device: Device) -> bool:
-    return _FORCE
+    """Packed sequences count as of average length. In a fixed order, short walks would wait for the long ones."""
+    operands, width, (left, right) = problem.operands, _width(problem.head_dim), problem.window
+    tokens = min(problem.q_len, problem.kv_len) // (problem.batch if problem.packed else 1)
+    is_bounded = left is not None or right is not None
+    is_uneven = is_bounded or problem.packed or operands.q_lengths or operands.kv_lengths
+    if problem.deterministic and (is_uneven or tokens < _LEAST_ORDERED):
+        return False
+    seen = tokens // (1 + is_bounded)
+    if left is not None and right is not None:
+        seen = min(seen, left + right + 1)
+    heads, tiles = heads_and_tiles(problem, True, _KEYS)
+    return seen >= _LEAST_STEPS[width] * _STEPS[width] and heads * tiles >= _LEAST_WAVES * device.sms
 
 
 def is_faster(problem: AttentionProblem, device: Device) -> bool:
-    return _serves(problem) and _pays(problem, device)
+    """Than the kernels of `backward.cu`."""
+    return _serves(problem) and device.shared_bytes >= _SHARED_BYTES and _pays(problem, device)
 
 
-def _order(problem: AttentionProblem, device: Device) -> BlockOrder:
+def _order(problem: AttentionProblem) -> BlockOrder:
     heads, tiles = heads_and_tiles(problem, True, _KEYS)
-    together = ceil_div(int(_WAVES * 128 or 1) * (problem.batch if problem.packed else 1), tiles)
+    together = ceil_div(_QUERIES_SIDE_BY_SIDE * (problem.batch if problem.packed else 1), problem.q_len * problem.group)
     return BlockOrder(tiles, heads, ceil_div(heads, ceil_div(heads, together)))
 
 
 def build(builder: AttentionBuilder) -> Summary:
-    problem, device = builder.problem, builder.device
-    head_dim, value_dim = (ceil_div(dim, 16) * 16 for dim in (problem.head_dim, problem.value_dim))
-    step = 128 if head_dim <= 64 else 64
+    problem, width = builder.problem, _width(builder.problem.head_dim)
+    step = _STEPS[width]
     module = builder.module(
         "sm90/fused_backward.cu",
-        HEAD_DIM=head_dim,
-        VALUE_DIM=value_dim,
+        HEAD_DIM=width,
+        VALUE_DIM=width,
         STEP=step,
         CONSUMERS=2,
         OWNS_KEYS=True,
+        ORDERED=problem.deterministic,
         PAGE_ROWS=0,
         STAGED_BIAS=False,
         SPLIT_KV=False,
-        SHARED_BYTES=device.shared_bytes,
-        **_X | dict(ORDERED=problem.deterministic, COPY=step == 64, DQ_SLOTS=3 if step == 64 else 2) | _Y,
+        SHARED_BYTES=_SHARED_BYTES,
     )
     heads, tiles = heads_and_tiles(problem, False, step)
     sums = DQ_SUMS(
-        parts=builder.workspace((heads, tiles, 2, 64, min(head_dim, 64)), "float32"),
+        parts=builder.workspace((heads, tiles, step, width), "float32"),
         counts=builder.workspace((heads, tiles, 2), "int32", cleared=True),
         tiles=tiles,
     )
-    builder.params["tile_counters"] = builder.workspace((3,), "int32")
+    builder.params["tile_counters"] = builder.workspace((3,), "int32")  # as in params.cuh. `find_delta` clears them
     add_delta(builder)
     maps = [
         rows_map(builder.params[name], getattr(problem.operands, name).shape, 2, rows)
         for name, rows in (("q", step), ("dout", step), ("k", _KEYS), ("v", _KEYS))
     ]
-    order = _order(problem, device)
-    arguments = [order.argument, *maps, sums]
-    blocks = min(order.blocks, device.sms)
-    builder.with_params(module, "fused_backward", blocks, _THREADS, arguments, device.shared_bytes, early=True)
+    keys, queries = _order(problem), BlockOrder(tiles, heads, together=1)
+    blocks = min(keys.blocks, builder.device.sms)
+    builder.with_params(
+        module, "fused_backward", blocks, _THREADS, [keys.argument, *maps, sums], _SHARED_BYTES, early=True
+    )
+    builder.with_params(module, "round_dq", queries.blocks, _ROUNDING_THREADS, [queries.argument, sums], early=True)
     return Summary(f"hopper fused {_KEYS}x{step}", problem.deterministic)
