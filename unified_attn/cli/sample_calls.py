@@ -116,6 +116,7 @@ def _attention_samples() -> Iterator[Sample]:
     yield from _attention("float32", (1, 1, 4096, 4096, 512))
     q = _array("bfloat16", 4, 16, 1024, 64)
     yield _sample("bfloat16", "1024 x 1024 x 64, dense mask", ua.attention, q, q, q, mask=np.eye(1024, dtype=bool))
+    yield _attention("bfloat16", (4, 32, 4096, 4096, 128))[1]  # long and many enough to be fused on Hopper
     yield from _cache_samples()
     yield from _flex("bfloat16", (4, 16, 2048, 2048, 128))
     yield from _flex("float32", (4, 16, 2048, 2048, 64))

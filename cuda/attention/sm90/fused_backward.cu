@@ -1,8 +1,8 @@
 // Attention backward on Hopper in one kernel, for long sequences: five products where backward.cu has seven.
 //
 // A block owns 128 keys, 64 for each of two consumers, and walks the queries STEP at a time. A consumer finds
-// scores = K·Qᵀ and dweights = V·dOᵀ, and sums dV += Pᵀ·dO and dK += dSᵀ·Q in registers. It also leaves its dSᵀ in
-// shared memory. From that of both, each finds half of the step's dS·K, which fused_dq.cuh adds to dQ.
+// scores = K·Qᵀ and dweights = V·dOᵀ, and sums dV += Pᵀ·dO and dK += dSᵀ·Q in registers. It also leaves
+// its dSᵀ in shared memory. From that of both, each finds half of the step's dS·K, which fused_dq.cuh adds to dQ.
 //
 // The consumers take turns at the tensor cores, half a step apart. A turn has dV and dK of the step before, and this
 // step's scores and dweights. A step ends with dQ of the step before, for which the other's dSᵀ has long been there.
