@@ -63,19 +63,6 @@ def test_wide_heads(name, shape):
     check(name, shape.arrays(BFLOAT16), ("wide", "mma"), causal=True)
 
 
-@pytest.mark.parametrize("shape", [Shape(1, 4, 1, 1, 2700, 128), Shape(2, 3, 1, 5, 1700, 40)], ids=str)
-def test_a_cluster_merges_splits_into_the_bits_that_a_second_kernel_does(shape, monkeypatch):
-    arrays, options = shape.arrays(BFLOAT16)[:3], {"kv_lengths": int32([shape.keys - 9, 100][: shape.batch])}
-    with targets.opened(HOPPER, may_stand_in=True) as target:
-        if "cluster" not in ua.plan(ua.attention, *map(target.put, arrays), backend="cuda").kernel:
-            assert not target.is_stand_in
-            pytest.skip("this GPU has no such clusters")
-        in_cluster = check_attention(target, *arrays, **options)
-        monkeypatch.setattr(few_queries, "_CLUSTERS", ())
-        clear_plans()
-        assert_same_bits(run_attention(target, *arrays, **options), in_cluster)
-
-
 @pytest.mark.parametrize("name", [HOPPER, MMA])
 def test_splits_of_wide_heads_are_merged_where_the_values_are_padded(name):
     with targets.opened(name, may_stand_in=True) as target:

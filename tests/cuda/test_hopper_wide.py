@@ -17,7 +17,6 @@ from tests.conformance.inputs import BFLOAT16, FLOAT16, OPTIONS, Shape, int32, n
 from tests.cuda.attention_calls import attention_call, plan
 from tests.cuda.offline import DEVICES, build, planned, shaped, spilled_bytes
 from unified_attn import dispatch
-from unified_attn.backends.cuda.attention.sm90 import wide
 
 NAME = "hopper-wide 64x64"
 LATENT, VAE = Shape(32, 128, 1, 1, 4096, 576, 512), Shape(1, 1, 1, 16384, 16384, 512)
@@ -187,12 +186,11 @@ def test_keys_are_split_to_fill_the_waves_of_blocks(shape, grid):
     assert [x.name for x in merge] == ["merge_split_groups"] * (grid[1] > 1)
 
 
-def test_calls_that_stay_with_mma_sync(monkeypatch):
+def test_calls_that_stay_with_mma_sync():
     pages, table = shaped(64, 1, 24, 512), {"block_table": shaped(2, 32, dtype="int32")}
     others = [
         plan(90, VAE, invariant=True),
         plan(90, Shape(512, 2, 2, 16, 16, 512)),
         planned(90, ua.attention, shaped(2, 64, 1, 512), pages, pages, kv_lengths=[700, 5], **table),
     ]
-    monkeypatch.setattr(wide, "ENABLED", False)
-    assert all(launch.kernel.startswith("wide") for launch, _ in [*others, plan(90, VAE)])
+    assert all(launch.kernel.startswith("wide") for launch, _ in others)

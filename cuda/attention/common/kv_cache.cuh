@@ -43,9 +43,14 @@ struct KvCache {
   KV_CACHE_FIELDS
 
   // Of key j of a sequence, which without pages starts at `start`. Entries of the table are clamped.
-  INLINE TokenPlace place(int sequence, TokenPlace start, int j) const {
+  INLINE TokenPlace place(int sequence, TokenPlace start, int j) const { return place_by(entry(sequence, j), start, j); }
+
+  // The same in two steps, of which the first loads.
+  INLINE int entry(int sequence, int j) const {
+    return PAGED ? table[i64(sequence) * table_columns + page_size.quotient(j)] : 0;
+  }
+  INLINE TokenPlace place_by(int entry, TokenPlace start, int j) const {
     if constexpr (!PAGED) return {start.page, start.row + j};
-    const int page = table[i64(sequence) * table_columns + page_size.quotient(j)];
-    return {clamp(page, 0, pages - 1), int(page_size.remainder(j))};
+    return {clamp(entry, 0, pages - 1), int(page_size.remainder(j))};
   }
 };

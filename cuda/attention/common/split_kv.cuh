@@ -83,28 +83,28 @@ struct PartialColumns {
   }
 };
 
-// A warp takes columns of one row. Where blocks have left single splits, a small batch waits for the merge, so four
-// strands of the warp each fetch and merge a group at the same time.
-template <int PER_BLOCK> constexpr int MERGE_STRANDS = PER_BLOCK == 1 ? 4 : 1;
-template <int COLUMNS, int PER_BLOCK> constexpr int MERGE_WARPS = ceil_div(COLUMNS * MERGE_STRANDS<PER_BLOCK>, 128);
-
-// Number `part` of the warps for query i. The results of `blocks` lie `stride` floats apart.
-template <class Softmax, int PER_BLOCK>
-INLINE void merge_row(const Head& head, int i, int part, const RowTotal* totals, const float* outs, int stride,
-                      int blocks) {
-  constexpr int PER_GROUP = SPLIT_GROUP / PER_BLOCK, STRANDS = MERGE_STRANDS<PER_BLOCK>, LANES = 32 / STRANDS;
+// A warp takes columns of one row. Where few rows have many single splits, the call waits for the merge, so STRANDS of
+// the warp each fetch and merge a group at the same time. This is number `part` of the warps for query i.
+template <class Softmax, int PER_BLOCK, int STRANDS>
+INLINE void merge_row(const Head& head, int i, int part, const RowTotal* totals, const float* outs, int blocks) {
+  constexpr int LANES = 32 / STRANDS;
   const Params& p = head.p;
   const int strand = lane_index() / LANES, lane = lane_index() % LANES, column = 4 * (part * LANES + lane);
   outs += min(column, p.value_dim - 4);
 
   PartialColumns all;
-  NO_UNROLL for (int first = 0; first < blocks; first += STRANDS * PER_GROUP) {
-    PartialColumns group[PER_GROUP];
-    UNROLL for (int n = 0; n < PER_GROUP; ++n)
-      if (const int block = first + strand * PER_GROUP + n; block < blocks)
-        group[n] = {totals[block], Vector<float>::load(outs + block * stride)};
-    UNROLL for (int n = 1; n < PER_GROUP; ++n) group[0].merge(p, group[n]);
-    UNROLL for (int n = 0; n < STRANDS; ++n) all.merge(p, STRANDS == 1 ? group[0] : group[0].of_lane(n * LANES + lane));
+  NO_UNROLL for (int first = 0; first < blocks; first += STRANDS * SPLIT_GROUP) {
+    PartialColumns results[SPLIT_GROUP];
+    UNROLL for (int n = 0; n < SPLIT_GROUP; ++n)
+      if (const int block = first + strand * SPLIT_GROUP + n; block < blocks)
+        results[n] = {totals[block], Vector<float>::load(outs + block * p.value_dim)};
+    if constexpr (PER_BLOCK == 1) {
+      PartialColumns& group = results[0];
+      UNROLL for (int n = 1; n < SPLIT_GROUP; ++n) group.merge(p, results[n]);
+      UNROLL for (int n = 0; n < STRANDS; ++n) all.merge(p, STRANDS == 1 ? group : group.of_lane(n * LANES + lane));
+    } else {
+      UNROLL for (const PartialColumns& group : results) all.merge(p, group);
+    }
   }
   if (strand > 0 || column >= p.value_dim) return;
 
@@ -119,8 +119,11 @@ INLINE void merge_row(const Head& head, int i, int part, const RowTotal* totals,
 // block has stored the output itself.
 template <class Softmax, int COLUMNS, int PER_BLOCK, class Count>
 INLINE void merge_splits(const Params& p, const KvSplits& splits, Count blocks_of) {
-  constexpr int WARPS = MERGE_WARPS<COLUMNS, PER_BLOCK>;
-  const u32 warp = blockIdx.x * (MERGE_THREADS / 32) + warp_index(), row = warp / WARPS;
+  constexpr int STRANDS = PER_BLOCK == 1 ? 4 : 1, WARPS = ceil_div(COLUMNS, 128);
+  constexpr int WARPS_IN_STRANDS = ceil_div(COLUMNS * STRANDS, 128);
+  const u32 warp = blockIdx.x * (MERGE_THREADS / 32) + warp_index();
+  const bool in_strands = STRANDS > 1 && splits.in_strands;
+  const u32 row = in_strands ? warp / WARPS_IN_STRANDS : warp / WARPS;
   const int token = row % p.q_len, batch = row / p.q_len / p.heads;
   if (batch >= (PACKED ? 1 : p.batch)) return;
   const int index = PACKED ? last_sequence_up_to(p, token, [&](int b) { return p.cu_seqlens_q[b]; }) : batch;
@@ -130,6 +133,8 @@ INLINE void merge_splits(const Params& p, const KvSplits& splits, Count blocks_o
   const i64 slot = i64(row) * splits.blocks;
   wait_for_earlier_grid();  // only the results come from it. Even without work, this grid must not end before it
   if (blocks == 1) return;
-  merge_row<Softmax, PER_BLOCK>(head, i, warp % WARPS, splits.totals + slot, splits.outs + slot * p.value_dim,
-                                p.value_dim, blocks);
+  const RowTotal* totals = splits.totals + slot;
+  const float* outs = splits.outs + slot * p.value_dim;
+  if (in_strands) merge_row<Softmax, PER_BLOCK, STRANDS>(head, i, warp % WARPS_IN_STRANDS, totals, outs, blocks);
+  else merge_row<Softmax, PER_BLOCK, 1>(head, i, warp % WARPS, totals, outs, blocks);
 }

@@ -6,35 +6,41 @@
 //
 // The keys that the rows see are cut into splits by their own number alone, and results are always merged in one order:
 // warps into a split, and splits as split_kv.cuh says. A team takes one split, or in a large batch a group of them or
-// the whole sequence; a second kernel, or their cluster, merges what several teams have left. So a sequence's batch
-// and its arrays' capacity decide where an addition takes place, and never a bit of the result.
+// the whole sequence; a second kernel merges what several teams have left. So a sequence's batch and its arrays'
+// capacity decide where an addition takes place, and never a bit of the result.
 //
 // Shared memory holds the queries and the stages of a feed (tile_feed.cuh). The warps' merge goes through the stage that
 // they have just used, between two barriers.
-#include "attention/decode/cluster_merge.cuh"
 #include "attention/decode/team.cuh"
 #include "attention/decode/tile_feed.cuh"
 
 using Warps = Team<ROW_WARPS * KEY_WARPS>;
-constexpr int SHARES = even_shares(VALUE_DIM, KEY_WARPS), SHARE = VALUE_DIM / SHARES;
+constexpr int SHARES = even_shares(IN_CODES ? VALUE_DIM * 16 / CODES_IN_VECTOR : VALUE_DIM, KEY_WARPS);
+constexpr int SHARE = VALUE_DIM / SHARES;
 using Share = PartialOutput<Softmax, SHARE>;
+
+// IN_CODES, a quantized cache is dequantized by the products. Otherwise that is done on the way to shared memory.
+template <int COLUMNS, int GROUP_SIZE>
+using KvMatrix = Choose<IN_CODES, CodeMatrix<KEYS, COLUMNS, GROUP_SIZE>, SharedMatrix<Element, KEYS, COLUMNS>>;
+using Keys = KvMatrix<HEAD_DIM, KEY_GROUP_SIZE>;
+using Values = KvMatrix<VALUE_DIM, VALUE_GROUP_SIZE>;
+using Fetcher = Choose<IN_CODES, CodeFetcher<Warps, Keys, Values>,
+                       Choose<PAGED && !QUANTIZED_BITS, CacheFetcher<Warps>, RowFetcher<Warps>>>;
 
 union Stage {
   struct {
-    SharedMatrix<Element, KEYS, HEAD_DIM> k;
-    SharedMatrix<Element, KEYS, VALUE_DIM> v;
+    Keys k;
+    Values v;
   } tile;
   float4 outs[KEY_WARPS > 1 ? KEY_WARPS * ROW_WARPS * VALUE_DIM / 8 : 1][32];  // by warp, 8 columns and lane
 };
 
-using Feed = TileFeed<Warps, Stage>;
-
 struct NoTotals {};
 struct Totals { RowTotal totals[KEY_WARPS * ROWS]; };  // by warp and row
 
-struct Shared : Choose<(KEY_WARPS > 1), Totals, NoTotals>, Choose<(CLUSTER > 1), ClusterMerge, NoClusterMerge> {
+struct Shared : Choose<(KEY_WARPS > 1), Totals, NoTotals> {
   SharedMatrix<Element, ROWS, HEAD_DIM> q;
-  Stage stages[Feed::BUFFERS];
+  Stage stages[STAGES];
 };
 
 // From all columns over the warp's own keys to the warp's share of the columns over all keys.
@@ -66,19 +72,7 @@ INLINE Share merge_warps(const Params& p, const auto& own, auto& shared, Stage& 
   }
 }
 
-// These two are for more than one split.
-INLINE void open_merge(auto& shared, const GroupRows& rows, int split_count) {
-  if constexpr (CLUSTER > 1) shared.open(rows, split_count);
-}
-INLINE void merge_in_cluster(const Params& p, auto& shared, const GroupRows& rows, int split_count, const Share& share) {
-  if constexpr (CLUSTER > 1) {
-    wait_for_open_cluster();
-    if (blockIdx.y < split_count && Warps::warp() < SHARES) shared.hand_over(rows, share, Warps::warp() * SHARE);
-    shared.finish(p, rows, split_count, KEY_WARPS);
-  }
-}
-
-KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS) CLUSTER_DIMS
+KERNEL __launch_bounds__(TEAMS * Warps::THREADS, BLOCKS)
 decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Divisor row_tiles,
                const Divisor kv_heads) {
   wait_for_earlier_grid();
@@ -88,17 +82,16 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   if (rows.is_spare()) return;
   const Sequence& sequence = rows.sequence;
   const int split_count = rows.count_splits(splits), first_split = SPLIT_KV ? blockIdx.y * splits.per_block : 0;
-  Shared& shared = Warps::shared<Shared>();
-  const bool in_cluster = CLUSTER > 1 && split_count > 1;
-  if (in_cluster) open_merge(shared, rows, split_count);
-  if (first_split >= split_count) return in_cluster ? merge_in_cluster(p, shared, rows, split_count, {}) : void();
+  if (first_split >= split_count) return;
   const int end_split = min(first_split + splits.per_block, split_count);
   const Walk walk = SPLIT_KV ? rows.walk.splits(first_split, end_split, split_count) : rows.walk;
 
   const GroupKvSource kv{p, sequence, rows.kv_head};
-  Feed feed{kv, shared.stages};
-  rows.fetch_queries<Warps::THREADS>(p, shared.q, Warps::thread());
+  Shared& shared = Warps::shared<Shared>();
+  TileFeed<Warps, Stage, Fetcher> feed{shared.stages, {kv}};
+  if (!IN_CODES) rows.fetch_queries<Warps::THREADS>(p, shared.q, Warps::thread());
   feed.start(walk);
+  if constexpr (IN_CODES) load_in_code_order<Warps::THREADS>(shared.q, rows.query_rows(p), rows.live(), Warps::thread());
 
   const int warp_row = Warps::warp() % ROW_WARPS * 16, key_warp = KEY_WARPS > 1 ? Warps::warp() / ROW_WARPS : 0;
   const int warp_end = walk.end_for(sequence, rows.query(warp_row), rows.query(warp_row + 15));
@@ -125,12 +118,12 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
       to_next_split();
     }
     if constexpr (STAGES == 1) break;  // the host knows that there is one tile
-    feed.release(tile, ends_split);
+    feed.release(tile);
   }
   wait_for_copies();  // the queries, if there were no keys
   if (!SPLIT_KV) share = merge_warps(p, own.result(), shared, shared.stages[0]);
   if (takes_all) earlier_groups.merge(p, share), share = earlier_groups;
-  if (in_cluster) return merge_in_cluster(p, shared, rows, split_count, share);
-  const bool is_complete = !SPLIT_KV || CLUSTER > 1 || split_count <= splits.per_block;
-  if (key_warp < SHARES) own.store(p, splits, share, key_warp * SHARE, is_complete);
+  if (key_warp >= SHARES) return;
+  if constexpr (IN_CODES) share.out = in_column_order(share.out);
+  own.store(p, splits, share, key_warp * SHARE, !SPLIT_KV || split_count <= splits.per_block);
 }

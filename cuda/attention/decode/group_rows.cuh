@@ -38,7 +38,7 @@ struct GroupRows {
     return of(p, Sequence::of(p, place.sequence), kv_heads.remainder(head), place.first);
   }
   INLINE bool is_spare() const { return PACKED && first >= sequence.q_rows * GROUP; }
-  INLINE int count() const { return min(sequence.q_rows * GROUP - first, ROWS); }
+  INLINE int live() const { return sequence.q_len * GROUP - first; }  // may be more than the tile has
 
   INLINE int head(int row) const { return kv_head * GROUP + u32(first + row) % GROUP; }
   INLINE int query(int row) const { return u32(first + row) / GROUP; }
@@ -47,9 +47,11 @@ struct GroupRows {
     return SPLIT_KV ? clamp<int>(ceil_div<u32>(walk.keys(), SPLIT_KV ? SPLIT_KEYS : 1), 1, splits.most) : 1;
   }
 
+  INLINE auto query_rows(const Params& p) const {
+    return [&](int row) { return sequence.query_row(p.q, head(row), query(row)); };
+  }
   template <int THREADS> INLINE void fetch_queries(const Params& p, auto& tile, int thread) const {
-    tile.template fetch<THREADS>([&](int row) { return sequence.query_row(p.q, head(row), query(row)); },
-                                 sequence.q_len * GROUP - first, p.head_dim, thread);
+    tile.template fetch<THREADS>(query_rows(p), live(), p.head_dim, thread);
   }
 };
 

@@ -1,5 +1,5 @@
 // The KV source of the kernels that read a cache where it is. Pages are copied a row at a time. Quantized rows pass
-// through registers, and reach shared memory as elements.
+// through registers, and reach shared memory as elements. tile_feed.cuh has faster ways for decoding.
 #pragma once
 #include "attention/common/kv_source.cuh"
 #include "core/matrix.cuh"

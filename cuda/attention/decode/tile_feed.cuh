@@ -1,152 +1,143 @@
-// How the tiles of a walk reach a team's shared memory. A feed is `start`ed once. For each tile, `take` returns the stage
-// that holds it, and `release` lets that be filled again.
+// How the tiles of a walk reach a team's shared memory: by asynchronous copies into a ring of stages.
 #pragma once
+#include "attention/decode/code_matrix.cuh"
 #include "attention/decode/group_rows.cuh"
 
-// Asynchronous copies into a ring of stages. One barrier says that a tile has landed, a second that its stage is free.
-template <class Warps, class Stage> struct CopyingFeed {
-  static constexpr int BUFFERS = STAGES;
+// A fetcher is told the walk's first tile in `start`. Then it `fetch`es each tile in turn, and some steps later
+// `complete`s each, just before its use. This one takes any source.
+template <class Warps> struct RowFetcher {
   const GroupKvSource& kv;
-  Stage (&stages)[BUFFERS];
+
+  INLINE void start(const KeyTile<KEYS>&) {}
+  INLINE void complete(auto&, const KeyTile<KEYS>&) {}
+  INLINE void fetch(auto& to, const KeyTile<KEYS>& tile) {
+    fetch_rows<Warps::THREADS>(to.k, kv.keys(tile.first).only(tile.keys_left()), kv.p.head_dim, Warps::thread());
+    fetch_rows<Warps::THREADS>(to.v, kv.values(tile.first).only(tile.keys_left()), kv.p.value_dim, Warps::thread());
+  }
+};
+
+// Copies a cache's bytes as they are. Each warp takes some successive keys, and each lane finds one of those for the
+// others. It reads the table a step ahead, so no copy waits for that.
+template <class Warps> struct CacheFetcher {
+  static constexpr int WARP_ROWS = KEYS * 32 / Warps::THREADS, LANE_ROWS = ceil_div(WARP_ROWS, 32);
+  const CacheSource& kv;
+  int entries[LANE_ROWS];
+
+  INLINE void start(const KeyTile<KEYS>& first) { look_up(first); }
+  INLINE void complete(auto&, const KeyTile<KEYS>&) {}
+  INLINE void fetch(auto& to, const KeyTile<KEYS>& tile) {
+    UNROLL for (int n = 0; n < LANE_ROWS; ++n) {
+      const TokenPlace at = place(tile, n, entries[n]);
+      copy(to.k.tile, kv.p.cache->k, kv.p.head_dim, at, 32 * n, tile.keys_left());
+      copy(to.v.tile, kv.p.cache->v, kv.p.value_dim, at, 32 * n, tile.keys_left());
+    }
+    look_up(tile.next());
+  }
+
+  // Number n of the lane's rows. Past the walk's end it stands for the last key.
+  static INLINE int own_row(int n) { return Warps::warp() * WARP_ROWS + (32 * n + lane_index()) % WARP_ROWS; }
+  static INLINE int own_key(const KeyTile<KEYS>& tile, int n) {
+    return tile.first + min(own_row(n), tile.keys_left() - 1);
+  }
+  INLINE int entry(const KeyTile<KEYS>& tile, int n) const {
+    return kv.p.cache->entry(kv.sequence.index, own_key(tile, n));
+  }
+  INLINE TokenPlace place(const KeyTile<KEYS>& tile, int n, int entry) const {
+    return kv.p.cache->place_by(entry, {kv.sequence.batch(), kv.sequence.k_start}, own_key(tile, n));
+  }
+
+ private:
+  INLINE void look_up(const KeyTile<KEYS>& tile) {
+    if (tile.exists()) UNROLL for (int n = 0; n < LANE_ROWS; ++n) entries[n] = entry(tile, n);
+  }
+
+  // Up to 32 of the warp's rows, from number `first` on. What the tile has beyond `rows` and `columns` becomes zeros.
+  template <class Tile>
+  INLINE void copy(Tile& to, const StoredArray& array, int columns, TokenPlace at, int first, int rows) const {
+    constexpr int LANES = Tile::PERMUTED, WIDTH = QUANTIZED_BITS ? CODES_IN_VECTOR : Vector<Element>::SIZE;
+    const u64 found = u64(array.data.row(at.page, kv.head, at.row));
+    const int finder = lane_index() / LANES, vector = lane_index() % LANES;
+    const int row = Warps::warp() * WARP_ROWS + first + finder;
+    UNROLL for (int down = 0; down < min(WARP_ROWS, 32); down += 32 / LANES) {
+      const uint4* from = reinterpret_cast<const uint4*>(__shfl_sync(ALL_LANES, found, finder + down)) + vector;
+      if (WARP_ROWS < 32 / LANES && finder >= WARP_ROWS) break;
+      const u32 own = shared_address(to.vectors + Tile::index(row + down % 8, vector) + down / 8 * 8 * Tile::VECTORS);
+      UNROLL for (int n = 0; n < Tile::VECTORS; n += LANES)
+        copy_async(own + 16 * n, from + n, down < rows - row && WIDTH * (vector + n) < columns);
+    }
+  }
+};
+
+// The same into `CodeMatrix`es. Scales and biases may be too small for asynchronous copies and have any strides, so
+// those of the next tile wait in registers.
+template <class Warps, class Keys, class Values> struct CodeFetcher : CacheFetcher<Warps> {
+  using Bytes = CacheFetcher<Warps>;
+  struct Stored { ScaleElement scale, bias; };
+  Stored keys[Bytes::LANE_ROWS][Keys::GROUPS], values[Bytes::LANE_ROWS][Values::GROUPS];
+
+  INLINE void start(const KeyTile<KEYS>& first) { Bytes::start(first), load(first); }
+  INLINE void complete(auto& to, const KeyTile<KEYS>& tile) {
+    UNROLL for (int n = 0; n < Bytes::LANE_ROWS; ++n) {
+      const int row = Bytes::own_row(n);
+      store(to.k, row, keys[n], row < tile.keys_left()), store(to.v, row, values[n], row < tile.keys_left());
+    }
+    load(tile.next());
+  }
+
+ private:
+  INLINE void load(const KeyTile<KEYS>& tile) {
+    if (!tile.exists()) return;
+    UNROLL for (int n = 0; n < Bytes::LANE_ROWS; ++n) {
+      const TokenPlace at = this->place(tile, n, this->entry(tile, n));
+      load(keys[n], this->kv.p.cache->k, at), load(values[n], this->kv.p.cache->v, at);
+    }
+  }
+
+  template <int GROUPS> INLINE void load(Stored (&to)[GROUPS], const StoredArray& array, TokenPlace at) const {
+    UNROLL for (int n = 0; n < GROUPS; ++n) {
+      auto of_group = [&](const auto& x) { return x.row(at.page, this->kv.head, at.row)[n * x.strides[3]]; };
+      to[n] = {of_group(array.scales), FP8 ? ScaleElement{} : of_group(array.biases)};
+    }
+  }
+
+  template <class Matrix> static INLINE void store(Matrix& to, int row, const Stored* from, bool exists) {
+    using Group = Matrix::Group;
+    UNROLL for (int n = 0; n < Matrix::GROUPS; ++n) {
+      const auto [scale, bias] = exists ? from[n] : Stored{};
+      if constexpr (Group::IN_PAIRS) to.groups[n][row] = {scale, bias};
+      else to.groups[n][row] = {float(widen(scale)), float(widen(bias))};
+    }
+  }
+};
+
+// It is `start`ed once. For each tile, `take` returns the stage that holds it, and `release` lets that be filled again.
+// One barrier says that a tile has landed, a second that its stage is free.
+template <class Warps, class Stage, class Fetcher> struct TileFeed {
+  Stage (&stages)[STAGES];
+  Fetcher fetcher;
   int n = 0;
 
   INLINE void start(const Walk& walk) {
+    fetcher.start(walk.begin());
     NO_UNROLL for (int ahead = 0; ahead < STAGES; ++ahead) {
-      if (const auto tile = walk.begin().next(ahead); tile.exists()) fetch(stages[ahead], tile);
+      if (const auto tile = walk.begin().next(ahead); tile.exists()) fetcher.fetch(stages[ahead].tile, tile);
       commit_copies();
     }
   }
 
-  INLINE Stage& take(const KeyTile<KEYS>&) {
+  INLINE Stage& take(const KeyTile<KEYS>& tile) {
+    fetcher.complete(stages[n].tile, tile);
     wait_for_copies<STAGES - 1>();
     Warps::barrier();
     return stages[n];
   }
 
-  INLINE void release(const KeyTile<KEYS>& tile, bool) {
+  INLINE void release(const KeyTile<KEYS>& tile) {
     if (tile.next(STAGES).exists()) {
       Warps::barrier();
-      fetch(stages[n], tile.next(STAGES));
+      fetcher.fetch(stages[n].tile, tile.next(STAGES));
     }
     commit_copies();
     n = n == STAGES - 1 ? 0 : n + 1;
   }
-
- private:
-  INLINE void fetch(Stage& stage, const KeyTile<KEYS>& tile) const {
-    const int rows = tile.keys_left();
-    fetch_rows<Warps::THREADS>(stage.tile.k, kv.keys(tile.first).only(rows), kv.p.head_dim, Warps::thread());
-    fetch_rows<Warps::THREADS>(stage.tile.v, kv.values(tile.first).only(rows), kv.p.value_dim, Warps::thread());
-  }
 };
-
-// A thread's share of the quantized rows that its warp reads, in runs of RUN elements. A row past the walk's end
-// repeats the last one, and gets no weight.
-template <class Warps, int COLUMNS, int BITS = QUANTIZED_BITS> struct QuantizedRuns {
-  static constexpr int RUN = 32, WORDS = BITS, IN_ROW = COLUMNS / RUN, SHARERS = 32 * ROW_WARPS;
-  static constexpr int COUNT = ceil_div(WARP_KEYS * IN_ROW, SHARERS);
-  Vector<u32> codes[COUNT][WORDS / 4];
-  Dequantizer<Element, ScaleElement> groups[COUNT];
-
-  INLINE void load(const StoredRows& from) {
-    for_each_run([&](int n, int row, int column) {
-      const TokenPlace at = from.place_of(row);
-      UNROLL for (int part = 0; part < WORDS / 4; ++part)
-        codes[n][part] = __builtin_bit_cast(Vector<u32>, __ldg(vectors_at(from, at, column) + part));
-      auto of_group = [&](const Strided<const ScaleElement>& x) {
-        return *element_at(x, at, from.head, (column >> from.array.group_shift) * x.strides[3]);
-      };
-      groups[n] = {of_group(from.array.scales), FP8 ? ScaleElement{} : of_group(from.array.biases)};
-    });
-  }
-
-  static INLINE void prefetch(const StoredRows& from) {
-    for_each_run([&](int, int row, int column) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(vectors_at(from, from.place_of(row), column)));
-    });
-  }
-
-  // Every other pair of runs starts with its later half, which keeps eight lanes' stores in different banks.
-  INLINE void store(SharedMatrix<Element, KEYS, COLUMNS>& to) const {
-    constexpr int PAIRS_IN_WORD = 16 / BITS;
-    for_each_run([&](int n, int row, int column) {
-      const int swap = u32(column) / RUN & 2;
-      auto word = [&](int w) { return codes[n][w / 4].at[w % 4]; };
-      UNROLL for (int v = 0; v < 4; ++v) {
-        Vector<u32> pairs;
-        UNROLL for (int e = 0; e < 4; ++e) {
-          const int w = (4 * v + e) / PAIRS_IN_WORD;
-          pairs.at[e] = groups[n].pair(swap ? word(w ^ WORDS / 2) : word(w), e % PAIRS_IN_WORD);
-        }
-        to.tile.vectors[to.tile.index(row, column / 8 + (v ^ swap))] = __builtin_bit_cast(uint4, pairs);
-      }
-    });
-  }
-
- private:
-  // The host has seen that what changes from step to step takes one multiplication of 32 bits.
-  template <class T> static INLINE const T* element_at(const Strided<const T>& x, TokenPlace at, int head, i64 column) {
-    auto bytes = [](u32 index, i64 stride) { return u64(index) * u32(stride * sizeof(T)); };
-    const u8* fixed = reinterpret_cast<const u8*>(x.row(PAGED ? 0 : at.page, head, 0) + column);
-    return reinterpret_cast<const T*>(fixed + bytes(PAGED ? at.page : 0, x.strides[0]) + bytes(at.row, x.strides[2]));
-  }
-
-  static INLINE const uint4* vectors_at(const StoredRows& from, TokenPlace at, int column) {
-    const int unit = u32(column) * BITS / 8 / sizeof(StoredUnit);
-    return reinterpret_cast<const uint4*>(element_at(from.array.data, at, from.head, unit));
-  }
-
-  static INLINE void for_each_run(auto visit) {
-    const u32 warp = Warps::warp(), thread = warp % ROW_WARPS * 32 + lane_index();
-    UNROLL for (int n = 0; n < COUNT; ++n) {
-      const u32 run = n * SHARERS + thread, column = (SHARERS % IN_ROW ? run : thread) % IN_ROW * RUN;
-      if ((n + 1) * SHARERS > WARP_KEYS * IN_ROW && run >= WARP_KEYS * IN_ROW) break;
-      visit(n, warp / ROW_WARPS * WARP_KEYS + run / IN_ROW, column);
-    }
-  }
-};
-
-// The next tile's codes wait in registers while this one is used. Warps dequantize only the keys that they read
-// themselves, so where no two share those, they need not wait for each other.
-template <class Warps, class Stage, class Source = GroupKvSource> struct DequantizingFeed {
-  static constexpr int BUFFERS = 1;
-  const Source& kv;
-  Stage (&stages)[BUFFERS];
-  QuantizedRuns<Warps, HEAD_DIM> keys;
-  QuantizedRuns<Warps, VALUE_DIM> values;
-
-  INLINE void start(const Walk& walk) {
-    commit_copies();  // of the queries
-    if (walk.begin().exists()) load(walk.begin());
-    wait_for_copies();
-    Warps::barrier();
-  }
-
-  INLINE Stage& take(const KeyTile<KEYS>& tile) {
-    keys.store(stages[0].tile.k), values.store(stages[0].tile.v);
-    if (!tile.is_last()) load(tile.next());
-    if (const auto later = tile.next(PREFETCHED_TILES); PREFETCHED_TILES && later.exists()) {
-      keys.prefetch(kv.keys(later.first).only(later.keys_left()));
-      values.prefetch(kv.values(later.first).only(later.keys_left()));
-    }
-    meet(false);
-    return stages[0];
-  }
-
-  // `all_have_read` the stage if they have merged their results through it.
-  INLINE void release(const KeyTile<KEYS>&, bool all_have_read) { meet(all_have_read); }
-
- private:
-  static INLINE void meet(bool all) {
-    if (all || ROW_WARPS > 1) Warps::barrier();
-    else __syncwarp();
-  }
-
-  INLINE void load(const KeyTile<KEYS>& tile) {
-    keys.load(kv.keys(tile.first).only(tile.keys_left()));
-    values.load(kv.values(tile.first).only(tile.keys_left()));
-  }
-};
-
-template <class Warps, class Stage>
-using TileFeed = Choose<DEQUANTIZES_AHEAD, DequantizingFeed<Warps, Stage>, CopyingFeed<Warps, Stage>>;

@@ -17,13 +17,17 @@ def is_in(problem: AttentionProblem) -> bool:
     return problem.paged or problem.kv_format is not None
 
 
-def is_in_runs(problem: AttentionProblem) -> bool:
-    """Whether it is quantized, for 16-bit elements, with each 32 codes in aligned vectors and strides of 32 bits."""
+def has_vectors_of_codes(problem: AttentionProblem) -> bool:
+    """Whether it is quantized, for 16-bit elements, with each 32 codes in aligned vectors."""
     if not problem.kv_format or problem.dtype not in HALVES or problem.head_dim % 32 or problem.value_dim % 32:
         return False
-    specs = (getattr(problem.operands, name + part) for name in "kv" for part in ("", "_scales", "_biases"))
-    strides = (strides_of(spec)[axis] for spec in specs if spec for axis in ((0, 2) if problem.paged else (2,)))
-    return _is_aligned(problem, 16) and all(0 <= stride < 2**30 for stride in strides)
+    return _is_aligned(problem, 16)
+
+
+def groups(problem: AttentionProblem) -> tuple[int, int]:
+    """How many scales a key has, and how many a value."""
+    keys, values = (x.shape[3] if x else 1 for x in (problem.operands.k_scales, problem.operands.v_scales))
+    return keys, values
 
 
 def is_in_vectors(problem: AttentionProblem) -> bool:
@@ -60,9 +64,8 @@ def fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) -> dict[st
     def view(name: str) -> View | None:
         return (spec := getattr(operands, name)) and View(stand_in(name), strides_of(spec))
 
-    def stored(name: str, dim: int) -> dict[str, Any]:
-        groups = scales.shape[3] if (scales := getattr(operands, f"{name}_scales")) else 1
-        shift = (dim // groups).bit_length() - 1 if groups > 1 else _WHOLE_ROW
+    def stored(name: str, dim: int, count: int) -> dict[str, Any]:
+        shift = (dim // count).bit_length() - 1 if count > 1 else _WHOLE_ROW
         return {
             "data": view(name),
             "scales": view(f"{name}_scales"),
@@ -70,7 +73,8 @@ def fields(problem: AttentionProblem, stand_in: Callable[[str], Any]) -> dict[st
             "group_shift": shift,
         }
 
-    values: dict[str, Any] = {"k": stored("k", problem.head_dim), "v": stored("v", problem.value_dim)}
+    dims = problem.head_dim, problem.value_dim
+    values: dict[str, Any] = dict(zip("kv", map(stored, "kv", dims, groups(problem)), strict=True))
     if problem.paged:
         (pages, _, page_size, _), columns = operands.k.shape, operands.block_table.shape[1]
         values |= {

@@ -10,6 +10,7 @@ from .builder import AttentionBuilder
 
 SPLIT_GROUP = 4  # this and the next are as in split_kv.cuh
 _MERGE_THREADS = 128
+_STRAND_WARPS_PER_SM = 16  # with more, the merge is bound by their instructions and not by one warp's latency
 
 
 def kv_splits(builder: AttentionBuilder, most: int, per_block: int, blocks: int) -> Argument:
@@ -27,7 +28,10 @@ def add_merge(builder: AttentionBuilder, module: Module, splits: Argument) -> No
     if splits.value["outs"] is None:
         return
     problem = builder.problem
-    name, warp_columns = ("merge_split_groups", 128) if splits.value["per_block"] > 1 else ("merge_single_splits", 32)
+    is_single, rows = splits.value["per_block"] == 1, math.prod(problem.operands.q.shape[:3])
+    name = "merge_single_splits" if is_single else "merge_split_groups"
     columns = int(dict(module.constants)["VALUE_DIM"])  # the kernel counts a row's warps by the padded width
-    warps = math.prod(problem.operands.q.shape[:3]) * ceil_div(columns, warp_columns)
+    are_few = rows * ceil_div(columns, 32) <= _STRAND_WARPS_PER_SM * builder.device.sms
+    splits.value["in_strands"] = in_strands = int(is_single and are_few and splits.value["blocks"] > SPLIT_GROUP)
+    warps = rows * ceil_div(columns, 32 if in_strands else 128)
     builder.with_params(module, name, ceil_div(warps, _MERGE_THREADS // 32), _MERGE_THREADS, [splits], early=True)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
-from ..common import kv_cache
 from ..common.builder import AttentionBuilder, Summary
 from ..common.small_calls import is_small
 from ..common.split_kv import SPLIT_GROUP
@@ -20,6 +19,7 @@ from .tiling import (
     ForwardTiling,
     fits,
     has_score_options,
+    keeps_codes,
     key_bytes,
     may_split,
     tile_for,
@@ -29,14 +29,12 @@ from .tiling import (
 
 _FEW_QUERIES = 64
 _BLOCKS_PER_SM = 2  # one loads while the other computes
-_QUANTIZED = (4, 2)
 _BLOCK_BYTES = 113 * 1024  # two such fit in Hopper's shared memory
 _SATURATING_BYTES = 96 * 1024  # with so much under way, one block on each SM takes all that memory delivers
 _FULL = 0.9  # of the room for blocks
 _DECODED_SPLIT_KEYS = 512  # with 256, 8192 keys take 7% longer: twice the sums to write and add up
 _FEW_SPLIT_KEYS = 128  # 1500 keys of 8 heads then make a block for most SMs
 _MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
-_CLUSTERS = (4, 16)  # each is a kernel to compile
 _MOST_BLOCKS_IN_Y = 65535
 
 
@@ -47,12 +45,10 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     # All keys would fall to the first warps anyway, so the bits are the same.
     if problem.kv_len <= DECODED_QUERIES and not problem.packed:
         return ForwardTiling(row_warps, 1, 16, 1)
-    warps, blocks_per_sm = (
-        _QUANTIZED if kv_cache.is_in_runs(problem) and key_bytes(problem) <= 512 else (4, _BLOCKS_PER_SM)
-    )
+    warps, blocks_per_sm = 4, _BLOCKS_PER_SM
     key_warps = warps // row_warps
     most_keys = 32 if has_score_options(problem) else 64  # for the registers
-    warp_keys = min(16 * row_warps, most_keys)
+    warp_keys = min(max(16 * row_warps, 32 if keeps_codes(problem) and key_bytes(problem) <= 512 else 16), most_keys)
     shapes = [(key_warps, warp_keys, 3), (key_warps, warp_keys, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
     registers = (
         2048 // (warps * blocks_per_sm) if key_bytes(problem) <= 512 else None
@@ -66,7 +62,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     row_tiles = tiling.row_tiles(problem)
     teams, room = problem.batch * row_tiles, blocks_per_sm * device.sms
     if problem.q_len <= DECODED_QUERIES:
-        if tiling.shared_bytes(problem) >= _SATURATING_BYTES:
+        if tiling.shared_bytes(problem) >= _SATURATING_BYTES and not keeps_codes(problem):
             room = device.sms
         split_keys, most_splits = _DECODED_SPLIT_KEYS, SPLIT_GROUP * max(room // (row_tiles * SPLIT_GROUP), 1)
     else:
@@ -78,11 +74,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
         per_team = most_splits
     else:
         per_team = SPLIT_GROUP if splits > 1 and teams * ceil_div(splits, SPLIT_GROUP) >= _FULL * room else 1
-    tiling = tiling._replace(split_keys=split_keys, most_splits=most_splits, per_team=per_team)
-    if per_team > 1 or splits == 1 or row_warps > 1 or tiling.key_warps == 1 or problem.packed or device.arch != 90:
-        return tiling
-    fitting = (n for n in _CLUSTERS if splits <= n <= device.cluster_blocks and teams * n <= device.sms)
-    return tiling._replace(cluster=next(fitting, 1))
+    return tiling._replace(split_keys=split_keys, most_splits=most_splits, per_team=per_team)
 
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
@@ -135,6 +127,4 @@ def build(builder: AttentionBuilder) -> Summary:
         return Summary("decode")
     tiling = forward_tiling(problem, builder.device)
     kernels.add_forward(builder, tiling)
-    if tiling.cluster > 1:
-        return Summary("decode in a cluster")
     return Summary({1: "decode", SPLIT_GROUP: "decode in runs"}.get(tiling.per_team, "decode whole"))

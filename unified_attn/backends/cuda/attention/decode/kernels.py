@@ -4,21 +4,21 @@ import math
 from collections.abc import Callable, Sequence
 
 from .....integers import ceil_div
-from ...compiler import Macro, Module
+from ...compiler import Module
 from ...device import Device
 from ...divisor import DIVISOR, divisor
 from ...plan import TensorMap
 from ...structs import Argument
+from ..common import kv_cache
 from ..common.arguments import DQ_SPLITS
 from ..common.builder import AttentionBuilder
 from ..common.split_kv import add_merge, kv_splits
 from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
-from .tiling import BackwardTiling, ForwardTiling, padded_dims, row_tiles_of_head
+from .tiling import BackwardTiling, ForwardTiling, keeps_codes, padded_dims, row_tiles_of_head
 
 _SUM_THREADS = 128
-_PREFETCHED_TILES = 3
 _LONE_WARPS = 4  # teams of one warp in a block
 
 
@@ -41,6 +41,8 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
     problem, warps = builder.problem, tiling.row_warps * tiling.key_warps
     team_bytes = tiling.shared_bytes(problem)
     teams = _teams(warps, team_bytes, builder.device)
+    in_codes = keeps_codes(problem)
+    key_groups, value_groups = kv_cache.groups(problem)
     module = _module(
         builder,
         "decode/forward.cu",
@@ -53,10 +55,9 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
         WARP_KEYS=tiling.warp_keys,
         STAGES=tiling.stages,
         SPLIT_KEYS=tiling.split_keys,
-        DEQUANTIZES_AHEAD=tiling.dequantizes_ahead(problem),
-        CLUSTER=tiling.cluster,
-        CLUSTER_DIMS=Macro(f"__cluster_dims__(1, {tiling.cluster}, 1)" * (tiling.cluster > 1)),
-        PREFETCHED_TILES=_PREFETCHED_TILES,
+        IN_CODES=in_codes,
+        KEY_GROUP_SIZE=problem.head_dim // key_groups if in_codes else 0,
+        VALUE_GROUP_SIZE=problem.value_dim // value_groups if in_codes else 0,
     )
     shape = 32 * warps * teams, teams * team_bytes
     add_by_group_rows(builder, module, "decode_forward", tiling, *shape, teams, early=True)
@@ -82,8 +83,7 @@ def add_by_group_rows(
     most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
     blocks, row_tiles = ceil_div(most, tiling.per_team), row_tiles_of_head(problem, 16 * tiling.row_warps)
     add_walk_passes(builder, by_groups=True)
-    splits = kv_splits(builder, most, tiling.per_team, blocks if tiling.cluster == 1 else 1)
-    blocks = blocks if tiling.cluster == 1 else tiling.cluster
+    splits = kv_splits(builder, most, tiling.per_team, blocks)
     grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
     operands = [add_operands(builder)] if add_operands else []

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .....dtypes import itemsize
 from .....integers import ceil_div, power_of_two_from
-from .....problems import AttentionProblem
+from .....problems import KV_BITS, AttentionProblem
 from ...device import Device
 from ..common import kv_cache
 
@@ -75,6 +75,22 @@ def key_bytes(problem: AttentionProblem) -> int:
     return sum(padded_dims(problem)) * itemsize(problem.dtype)
 
 
+def keeps_codes(problem: AttentionProblem) -> bool:
+    """Whether the forward kernel has `CodeMatrix`es. They add in another order, which `invariant` does not allow."""
+    return kv_cache.has_vectors_of_codes(problem) and not problem.invariant
+
+
+def staged_bytes(problem: AttentionProblem) -> int:
+    """Of one key and its value in a stage of the forward kernel."""
+    scales = problem.operands.k_scales
+    if not (keeps_codes(problem) and problem.kv_format and scales):
+        return key_bytes(problem)
+    bits = KV_BITS[problem.kv_format]
+    group_bytes = 4 if bits == 4 and scales.dtype == problem.dtype else 8
+    codes = sum(32 * ceil_div(dim * bits, 256) for dim in padded_dims(problem))
+    return codes + group_bytes * sum(kv_cache.groups(problem))
+
+
 class ForwardTiling(NamedTuple):
     row_warps: int  # of 16 rows each
     key_warps: int
@@ -84,20 +100,13 @@ class ForwardTiling(NamedTuple):
     split_keys: int = 0  # a split is begun for every so many keys; 0 if the kernel never splits
     most_splits: int = 1
     per_team: int = 1  # splits that a team takes: one, a group or all
-    cluster: int = 1  # blocks that merge their splits among themselves
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         (head_dim, value_dim), rows = padded_dims(problem), 16 * self.row_warps
         traded_rows = rows * self.key_warps if self.key_warps > 1 else 0
-        stage = max(self.key_warps * self.warp_keys * key_bytes(problem), 4 * traded_rows * value_dim)
-        stages = 1 if self.dequantizes_ahead(problem) else self.stages
-        merged = 16 * (4 * value_dim + 8) + 128 if self.cluster > 1 else 0
-        return rows * head_dim * itemsize(problem.dtype) + stages * stage + 8 * traded_rows + merged
-
-    def dequantizes_ahead(self, problem: AttentionProblem) -> bool:
-        """Whether the codes of a step fit in registers, as `DequantizingFeed` wants."""
-        is_small = self.warp_keys * key_bytes(problem) <= 2**13 * self.row_warps and problem.value_dim <= 128
-        return is_small and kv_cache.is_in_runs(problem)
+        keys = self.key_warps * self.warp_keys
+        stage = max(keys * staged_bytes(problem), 4 * traded_rows * value_dim)
+        return rows * head_dim * itemsize(problem.dtype) + self.stages * stage + 8 * traded_rows
 
     def row_tiles(self, problem: AttentionProblem) -> int:
         """Of one sequence."""

@@ -15,8 +15,6 @@ from ..decode.tiling import DECODED_QUERIES, ForwardTiling, fits, may_split, spl
 from .kernels import reads_pages
 from .schedule import rows_map
 
-ENABLED = True  # without it `decode/wide.py` serves these calls. After a change, call `dispatch.clear_plans`
-
 _WIDEST_HEAD, _WIDEST_VALUE = 576, 512
 _ROWS = _KEYS = 64
 _THREADS = 512
@@ -28,7 +26,7 @@ _EVENED_WAVES = 3  # beyond so many that gains too little for its workspace
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    if not ENABLED or device.arch != 90 or problem.backward or problem.dtype not in HALVES:
+    if device.arch != 90 or problem.backward or problem.dtype not in HALVES:
         return False
     if max(problem.head_dim, problem.value_dim) <= 256 or problem.value_dim > _WIDEST_VALUE:
         return False
