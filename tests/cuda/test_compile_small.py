@@ -36,6 +36,21 @@ def test_few_queries_of_one_sequence_fill_most_of_the_gpu(shape, backward):
     assert 0.7 * DEVICES[90].sms < heads * splits <= 2 * DEVICES[90].sms
 
 
+@pytest.mark.parametrize(
+    ("shape", "grid"),
+    [
+        (DECODING._replace(keys=1024), (8, 4)),
+        (DECODING._replace(batch=12, keys=2048), (96, 1)),
+        (DECODING._replace(batch=36, keys=2048), (288, 4)),  # whole sequences would leave a nearly empty wave
+        (DECODING._replace(batch=32, keys=4096), (256, 1)),
+        (Shape(2, 8, 1, 1, 343, 256), (2, 3)),
+    ],
+    ids=str,
+)
+def test_blocks_take_as_many_splits_as_keeps_their_waves_full(shape, grid):
+    assert main_kernel(plan(90, shape)[1]).grid == grid
+
+
 def test_neither_a_growing_cache_nor_the_batch_asks_for_another_module():
     shapes = [
         DECODING._replace(batch=batch, keys=keys) for batch in (1, 7, 256) for keys in [*range(9, 1100, 13), 10**6]
@@ -68,6 +83,7 @@ def test_every_plan_is_within_the_gpus_limits(arch, dtype, backward):
     ("arch", "shape", "backward", "dtype"),
     [
         (90, DECODING, False, "bfloat16"),
+        (90, DECODING._replace(head_dim=192), False, "bfloat16"),
         (86, DECODING._replace(queries=8), False, "float16"),
         (90, CROSS, False, "float16"),
         (90, CROSS, True, "float16"),

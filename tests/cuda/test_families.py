@@ -8,8 +8,6 @@ from tests.conformance import targets
 from tests.conformance.caches import packed, paged, quantized, running_sums, tokens_first
 from tests.conformance.checks import assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, option_values
-from unified_attn.backends.cuda.attention.decode import few_queries
-from unified_attn.dispatch import clear_plans
 
 TURING, MMA, HOPPER, PLAIN = "cuda-turing", "cuda-mma", "cuda-cupy", "cuda-plain"
 

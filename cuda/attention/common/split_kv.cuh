@@ -9,6 +9,7 @@
 // a group or all of them, and the result has the same bits.
 constexpr int SPLIT_GROUP = 4;
 constexpr int MERGE_THREADS = 128;
+constexpr int MERGE_BLOCKS = 8;  // on an SM. Aiming for more, ptxas has no registers to start all loads at once
 
 // The softmax of one row over some of its keys.
 struct alignas(8) RowTotal {
@@ -95,9 +96,9 @@ INLINE void merge_row(const Head& head, int i, int part, const RowTotal* totals,
   PartialColumns all;
   NO_UNROLL for (int first = 0; first < blocks; first += STRANDS * SPLIT_GROUP) {
     PartialColumns results[SPLIT_GROUP];
+    const int own = first + strand * SPLIT_GROUP;
     UNROLL for (int n = 0; n < SPLIT_GROUP; ++n)
-      if (const int block = first + strand * SPLIT_GROUP + n; block < blocks)
-        results[n] = {totals[block], Vector<float>::load(outs + block * p.value_dim)};
+      if (own + n < blocks) results[n] = {totals[own + n], Vector<float>::load(outs + u32((own + n) * p.value_dim))};
     if constexpr (PER_BLOCK == 1) {
       PartialColumns& group = results[0];
       UNROLL for (int n = 1; n < SPLIT_GROUP; ++n) group.merge(p, results[n]);
@@ -111,7 +112,8 @@ INLINE void merge_row(const Head& head, int i, int part, const RowTotal* totals,
   const RowEnd end = all.total.finish<Softmax>(head, i);
   struct alignas(4 * sizeof(Element)) Four { Element at[4]; } out;
   UNROLL for (int e = 0; e < 4; ++e) out.at[e] = narrow<Element>(end.factor == 0 ? 0 : all.out.at[e] * end.factor);
-  *reinterpret_cast<Four*>(head.sequence.query_row(p.out, head.index, i) + column) = out;
+  using Bits = Choose<sizeof out == 8, uint2, uint4>;
+  *reinterpret_cast<Bits*>(head.sequence.query_row(p.out, head.index, i) + column) = __builtin_bit_cast(Bits, out);
   if (column == 0 && p.lse) p.lse[head.sequence.row_index(p, head.index, i)] = end.lse;
 }
 

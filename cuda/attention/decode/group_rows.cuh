@@ -44,7 +44,9 @@ struct GroupRows {
   INLINE int query(int row) const { return u32(first + row) / GROUP; }
 
   INLINE int count_splits(const KvSplits& splits) const {
-    return SPLIT_KV ? clamp<int>(ceil_div<u32>(walk.keys(), SPLIT_KV ? SPLIT_KEYS : 1), 1, splits.most) : 1;
+    constexpr u32 GROUP_KEYS = SPLIT_GROUP * SPLIT_KEYS;
+    const u32 keys = walk.keys(), counted = max(keys, min(min(keys, GROUP_KEYS) * splits.eagerness, GROUP_KEYS));
+    return SPLIT_KV ? clamp<int>(ceil_div<u32>(counted, SPLIT_KV ? SPLIT_KEYS : 1), 1, splits.most) : 1;
   }
 
   INLINE auto query_rows(const Params& p) const {
@@ -123,9 +125,11 @@ template <int PER_BLOCK> INLINE void merge_blocks(const Params& p, const KvSplit
   });
 }
 
-KERNEL __launch_bounds__(MERGE_THREADS) merge_single_splits(const __grid_constant__ Params p, const KvSplits splits) {
+KERNEL __launch_bounds__(MERGE_THREADS, MERGE_BLOCKS)
+merge_single_splits(const __grid_constant__ Params p, const KvSplits splits) {
   if constexpr (SPLIT_KV) merge_blocks<1>(p, splits);
 }
-KERNEL __launch_bounds__(MERGE_THREADS) merge_split_groups(const __grid_constant__ Params p, const KvSplits splits) {
+KERNEL __launch_bounds__(MERGE_THREADS, MERGE_BLOCKS)
+merge_split_groups(const __grid_constant__ Params p, const KvSplits splits) {
   if constexpr (SPLIT_KV) merge_blocks<SPLIT_GROUP>(p, splits);
 }

@@ -101,6 +101,7 @@ KV_SPLITS = Struct(
     most="int",  # splits of a sequence
     per_block="int",  # 1, SPLIT_GROUP or `most`
     blocks="int",  # for `most` splits
+    eagerness="int",  # the splits of the first group are begun so many times as often
     in_strands="int",  # whether the merge shares the results of a row among the lanes of a warp
 )
 # Each is `count` dense arrays of a gradient's shape, which lie the last of its strides apart.

@@ -9,6 +9,8 @@ from dataclasses import replace
 from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
+from ...tracing import search
+from ..common import kv_cache
 from ..common.builder import AttentionBuilder, Summary
 from ..common.small_calls import is_small
 from ..common.split_kv import SPLIT_GROUP
@@ -28,14 +30,68 @@ from .tiling import (
 )
 
 _FEW_QUERIES = 64
+_WARPS = 4
 _BLOCKS_PER_SM = 2  # one loads while the other computes
 _BLOCK_BYTES = 113 * 1024  # two such fit in Hopper's shared memory
 _SATURATING_BYTES = 96 * 1024  # with so much under way, one block on each SM takes all that memory delivers
-_FULL = 0.9  # of the room for blocks
-_DECODED_SPLIT_KEYS = 512  # with 256, 8192 keys take 7% longer: twice the sums to write and add up
+_BLOCK_BYTES_PER_US = 41_000  # that one block reads. A narrow key takes it as long as one of 512 bytes
+_BLOCK_US, _MERGE_US = 1, 2  # what a block's start and end cost, and a second kernel
 _FEW_SPLIT_KEYS = 128  # 1500 keys of 8 heads then make a block for most SMs
 _MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
 _MOST_BLOCKS_IN_Y = 65535
+
+
+def _block(problem: AttentionProblem, device: Device, row_warps: int) -> ForwardTiling:
+    """Wide values need four key warps even at the price of a whole SM: a larger share of their columns would spill."""
+    key_warps, is_narrow = _WARPS // row_warps, key_bytes(problem) <= 512
+    least_keys = 32 if keeps_codes(problem) and is_narrow else 16
+    most_keys = 32 if has_score_options(problem) else 64  # for the registers
+    warp_keys = min(max(16 * row_warps, least_keys), most_keys)
+    shapes = [(key_warps, warp_keys, 3), (key_warps, warp_keys, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
+    if problem.kv_format == "int4" and least_keys == 32 and row_warps == 1 and sum(kv_cache.groups(problem)) <= 4:
+        shapes.insert(0, (key_warps, most_keys, 2))  # 6% faster
+    registers = 256 if is_narrow else None  # told to take all, ptxas spills on wider heads
+    most_bytes = device.shared_bytes if problem.value_dim > 128 else min(device.shared_bytes, _BLOCK_BYTES)
+    tilings = (ForwardTiling(row_warps, *shape, registers) for shape in shapes)
+    return next(tiling for tiling in tilings if tiling.shared_bytes(problem) <= most_bytes)
+
+
+def _split_for_decoding(problem: AttentionProblem, device: Device, tiling: ForwardTiling) -> ForwardTiling:
+    """Short splits spread one sequence over the GPU, but in a large batch a block stops to merge after each."""
+    if problem.value_dim > 128 or tiling.row_warps == 4:
+        keys, eagerness = 256, 2
+    elif keeps_codes(problem):
+        keys, eagerness = 1024, 4
+    else:
+        keys, eagerness = 512, 2 if key_bytes(problem) > 256 else 1
+    saturates = tiling.shared_bytes(problem) >= _SATURATING_BYTES and not keeps_codes(problem)
+    room = device.sms * (1 if saturates else _BLOCKS_PER_SM)
+    most_splits = SPLIT_GROUP * max(room // (tiling.row_tiles(problem) * SPLIT_GROUP), 1)
+    return tiling._replace(split_keys=keys, eagerness=eagerness, most_splits=most_splits)
+
+
+@search
+def _fastest_share(blocks: tuple[int, int], teams: int, splits: int, split_ns: int) -> int:
+    """Splits to a team. Blocks run in waves of `room`, and fewer than `saturating` are no faster than so many."""
+    room, saturating = blocks
+
+    def cost(share: int) -> float:
+        waves, rest = divmod(teams * ceil_div(splits, share), room)
+        times = waves * max(room / saturating, 1) + (max(rest / saturating, 1) if rest else 0)
+        return times * (min(share, splits) * split_ns / 1000 + _BLOCK_US) + _MERGE_US * (share < splits)
+
+    return min((1, SPLIT_GROUP, max(splits, SPLIT_GROUP)), key=cost)
+
+
+def _decoded_share(problem: AttentionProblem, device: Device, tiling: ForwardTiling, splits: int) -> int:
+    width, is_light = key_bytes(problem), tiling.row_warps < 4 and not keeps_codes(problem)
+    resident = min(device.shared_bytes // tiling.shared_bytes(problem), _BLOCKS_PER_SM + (is_light and width <= 256))
+    saturating = 3 * device.sms // (4 if is_light and width > 256 else 2)
+    split_keys = 64 * ceil_div(problem.reach, 64 * splits)
+    split_ns = split_keys * (1000 * max(width, 512) // _BLOCK_BYTES_PER_US)
+    teams = problem.batch * tiling.row_tiles(problem)
+    share = _fastest_share((resident * device.sms, max(saturating, 1)), teams, splits, split_ns)
+    return tiling.most_splits if share > SPLIT_GROUP else share
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
@@ -45,36 +101,21 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     # All keys would fall to the first warps anyway, so the bits are the same.
     if problem.kv_len <= DECODED_QUERIES and not problem.packed:
         return ForwardTiling(row_warps, 1, 16, 1)
-    warps, blocks_per_sm = 4, _BLOCKS_PER_SM
-    key_warps = warps // row_warps
-    most_keys = 32 if has_score_options(problem) else 64  # for the registers
-    warp_keys = min(max(16 * row_warps, 32 if keeps_codes(problem) and key_bytes(problem) <= 512 else 16), most_keys)
-    shapes = [(key_warps, warp_keys, 3), (key_warps, warp_keys, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
-    registers = (
-        2048 // (warps * blocks_per_sm) if key_bytes(problem) <= 512 else None
-    )  # told to take all, ptxas spills on wider heads
-    tiling = next(
-        tiling
-        for tiling in (ForwardTiling(row_warps, *shape, registers) for shape in shapes)
-        if tiling.shared_bytes(problem) <= min(device.shared_bytes, _BLOCK_BYTES)
-    )
+    tiling = _block(problem, device, row_warps)
 
-    row_tiles = tiling.row_tiles(problem)
-    teams, room = problem.batch * row_tiles, blocks_per_sm * device.sms
+    teams, room = problem.batch * tiling.row_tiles(problem), _BLOCKS_PER_SM * device.sms
     if problem.q_len <= DECODED_QUERIES:
-        if tiling.shared_bytes(problem) >= _SATURATING_BYTES and not keeps_codes(problem):
-            room = device.sms
-        split_keys, most_splits = _DECODED_SPLIT_KEYS, SPLIT_GROUP * max(room // (row_tiles * SPLIT_GROUP), 1)
+        tiling = _split_for_decoding(problem, device, tiling)
     else:
-        split_keys, most_splits = _FEW_SPLIT_KEYS, max(room // teams, 1)
-    splits = min(most_splits, ceil_div(problem.reach, split_keys))
+        split_keys = max(_FEW_SPLIT_KEYS, tiling.key_warps * tiling.warp_keys)
+        tiling = tiling._replace(split_keys=split_keys, most_splits=max(room // teams, 1))
+    splits = tiling.splits(problem.reach)
     if problem.packed:  # sequences of more than twice the average length get longer splits, and not more of them
-        most_splits = splits = min(most_splits, 2 * splits)
-    if splits > SPLIT_GROUP and teams >= _FULL * room * ceil_div(teams, room):
-        per_team = most_splits
-    else:
-        per_team = SPLIT_GROUP if splits > 1 and teams * ceil_div(splits, SPLIT_GROUP) >= _FULL * room else 1
-    return tiling._replace(split_keys=split_keys, most_splits=most_splits, per_team=per_team)
+        splits = min(tiling.most_splits, 2 * splits)
+        tiling = tiling._replace(most_splits=splits)
+    if splits > 1 and problem.q_len <= DECODED_QUERIES:
+        return tiling._replace(per_team=_decoded_share(problem, device, tiling, splits))
+    return tiling
 
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:

@@ -80,10 +80,11 @@ def add_by_group_rows(
     `add_operands` adds one more pass, and returns the kernel's last argument.
     """
     problem = builder.problem
-    most = min(tiling.most_splits, ceil_div(problem.reach, tiling.split_keys)) if tiling.split_keys else 1
+    most = tiling.splits(problem.reach)
     blocks, row_tiles = ceil_div(most, tiling.per_team), row_tiles_of_head(problem, 16 * tiling.row_warps)
     add_walk_passes(builder, by_groups=True)
     splits = kv_splits(builder, most, tiling.per_team, blocks)
+    splits.value["eagerness"] = tiling.eagerness
     grid = ceil_div((1 if problem.packed else problem.batch) * problem.kv_heads * row_tiles, teams), blocks
     divisors = [Argument(DIVISOR, divisor(x)) for x in (row_tiles, problem.kv_heads)]
     operands = [add_operands(builder)] if add_operands else []

@@ -7,6 +7,7 @@ from .....integers import ceil_div, power_of_two_from
 from .....problems import KV_BITS, AttentionProblem
 from ...device import Device
 from ..common import kv_cache
+from ..common.split_kv import SPLIT_GROUP
 
 DECODED_QUERIES = 8  # up to so many, a sequence has the same bits in any batch and in a cache of any capacity
 _MOST_WIDE_SPLITS = 32
@@ -100,6 +101,15 @@ class ForwardTiling(NamedTuple):
     split_keys: int = 0  # a split is begun for every so many keys; 0 if the kernel never splits
     most_splits: int = 1
     per_team: int = 1  # splits that a team takes: one, a group or all
+    eagerness: int = 1  # the splits of the first group are begun so many times as often
+
+    def splits(self, keys: int) -> int:
+        """As `GroupRows::count_splits`."""
+        if not self.split_keys:
+            return 1
+        if self.eagerness > 1:
+            keys = max(keys, min(keys * self.eagerness, SPLIT_GROUP * self.split_keys))
+        return min(self.most_splits, ceil_div(keys, self.split_keys))
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         (head_dim, value_dim), rows = padded_dims(problem), 16 * self.row_warps
