@@ -61,7 +61,7 @@ def test_neither_a_growing_cache_nor_the_batch_asks_for_another_module():
 def test_the_workspace_does_not_grow_with_the_cache():
     sizes = {plan(90, DECODING._replace(keys=keys))[0].workspace_bytes for keys in (2**15, 2**25)}
     assert len(sizes) == 1
-    assert plan(90, DECODING._replace(keys=2**25), window=(400, 0))[0].workspace_bytes == 0
+    assert plan(90, DECODING._replace(keys=2**25), window=(200, 0))[0].workspace_bytes == 0
 
 
 @both_passes

@@ -43,7 +43,9 @@ struct KvCache {
   KV_CACHE_FIELDS
 
   // Of key j of a sequence, which without pages starts at `start`. Entries of the table are clamped.
-  INLINE TokenPlace place(int sequence, TokenPlace start, int j) const { return place_by(entry(sequence, j), start, j); }
+  INLINE TokenPlace place(int sequence, TokenPlace start, int j) const {
+    return place_by(entry(sequence, j), start, j);
+  }
 
   // The same in two steps, of which the first loads.
   INLINE int entry(int sequence, int j) const {

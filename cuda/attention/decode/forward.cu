@@ -9,8 +9,8 @@
 // the whole sequence; a second kernel merges what several teams have left. So a sequence's batch and its arrays'
 // capacity decide where an addition takes place, and never a bit of the result.
 //
-// Shared memory holds the queries and the stages of a feed (tile_feed.cuh). The warps' merge goes through the stage that
-// they have just used, between two barriers.
+// Shared memory holds the queries and the stages of a feed (tile_feed.cuh). The warps' merge goes through the stage
+// that they have just used, between two barriers.
 #include "attention/decode/team.cuh"
 #include "attention/decode/tile_feed.cuh"
 
@@ -91,7 +91,8 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
   TileFeed<Warps, Stage, Fetcher> feed{shared.stages, {kv}};
   if (!IN_CODES) rows.fetch_queries<Warps::THREADS>(p, shared.q, Warps::thread());
   feed.start(walk);
-  if constexpr (IN_CODES) load_in_code_order<Warps::THREADS>(shared.q, rows.query_rows(p), rows.live(), Warps::thread());
+  if constexpr (IN_CODES)
+    load_in_code_order<Warps::THREADS>(shared.q, rows.query_rows(p), rows.live(), Warps::thread());
 
   const int warp_row = Warps::warp() % ROW_WARPS * 16, key_warp = KEY_WARPS > 1 ? Warps::warp() / ROW_WARPS : 0;
   const int warp_end = walk.end_for(sequence, rows.query(warp_row), rows.query(warp_row + 15));
