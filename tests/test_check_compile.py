@@ -16,6 +16,7 @@ def modules(arch):
 
 def test_the_samples_reach_every_kernel_file():
     files = {path.relative_to(compiler.SOURCES).as_posix() for path in compiler.SOURCES.rglob("*.cu")}
+    files.remove("move_arrays.cu")  # it is in no plan: MLX's launcher adds it, and test_nodes.py compiles it
     assert {module.source for arch in (86, 90) for module in modules(arch)} == files
 
 

@@ -38,18 +38,22 @@ struct GroupRows {
     return of(p, Sequence::of(p, place.sequence), kv_heads.remainder(head), place.first);
   }
   INLINE bool is_spare() const { return PACKED && first >= sequence.q_rows * GROUP; }
-  INLINE int count() const { return min(sequence.q_rows * GROUP - first, ROWS); }
+  INLINE int live() const { return sequence.q_len * GROUP - first; }  // may be more than the tile has
 
   INLINE int head(int row) const { return kv_head * GROUP + u32(first + row) % GROUP; }
   INLINE int query(int row) const { return u32(first + row) / GROUP; }
 
   INLINE int count_splits(const KvSplits& splits) const {
-    return SPLIT_KV ? clamp<int>(ceil_div<u32>(walk.keys(), SPLIT_KV ? SPLIT_KEYS : 1), 1, splits.most) : 1;
+    constexpr u32 GROUP_KEYS = SPLIT_GROUP * SPLIT_KEYS;
+    const u32 keys = walk.keys(), counted = max(keys, min(min(keys, GROUP_KEYS) * splits.eagerness, GROUP_KEYS));
+    return SPLIT_KV ? clamp<int>(ceil_div<u32>(counted, SPLIT_KV ? SPLIT_KEYS : 1), 1, splits.most) : 1;
   }
 
+  INLINE auto query_rows(const Params& p) const {
+    return [&](int row) { return sequence.query_row(p.q, head(row), query(row)); };
+  }
   template <int THREADS> INLINE void fetch_queries(const Params& p, auto& tile, int thread) const {
-    tile.template fetch<THREADS>([&](int row) { return sequence.query_row(p.q, head(row), query(row)); },
-                                 sequence.q_len * GROUP - first, p.head_dim, thread);
+    tile.template fetch<THREADS>(query_rows(p), live(), p.head_dim, thread);
   }
 };
 
@@ -121,9 +125,11 @@ template <int PER_BLOCK> INLINE void merge_blocks(const Params& p, const KvSplit
   });
 }
 
-KERNEL __launch_bounds__(MERGE_THREADS) merge_single_splits(const __grid_constant__ Params p, const KvSplits splits) {
+KERNEL __launch_bounds__(MERGE_THREADS, MERGE_BLOCKS)
+merge_single_splits(const __grid_constant__ Params p, const KvSplits splits) {
   if constexpr (SPLIT_KV) merge_blocks<1>(p, splits);
 }
-KERNEL __launch_bounds__(MERGE_THREADS) merge_split_groups(const __grid_constant__ Params p, const KvSplits splits) {
+KERNEL __launch_bounds__(MERGE_THREADS, MERGE_BLOCKS)
+merge_split_groups(const __grid_constant__ Params p, const KvSplits splits) {
   if constexpr (SPLIT_KV) merge_blocks<SPLIT_GROUP>(p, splits);
 }

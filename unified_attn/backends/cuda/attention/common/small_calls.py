@@ -5,6 +5,8 @@ from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
 
+DECODED_QUERIES = 8  # up to so many, a sequence has the same bits in any batch and in a cache of any capacity
+
 _MOST_TOKENS = 512
 _MOST_WAVES = 4  # of tiles of 128 queries
 

@@ -5,9 +5,9 @@ from .....problems import MAX_HEAD_DIM, AttentionProblem
 from ...device import Device
 from ..common.builder import AttentionBuilder, Summary
 from ..common.f16x2 import WIDEST_WHOLE_HEAD, on_tensor_cores
+from ..common.small_calls import DECODED_QUERIES
 from .kernels import add_by_group_rows
 from .tiling import (
-    DECODED_QUERIES,
     ForwardTiling,
     fits,
     has_score_options,

@@ -9,7 +9,8 @@ from ...device import Device
 from ...tracing import search
 from ..common.blocks import heads_and_tiles
 from ..common.f16x2 import WIDEST_WHOLE_HEAD
-from ..decode.tiling import DECODED_QUERIES, ForwardTiling, may_split, tile_for, typical
+from ..common.small_calls import DECODED_QUERIES
+from ..decode.tiling import ForwardTiling, may_split, tile_for, typical
 
 WARPS, STEP = 8, 16  # as in panel.cuh
 

@@ -9,8 +9,7 @@ from ...structs import scalar
 from ..common.builder import AttentionBuilder
 from ..common.f16x2 import on_tensor_cores
 from ..common.params import spanned
-from ..common.small_calls import is_small
-from ..decode.tiling import DECODED_QUERIES
+from ..common.small_calls import DECODED_QUERIES, is_small
 from .block_mask_table import add_block_mask_table
 
 _THREADS = 256
