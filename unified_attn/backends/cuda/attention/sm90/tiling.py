@@ -11,12 +11,13 @@ from ...tracing import search
 from ..common.block_mask import blocks_are_cells
 from ..common.score_mod import registers_per_score
 from ..common.small_calls import is_small
+from ..passes import captured_terms
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another
-_LEAST_PART = 1024  # of a backward pass: about 6 µs at head dim 128
-_LEAST_GAIN = 2048  # that pays for adding the parts up
+_LEAST_PART = 4096  # of a backward pass: about 25 µs at head dim 128, beside which adding the parts up is small
+_LEAST_IDLE_PART = 1024  # where each part has an SM to itself
 
 
 class Role(NamedTuple):
@@ -85,6 +86,8 @@ def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
         tiles += tiling.consumers * _panel_bytes(2 * 8 if problem.operands.bias.shape[2] == 1 else queries, keys)
     if tiling.paired:
         tiles += tiling.consumers * 32 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 16)
+    if role == DQ:
+        tiles += 4 * tiling.consumers * captured_terms.warp_bytes(problem)
     notes = tiling.stages * 4 * tiling.step * (2 * role.owns_keys + bool(problem.backward and problem.dropout))
     return tiles + ceil_div(notes + 512, 1024) * 1024  # barriers and the like take less than 512
 
@@ -97,6 +100,7 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
     if operands.bias:
         per_score += 0.25 if stages_bias(problem) else 0.5
     per_score += registers_per_score(problem, role.with_ds)
+    per_score += captured_terms.registers_per_score(problem) if role == DQ else 0
     rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
     rest += (4 if blocks_are_cells(problem) else 12) * bool(problem.mask_block) + 16 * bool(problem.score_mod)
     return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
@@ -214,12 +218,16 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
 
 
 def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device) -> Tiling:
-    """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that."""
+    """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that.
+
+    They are smaller where half of the SMs can take them all at once. The rest are for the other kernel.
+    """
     longest = _backward_work(problem, role)[0]
     fair_share = sum(_backward_work(problem, each)[1] for each in roles(problem)) // device.sms
-    if longest <= max(fair_share, _LEAST_GAIN + min(fair_share, 2 * _LEAST_GAIN)):
+    if longest <= max(fair_share, 2 * _LEAST_IDLE_PART + min(fair_share, _LEAST_PART)):
         return tiling
-    return tiling._replace(splits=min(longest // max(fair_share // 2, _LEAST_PART), _MOST_SPLITS))
+    at_once = min(longest // _LEAST_IDLE_PART, device.sms // (2 * _tiles(problem, role, 2)))
+    return tiling._replace(splits=min(max(longest // max(fair_share // 2, _LEAST_PART), at_once, 1), _MOST_SPLITS))
 
 
 def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
