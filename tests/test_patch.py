@@ -29,7 +29,10 @@ def call(batch, heads, kv_heads, q_len, kv_len, head_dim, is_training=False, **o
     ("slow", "reason"),
     [
         (call(1, 1, 1, 4096, 4096, 640), "such a head dim"),
-        (call(1, 1, 1, 4096, 4096, 512, True, itemsize=4), "training in float32"),
+        (call(1, 8, 8, 720, 720, 256, True, itemsize=4), "training in float32"),
+        (call(8, 8, 1, 64, 64, 256), "above head dim 128"),
+        (call(1, 71, 1, 91, 91, 64, True), "to a KV head"),
+        (call(7, 8, 8, 64, 50176, 32, True), "few queries"),
         (call(4, 16, 16, 1024, 1024, 36), "multiple of 8"),
     ],
 )
@@ -47,8 +50,7 @@ def test_the_kinds_that_were_measured_slower_are_left(slow, reason):
         call(1, 32, 8, 1, 8192, 128),
         call(1, 8, 8, 50, 1500, 64, True),
         call(4096, 8, 8, 32, 32, 16, True),
-        call(1, 32, 1, 4096, 4096, 128, True),
-        call(8, 8, 8, 256, 50176, 64, True),
+        call(4, 28, 4, 4096, 4096, 128, True),
     ],
 )
 def test_the_kinds_that_were_measured_faster_are_taken(fast):

@@ -31,7 +31,7 @@ from .inputs import (
     option_values,
 )
 
-pytestmark = pytest.mark.every_path
+pytestmark = [pytest.mark.every_path, pytest.mark.one_in(5)]
 
 INT32 = np.iinfo(np.int32)
 

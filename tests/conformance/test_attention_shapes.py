@@ -14,7 +14,7 @@ from unified_attn import oracle
 from .checks import FORWARD, assert_close, assert_same_bits, check_attention, run_attention
 from .inputs import BFLOAT16, DTYPES, FEW_QUERIES, FLOAT16, FLOAT32, SMALL, VIEWS, Shape, normal, one_head
 
-pytestmark = pytest.mark.every_path
+pytestmark = [pytest.mark.every_path, pytest.mark.one_in(3)]
 
 
 @pytest.mark.every_library

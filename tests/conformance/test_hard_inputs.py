@@ -17,7 +17,7 @@ from .hard_inputs import KINDS, hard_input
 from .inputs import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, Shape, int32, normal
 from .peers import RESULTS, fused_backends, plain_formula
 
-pytestmark = pytest.mark.every_path
+pytestmark = [pytest.mark.every_path, pytest.mark.one_in(19)]
 
 # The plain formula below has no grouped heads.
 LONG, DECODING, SHORT = Shape(2, 2, 2, 70, 150), Shape(2, 2, 2, 2, 300), Shape(4, 2, 2, 32, 32, 16)

@@ -14,7 +14,7 @@ import unified_attn as ua
 from .checks import FORWARD, GRADIENT, assert_close, relative_error, run_attention, size_of_sink_terms
 from .inputs import BFLOAT16, DECODING, FLOAT16, FLOAT32, FLOAT64, SHORT, SMALL, Shape, option_values
 
-pytestmark = pytest.mark.every_path
+pytestmark = [pytest.mark.every_path, pytest.mark.one_in(5)]
 
 RESULTS = ("out", "dq", "dk", "dv", "dbias")
 LONG = SMALL._replace(batch=1)

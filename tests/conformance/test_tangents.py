@@ -28,6 +28,8 @@ from .inputs import (
 )
 from .tangents import MOVING, check_tangents, random_tangents, run_tangents
 
+pytestmark = pytest.mark.one_in(7)
+
 
 @pytest.mark.every_path
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

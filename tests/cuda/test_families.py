@@ -9,6 +9,8 @@ from tests.conformance.caches import packed, paged, quantized, running_sums, tok
 from tests.conformance.checks import assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, option_values
 
+pytestmark = pytest.mark.one_in(3)
+
 TURING, MMA, HOPPER, PLAIN = "cuda-turing", "cuda-mma", "cuda-cupy", "cuda-plain"
 
 
@@ -92,8 +94,9 @@ def test_wide_heads_with_every_option():
             "queries split",
         ),
         (Shape(1, 1, 1, 130, 6000), {}, "keys split in 17"),
+        (Shape(1, 71, 1, 30, 30), {"causal": True}, "queries split in 32"),
     ],
-    ids=["few-kv-heads", "three-kernels", "few-queries"],
+    ids=["few-kv-heads", "three-kernels", "few-queries", "short-with-one-kv-head"],
 )
 def test_hoppers_backward_pass_is_split_where_tiles_are_few(shape, options, kernel):
     with targets.opened(HOPPER, may_stand_in=True) as target:

@@ -177,7 +177,8 @@ def test_training_on_a_new_length_at_each_of_400_steps_levels_off(gpu):
         q, k, v, dout = (x[:, :, :length] for x in buffers)
         ua.attention_backward(dout, q, k, v, *ua.attention(q, k, v, causal=True, return_lse=True), causal=True)
 
-    step(700)
+    for length in (301, 513, 700):  # a small call, one that is not, and one whose walks are split
+        step(length)
     gc.collect()
     kernels, used = gpu.kernels_built(), pool.used_bytes()
     for length in range(301, 701):

@@ -115,7 +115,7 @@ def test_keys_that_are_broadcast_over_the_batch_are_read_in_place(hopper):
 
 
 def test_the_bits_do_not_depend_on_which_block_takes_a_tile(hopper, request):
-    inputs = arrays(FLOAT16, 450, 300, 128, batch=5)  # too many tiles for their keys to be split
+    inputs = arrays(FLOAT16, 450, 300, 128, batch=12)  # too many tiles for any to be split
     on_every_sm = run_attention(hopper, *inputs, causal=True)
     assert_same_bits(run_attention(request.getfixturevalue("three_sms"), *inputs, causal=True), on_every_sm)
 

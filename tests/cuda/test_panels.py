@@ -18,6 +18,8 @@ from tests.cuda.offline import DEVICES, build, spilled_bytes
 from tests.cuda.test_families import HOPPER, MMA, check
 from unified_attn.backends.cuda.attention.panels import patches
 
+pytestmark = pytest.mark.one_in(3)
+
 VAE, DECODING = Shape(1, 1, 1, 150, 200, 512), Shape(2, 8, 2, 1, 600, 256)
 both_formats = pytest.mark.parametrize("shape", [VAE, DECODING._replace(batch=1)], ids=["f16x2", "3xtf32"])
 

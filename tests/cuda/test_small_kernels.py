@@ -32,11 +32,16 @@ def test_a_sequence_has_the_same_bits_in_any_batch_and_in_a_tiny_cache(gpu, dtyp
     lengths = int32([9000, 2049, 2048, 513, 512, 17, 8, 1, 0] + [3] * 2 * sms)
     shape = Shape(1, 4, 1, queries, 9000, 32)
     (q, k, v, _), options = shape.arrays(dtype), option_values(names, shape, dtype)
-    results = {}
-    for size in (9, sms, 2 * sms):
-        batch = [np.broadcast_to(x, (size, *x.shape[1:])) for x in (q, k, v)]
-        results[kernel_for(gpu, *batch)] = run_attention(gpu, *batch, kv_lengths=lengths[:size], **options)
-    assert list(results) == ["decode", "decode in runs", "decode whole"]
+    sizes, results = {}, {}
+
+    def repeated(size):
+        return [np.broadcast_to(x, (size, *x.shape[1:])) for x in (q, k, v)]
+
+    for size in range(2 * sms, 8, -3):
+        sizes[kernel_for(gpu, *repeated(size))] = size
+    assert sorted(sizes) == ["decode", "decode in runs", "decode whole"]
+    for kernel, size in sizes.items():
+        results[kernel] = run_attention(gpu, *repeated(size), kv_lengths=lengths[:size], **options)
     for n, length in enumerate(lengths[:8]):
         alone = check_attention(gpu, q, k[:, :, :length], v[:, :, :length], **options)
         for together in results.values():

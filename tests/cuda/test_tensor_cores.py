@@ -34,7 +34,7 @@ def test_the_model_of_one_instruction(start, terms, on_ampere, on_hopper):
 
 def products(cores, arch, shape, backward):
     launch, kernels = plan(arch, shape, backward, "float32")
-    if launch.kernel.startswith(("decode", "short")):
+    if launch.kernel.startswith(("decode", "short", "panels 3xtf32")):
         return float32_model.Tf32Triples(cores)
     assert launch.kernel.startswith("mma-split")
     constants = next(dict(kernel.module.constants) for kernel in kernels if kernel.name.startswith("mma_"))

@@ -317,7 +317,9 @@ def assert_same_generation(model, **inputs):
         ours = model.generate(**inputs, **options)
     assert attention.called
     model.set_attn_implementation("eager")
-    eager = model.generate(**inputs, **options)
+    # In float32 the reference would be as far from the truth as we are.
+    wide = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
+    eager = model.double().generate(**wide, **options)
     assert_equal(ours.sequences, eager.sequences)
     assert_close(ours.logits, eager.logits, 2e-5)
 

@@ -37,7 +37,7 @@ def is_forced() -> bool:
 
 
 def slower_on_cuda(call: Call, arch: int) -> str | None:
-    """No length is compared: under `torch.compile` each comparison would become a guard."""
+    """Lengths are compared last, because under `torch.compile` each comparison becomes a guard."""
     widest = max(call.head_dim, call.value_dim)
     if arch < 80 or call.itemsize == 8 or widest > _WIDEST_ON_TENSOR_CORES or (widest > 256 and arch != 90):
         return "not measured to be faster on Turing, in float64, or at such a head dim on this GPU"
@@ -45,8 +45,14 @@ def slower_on_cuda(call: Call, arch: int) -> str | None:
         return "we have no kernels for the tensor cores of data-centre Blackwell"
     if call.head_dim % 8 or call.value_dim % 8:
         return "slower with a head dim that is no multiple of 8"
-    if widest > 256 and call.itemsize == 4 and call.is_training:
-        return "no faster at training in float32 above head dim 256"
+    if 128 < widest <= 256 and call.itemsize == 4 and call.is_training:
+        return "slower at training in float32 with head dims from 129 to 256"
+    if widest > 128 and call.q_len <= 512:
+        return "slower above head dim 128 with up to 512 queries"
+    if call.is_training and call.heads >= 8 * call.kv_heads and call.batch * call.kv_heads <= 48:
+        return "not known to be faster at training with 8 or more heads to a KV head, in a small batch"
+    if call.is_training and call.kv_len >= 64 * call.q_len and call.kv_len >= 4096:
+        return "slower at training with few queries and many keys"
     return None
 
 

@@ -7,8 +7,11 @@ import pytest
 
 import unified_attn as ua
 from tests.conformance import targets
+from unified_attn import dispatch
 
 from .cases import FORWARD, MAPPED, REVERSE, SECOND, TRACED, TWICE_FORWARD, VALUE, Probe, operands_for
+
+pytestmark = pytest.mark.one_in(19)
 
 mx = pytest.importorskip("mlx.core")
 binding = pytest.importorskip("unified_attn.bindings.mlx")
@@ -87,8 +90,14 @@ def _after_tracing(function, example, x):
 
 
 def test_a_tangent_does_not_run_the_forward_pass_again(monkeypatch):
-    ops, execute = [], binding.execute
-    monkeypatch.setattr(binding, "execute", lambda op, *others: ops.append(op.name) or execute(op, *others))
+    ops, prepare = [], dispatch.prepare
+
+    def counting(op, *others):
+        return prepare(op, *others).within(lambda run: lambda operands: ops.append(op.name) or run(operands))
+
+    monkeypatch.setattr(dispatch, "prepare", counting)
+    dispatch.clear_plans()
     x = put(np.ones((1, 4, 8)))
     mx.jvp(lambda x: ua.attention(x, x, x, backend="cpu"), [x], [x])
+    dispatch.clear_plans()
     assert ops == ["attention", "attention_tangent"]

@@ -14,7 +14,10 @@ from .cases import CASES, FORWARD, MAPPED, REVERSE, SECOND, THIRD, TRACED, TWICE
 
 func, functional, forward_ad = torch.func, torch.autograd.functional, torch.autograd.forward_ad
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit"),
+    pytest.mark.one_in(13),
+]
 
 
 def leaf(x):

@@ -157,7 +157,7 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
         return idle or problem.q_len <= _FEW_QUERIES // 2  # a general kernel's tile would be mostly empty
     tiling = backward_tiling(problem, device)
     pays = idle and not is_small(problem, device)
-    return pays and tiling.key_warps == 8 and tiling.splits(problem) <= _MOST_BACKWARD_SPLITS
+    return pays and tiling.key_warps == 8 and 1 < tiling.splits(problem) <= _MOST_BACKWARD_SPLITS
 
 
 def build(builder: AttentionBuilder) -> Summary:

@@ -10,9 +10,10 @@ from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_
 
 _WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
 _LONGEST_PACKED = 32  # on average. The longer ones among them take most of the time
+_MANY_STEPS = 16  # about 27 µs, which is what those kernels take at the least
 
 
-def _longest(problem: AttentionProblem) -> int:
+def _longest(problem: AttentionProblem, device: Device) -> int:
     """Where the general kernels catch up on Hopper. Their tiles are 128 tokens long, and on narrow heads half empty."""
     width = key_bytes(problem)
     is_half = problem.dtype != "float32"
@@ -22,7 +23,17 @@ def _longest(problem: AttentionProblem) -> int:
         return 128 if width <= 256 else 64
     if is_half and width <= 64:
         return 512
-    return 128 if width <= 256 else 64
+    has_little_to_do = problem.window[1] is not None or is_small(problem, device)
+    beats_hopper = problem.q_len <= 64 or (has_little_to_do and not has_score_options(problem))
+    return 128 if width <= (128 if is_half and device.arch == 90 and not beats_hopper else 256) else 64
+
+
+def _leaves_hopper_idle(problem: AttentionProblem, device: Device) -> bool:
+    """A team walks the queries of its whole group, where Hopper's backward kernels would share them out."""
+    if not problem.backward or device.arch != 90 or problem.dtype == "float32":
+        return False
+    steps = problem.group * ceil_div(problem.q_len, 32)
+    return problem.group > 1 and steps >= _MANY_STEPS and 3 * problem.batch * problem.kv_heads <= device.sms
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
@@ -40,7 +51,7 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
     """Steps are as long as 128 registers allow: each costs three barriers, and two blocks of 8 warps must fit an SM."""
     if is_small(problem, device):
-        longest = _longest(problem)
+        longest = _longest(problem, device)
         problem = problem.with_lengths(problem.operands, longest, max(problem.kv_len, min(longest, 128)))
     key_warps = int(power_of_two_from(ceil_div(problem.kv_len, 16)))
     width = key_bytes(problem)
@@ -54,10 +65,10 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
-    sizes, longest = typical(problem), _LONGEST_PACKED if problem.packed else _longest(problem)
+    sizes, longest = typical(problem), _LONGEST_PACKED if problem.packed else _longest(problem, device)
     is_short = max(sizes.q_len, sizes.kv_len) <= longest
     is_short = is_short or (not problem.backward and is_small(problem, device) and problem.q_len <= 64)
-    if not fits(problem, device, _WIDEST) or not is_short:
+    if not fits(problem, device, _WIDEST) or not is_short or _leaves_hopper_idle(problem, device):
         return False
     tiling = (backward_tiling if problem.backward else forward_tiling)(problem, device)
     return tiling.shared_bytes(problem) <= device.shared_bytes

@@ -223,7 +223,8 @@ def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device
     They are smaller where half of the SMs can take them all at once. The rest are for the other kernel.
     """
     longest = _backward_work(problem, role)[0]
-    fair_share = sum(_backward_work(problem, each)[1] for each in roles(problem)) // device.sms
+    beside = (DV,) if role == DV else roles(problem)  # it starts last, so no other kernel fills the SMs that it leaves
+    fair_share = sum(_backward_work(problem, each)[1] for each in beside) // device.sms
     if longest <= max(fair_share, 2 * _LEAST_IDLE_PART + min(fair_share, _LEAST_PART)):
         return tiling
     at_once = min(longest // _LEAST_IDLE_PART, device.sms // (2 * _tiles(problem, role, 2)))
