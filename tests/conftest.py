@@ -15,7 +15,7 @@ MARKERS = [
     "every_path: also runs on each CUDA attention path that can be forced",
     "autograd: runs from the array libraries that differentiate, and no others",
     "cuda_stand_in: without a GPU, the CUDA targets run it on their stand-in",
-    "one_in(n): without --all, only about one in n of its cases runs, always the same",
+    "one_in(n): without --all or a path, only about one in n of its cases runs, always the same",
 ]
 
 
@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
         for item in items
         if "target" not in getattr(item, "fixturenames", ()) or targets.runs(item.callspec.params["target"], item)
     ]
-    if not config.getoption("all"):
+    if not config.getoption("all") and config.args_source != config.ArgsSource.ARGS:
         config.hook.pytest_deselected(items=[item for item in items if not is_in_the_sample(item)])
         items[:] = filter(is_in_the_sample, items)
 

@@ -30,7 +30,7 @@ jobs:
         with:
           python-version: "3.12"
       - name: Test
-        run: ./run test
+        run: ./run test --all
       - name: Require the GPU, without which the Metal tests are skipped
         run: |
           .venv/bin/python - <<END
