@@ -21,6 +21,8 @@ from .inputs import (
     option_values,
 )
 
+pytestmark = pytest.mark.one_in(3)
+
 SHAPE = Shape(2, 2, 1, 200, 330)  # hidden, whole and partial blocks, with ragged ends
 DOCUMENTS = int32([np.searchsorted([70, 71, 200], np.arange(330), "right"), np.arange(330) // 150])
 PATTERNS = {

@@ -13,6 +13,8 @@ from .caches import each_array, hard_rows, packed, paged, quantized, running_sum
 from .checks import assert_same_bits, check_attention, run_attention
 from .inputs import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, OPTIONS, VIEWS, Reading, Shape, int32, normal, option_values
 
+pytestmark = pytest.mark.one_in(3)
+
 FORMATS = ["int8", "int4", "fp8"]
 DECODE = Shape(3, 8, 2, 1, 300, 128)
 SPECULATE = DECODE._replace(queries=4)

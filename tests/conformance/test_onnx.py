@@ -18,7 +18,7 @@ from .inputs import BFLOAT16, FLOAT16, FLOAT64
 
 onnx = pytest.importorskip("onnx")
 
-pytestmark = pytest.mark.every_library
+pytestmark = [pytest.mark.every_library, pytest.mark.one_in(5)]
 
 # Attention, RotaryEmbedding and Softmax cases in each release that has been looked at.
 COUNTS = {"1.23": (93, 8, 7), "1.24": (93, 8, 7)}

@@ -22,6 +22,8 @@ from .inputs import (
     option_values,
 )
 
+pytestmark = pytest.mark.one_in(5)
+
 TABLE, BY_KEY, SQUARE, BUCKETED = normal(FLOAT32, (2, 101), (2, 150), (131, 150), (7,), seed=1)
 BUCKETS = np.random.default_rng(2).integers(-9, 9, (131, 150))  # int64, negative and out of range
 

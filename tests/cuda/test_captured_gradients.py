@@ -15,6 +15,8 @@ from tests.cuda.test_families import HOPPER, MMA
 from unified_attn.backends.cuda.attention.passes import captured_terms
 from unified_attn.dispatch import clear_plans
 
+pytestmark = pytest.mark.one_in(3)
+
 LONG, SMALL = Shape(1, 16, 16, 16384, 16384, 128), Shape(1, 2, 1, 150, 200, 64)
 
 

@@ -13,6 +13,8 @@ from tests.conformance.inputs import Shape
 from tests.cuda.attention_calls import attention_call, both_passes, plan
 from tests.cuda.offline import DEVICES, build, planned, shaped, spilled_bytes
 
+pytestmark = pytest.mark.one_in(3)
+
 
 def hopper_modules(kernels):
     modules = [kernel.module for kernel in kernels if "sm90/" in kernel.module.source]

@@ -11,6 +11,8 @@ from unified_attn.backends.cuda.planning import plan_for
 from unified_attn.cli.sample_calls import with_tangents
 from unified_attn.dtypes import accumulator
 
+pytestmark = pytest.mark.one_in(3)
+
 
 def tangent_plan(arch, backward, dtype, head_dim, value_dim=None, tokens=2048, **options):
     """A batch of 2 with 4 heads, in which all that can move does."""

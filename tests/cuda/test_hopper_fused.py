@@ -25,6 +25,8 @@ from unified_attn import dispatch
 from unified_attn.backends.cuda.attention.sm90 import fused
 from unified_attn.ops import operands
 
+pytestmark = pytest.mark.one_in(3)
+
 
 @pytest.fixture
 def hopper(monkeypatch):

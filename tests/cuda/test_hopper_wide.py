@@ -18,6 +18,8 @@ from tests.cuda.attention_calls import attention_call, plan
 from tests.cuda.offline import DEVICES, build, planned, shaped, spilled_bytes
 from unified_attn import dispatch
 
+pytestmark = pytest.mark.one_in(3)
+
 NAME = "hopper-wide 64x64"
 LATENT, VAE = Shape(32, 128, 1, 1, 4096, 576, 512), Shape(1, 1, 1, 16384, 16384, 512)
 

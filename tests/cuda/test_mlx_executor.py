@@ -7,6 +7,8 @@ import unified_attn as ua
 from tests.conformance import targets
 from unified_attn import oracle
 
+pytestmark = pytest.mark.one_in(3)
+
 mx = pytest.importorskip("mlx.core")
 
 

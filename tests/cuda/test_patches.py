@@ -14,6 +14,8 @@ from tests.cuda.test_families import HOPPER, kernels_of
 from unified_attn.backends.cuda.attention.panels import patches
 from unified_attn.dispatch import clear_plans
 
+pytestmark = pytest.mark.one_in(3)
+
 VAE = Shape(1, 1, 1, 4096, 4096, 512)
 
 

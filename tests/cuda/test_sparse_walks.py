@@ -55,7 +55,7 @@ def test_a_dense_mask_becomes_blocks(cuda, keys, dim, monkeypatch):
 def test_global_tokens_among_many_short_tiles(cuda, monkeypatch):
     """Hopper hands out their tiles first, and must then pass over them."""
     monkeypatch.setattr(schedule, "_needs_tile_counter", lambda *_: True)
-    monkeypatch.setattr(tiling, "_pair_fits", lambda *_: False)  # pairs are for calls too small to have a counter
+    monkeypatch.setattr(tiling, "_MOST_SPLITS", 1)  # a block takes one KV split, so those never come with a counter
     shape = Shape(1, 2, 1, 1500, 1500, 16)
     check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (i == 3) | (j == 700) | (i == j))
 

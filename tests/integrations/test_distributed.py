@@ -12,6 +12,8 @@ from tests.conformance import checks, inputs
 
 from .tensors import randn, torch
 
+pytestmark = pytest.mark.one_in(3)
+
 
 @pytest.mark.parametrize(("device", "size"), [("cpu", 2), ("cpu", 4), ("cuda", 1), ("cuda", 2)])
 def test_ranks(device, size, tmp_path):

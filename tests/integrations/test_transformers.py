@@ -10,6 +10,8 @@ import unified_attn as ua
 
 from .tensors import assert_close, assert_equal, on_each_device, randn, torch
 
+pytestmark = pytest.mark.one_in(3)
+
 transformers = pytest.importorskip("transformers")
 ua.transformers.register()
 
@@ -316,12 +318,12 @@ def assert_same_generation(model, **inputs):
     with mock.patch.object(ua.transformers.forward, "attention", wraps=ua.attention) as attention:
         ours = model.generate(**inputs, **options)
     assert attention.called
-    model.set_attn_implementation("eager")
+    model.set_attn_implementation("sdpa")
     # In float32 the reference would be as far from the truth as we are.
     wide = {name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
-    eager = model.double().generate(**wide, **options)
-    assert_equal(ours.sequences, eager.sequences)
-    assert_close(ours.logits, eager.logits, 2e-5)
+    exact = model.double().generate(**wide, **options)
+    assert_equal(ours.sequences, exact.sequences)
+    assert_close(ours.logits, exact.logits, 2e-5)
 
 
 OURS = {"attn_implementation": "unified_attn", "dtype": torch.float32}

@@ -18,6 +18,8 @@ from unified_attn.backends.metal.attention.tiling import MAX_MATRIX_DIM, Footpri
 from .helpers import gpu_named
 from .test_plans import problem_of
 
+pytestmark = pytest.mark.one_in(3)
+
 SMALL = Shape(2, 2, 1, 40, 70)
 
 

@@ -160,7 +160,7 @@ def test_a_compiled_step_takes_new_lengths_each_time():
 
 @pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
 def test_the_cpu_backend_says_that_it_cannot_be_traced(transform):
-    with pytest.raises(ua.UnsupportedError, match="only the metal backend"):
+    with pytest.raises(ua.UnsupportedError, match="only a GPU's backend"):
         transform(lambda x: ua.softmax(x, backend="cpu"))(mx.ones((2, 9)))
 
 

@@ -210,21 +210,25 @@ KERNEL __launch_bounds__(THREADS, 1)
   run_block<Shared, FIRST>(p, schedule, produce, consume);
 }
 
-// A thread takes four columns of one row. The second axis of the grid is 0 for the sums of dS, and 1 for those of P.
+// A thread takes four columns of one row.
+INLINE void sum_parts_of(const Params& p, const Strided<float>& from, int count, const Strided<Element>& to,
+                         u32 columns) {
+  const u32 first = 4 * (blockIdx.x * 256 + threadIdx.x);
+  if (first >= from.strides[3]) return;
+  Vector<float> sum{};
+  _Pragma("unroll 4") for (int n = 0; n < count; ++n) {
+    const auto part = Vector<float>::load(from.data + n * from.strides[3] + first);
+    UNROLL for (int e = 0; e < 4; ++e) sum.at[e] += part.at[e];
+  }
+  const u32 tokens = OWNS_KEYS ? p.kv_len : p.q_len, heads = OWNS_KEYS ? p.kv_heads : p.heads, row = first / columns;
+  Element* own = to.row(row / tokens / heads, row / tokens % heads, row % tokens) + first % columns;
+  *reinterpret_cast<uint2*>(own) = {pack<Element>(sum.at[0], sum.at[1]), pack<Element>(sum.at[2], sum.at[3])};
+}
+
+// The second axis of the grid is 0 for the sums of dS, and 1 for those of P.
 KERNEL __launch_bounds__(256) sum_parts(const __grid_constant__ Params p, const __grid_constant__ GradientParts parts) {
   if constexpr (SPLIT_KV) {
-    const bool of_p = !WITH_DS || blockIdx.y;
-    const Strided<float>& from = of_p ? parts.of_p : parts.of_ds;
-    const Strided<Element>& to = of_p ? p.dv : OWNS_KEYS ? p.dk : p.dq;
-    const u32 first = 4 * (blockIdx.x * 256 + threadIdx.x), columns = of_p ? p.value_dim : p.head_dim;
-    if (first >= from.strides[3]) return;
-    Vector<float> sum{};
-    _Pragma("unroll 4") for (int n = 0; n < parts.count; ++n) {
-      const auto part = Vector<float>::load(from.data + n * from.strides[3] + first);
-      UNROLL for (int e = 0; e < 4; ++e) sum.at[e] += part.at[e];
-    }
-    const u32 tokens = OWNS_KEYS ? p.kv_len : p.q_len, heads = OWNS_KEYS ? p.kv_heads : p.heads, row = first / columns;
-    Element* own = to.row(row / tokens / heads, row / tokens % heads, row % tokens) + first % columns;
-    *reinterpret_cast<uint2*>(own) = {pack<Element>(sum.at[0], sum.at[1]), pack<Element>(sum.at[2], sum.at[3])};
+    if (!WITH_DS || blockIdx.y) sum_parts_of(p, parts.of_p, parts.count, p.dv, p.value_dim);
+    else sum_parts_of(p, parts.of_ds, parts.count, OWNS_KEYS ? p.dk : p.dq, p.head_dim);
   }
 }
