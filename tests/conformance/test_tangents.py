@@ -199,7 +199,7 @@ def test_float16_holds_the_results_but_not_the_tangents_on_the_way(target, kind)
         v, dout = v / 2**5, dout / 2**4
     else:
         tangents["v"] *= 2**12
-        q, k, dout = q / 2**6, k / 2**6, dout * 2**10
+        q, k, dout = q / 2**6, k / 2**6, dout * np.float16(2**10)
     found = check_tangents(target, q, k, v, dout, tangents=tangents, **options)
     assert all(np.isfinite(x).all() for x in found.values())
 
