@@ -7,6 +7,7 @@ import unified_attn as ua
 from tests.conformance.checks import GRADIENT, assert_close
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, normal
 from tests.conformance.tangents import check_tangents, expected_tangents, random_tangents, run_tangents
+from unified_attn.integers import ceil_div
 from unified_attn.ops.attention_op import ATTENTION_TANGENT
 
 
@@ -15,6 +16,13 @@ def cuda(target):
     if target.backend != "cuda":
         pytest.skip("these are the CUDA kernels' tiles")
     return target
+
+
+def check_among_scattered_blocks(cuda, dtype, q_len, kv_len, dims, moving, density):
+    q, k, v, dout = Shape(1, 2, 1, q_len, kv_len, *dims).arrays(dtype)
+    keep = np.random.default_rng(0).random((1, 2, ceil_div(q_len, 32), ceil_div(kv_len, 32))) < density
+    mask, tangents = ua.block_mask(cuda.put(keep), q_len, kv_len, block_size=32), random_tangents(q, k, v, {}, moving)
+    check_tangents(cuda, q, k, v, dout, tangents=tangents, mask=mask, causal=True)
 
 
 @pytest.mark.every_path
@@ -40,10 +48,7 @@ def test_the_widest_heads_on_tensor_cores_in_a_window(cuda, dtype, dims):
     ids=str,
 )
 def test_two_warpgroups_among_scattered_blocks(cuda, dims, moving):
-    q, k, v, dout = Shape(1, 2, 1, 200, 270, *dims).arrays(BFLOAT16)
-    keep = np.random.default_rng(0).random((1, 2, 7, 9)) < 0.4
-    mask, tangents = ua.block_mask(cuda.put(keep), 200, 270, block_size=32), random_tangents(q, k, v, {}, moving)
-    check_tangents(cuda, q, k, v, dout, tangents=tangents, mask=mask, causal=True)
+    check_among_scattered_blocks(cuda, BFLOAT16, 200, 270, dims, moving, density=0.4)
 
 
 @pytest.mark.every_path
@@ -92,10 +97,7 @@ def float32_arrays(*dims):
     ids=str,
 )
 def test_float32_among_scattered_blocks(cuda, dims, moving):
-    q, k, v, dout = Shape(1, 2, 1, 140, 200, *dims).arrays(FLOAT32)
-    keep = np.random.default_rng(0).random((1, 2, 5, 7)) < 0.5
-    mask, tangents = ua.block_mask(cuda.put(keep), 140, 200, block_size=32), random_tangents(q, k, v, {}, moving)
-    check_tangents(cuda, q, k, v, dout, tangents=tangents, mask=mask, causal=True)
+    check_among_scattered_blocks(cuda, FLOAT32, 140, 200, dims, moving, density=0.5)
 
 
 @pytest.mark.parametrize("powers", [(-40, -40, -40), (40, 40, 40), (30, -30, 0), (-30, 0, 30)], ids=str)

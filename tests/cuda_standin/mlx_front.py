@@ -3,13 +3,12 @@
 import ctypes
 import json
 import struct
-import traceback
 
 import mlx.core as mx
 import numpy as np
 
 from tests.cuda.mock_driver import KernelCall
-from tests.metal_standin.mlx_front import _ArrayView, _cpp_arrays, _primitive
+from tests.metal_standin.mlx_front import _callback, _cpp_arrays, _primitive
 
 from .launch import run
 
@@ -70,11 +69,4 @@ def _run(description, views):
         x.home[:] = x.bytes
 
 
-@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.POINTER(_ArrayView))
-def _evaluate(description, views):
-    try:
-        _run(description, views)
-    except BaseException as error:
-        _primitive().standin_set_failure("".join(traceback.format_exception_only(error)).encode())
-        return False
-    return True
+_evaluate = _callback(_run)

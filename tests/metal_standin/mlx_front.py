@@ -117,15 +117,22 @@ def _run(description: bytes, views) -> None:
         commit()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.POINTER(_ArrayView))
-def _evaluate(description, views) -> bool:
+def _callback(run):
     """A Python exception cannot pass through MLX, so the primitive raises a RuntimeError in its place."""
-    try:
-        _run(description, views)
-    except BaseException as error:
-        _primitive().standin_set_failure("".join(traceback.format_exception_only(error)).encode())
-        return False
-    return True
+
+    @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p, ctypes.POINTER(_ArrayView))
+    def evaluate(description, views) -> bool:
+        try:
+            run(description, views)
+        except BaseException as error:
+            _primitive().standin_set_failure("".join(traceback.format_exception_only(error)).encode())
+            return False
+        return True
+
+    return evaluate
+
+
+_evaluate = _callback(_run)
 
 
 def _cpp_arrays(arrays):

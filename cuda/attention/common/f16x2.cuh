@@ -6,6 +6,7 @@
 #include "attention/common/head_notes.cuh"
 #include "attention/common/kv_source.cuh"
 #include "core/mma.cuh"
+#include "core/threads.cuh"
 
 constexpr bool F16X2 = SAME<Element, float>;
 constexpr int PARTS = F16X2 ? 2 : 1;
@@ -29,6 +30,14 @@ struct PairOfParts {
     return {high, pack<Half>(first - rounded.x, second - rounded.y)};
   }
 };
+
+// One for each of the lane's two rows.
+template <int N> INLINE void find_row_descales(float (&descales)[2], const Fragment<N>& fragment) {
+  descales[0] = descales[1] = 0;
+  UNROLL for (int e = 0; e < fragment.SIZE; ++e)
+    descales[fragment.half_of(e)] = max(descales[fragment.half_of(e)], abs(fragment.at[e]));
+  UNROLL for (float& largest : descales) largest = descale_for(reduce_lanes<4>(largest, Max()));
+}
 
 // N columns of 16 rows, in registers.
 template <int N> struct Operand {

@@ -67,10 +67,8 @@ template <bool OWNS_KEYS> struct Sums {
       const int next = visited_from(step + 1);
       const Tokens& right = reader.take();
       UNROLL for (int half = 0; half < 2; ++half) {
-        float descales[2] = {};
-        UNROLL for (int e = 0; e < left.SIZE; ++e)
-          descales[left.half_of(e)] = max(descales[left.half_of(e)], abs(left.at[e]));
-        UNROLL for (float& largest : descales) largest = descale_for(reduce_lanes<4>(largest, Max()));
+        float descales[2];
+        find_row_descales(descales, left);
         auto operand = Operand<64>::of(left, descales);
         UNROLL for (auto& part : operand.part) wgmma::pin(part);
         left = load_left(half == 0 ? step : min(next, steps() - 1), 1 - half);

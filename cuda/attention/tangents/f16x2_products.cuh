@@ -52,10 +52,8 @@ struct Factors {
       UNROLL for (int e = 0; e < factors.SIZE; ++e)
         if (walked.notes[Scores::column(e)].is_zero()) factors.at[e] = 0;
     }
-    float descales[2] = {};
-    UNROLL for (int e = 0; e < factors.SIZE; ++e)
-      descales[factors.half_of(e)] = max(descales[factors.half_of(e)], abs(factors.at[e]));
-    UNROLL for (float& descale : descales) descale = descale_for(reduce_lanes<4>(descale, Max()));
+    float descales[2];
+    find_row_descales(descales, factors);
     return {Operand<COLUMNS>::of(factors, descales), {descales[0], descales[1]}};
   }
 
@@ -78,8 +76,7 @@ template <bool FACTORS_MOVE, bool WITH_VALUES = false, int DIM, bool MOVE>
 INLINE void add_weighted(Sums<DIM>& tangents, const Scores& factors, const DualMatrix<COLUMNS, DIM, MOVE>& walked,
                          Sums<DIM>* values = nullptr) {
   Fragment<COLUMNS> value, tangent;
-  UNROLL for (int e = 0; e < factors.SIZE; ++e)
-    value.at[e] = factors.at[e].value, tangent.at[e] = factors.at[e].tangent;
+  factors.split(value, tangent);
   if constexpr (FACTORS_MOVE) Factors::of(tangent, walked.value).add_times(tangents, walked.value);
   if constexpr (WITH_VALUES) {
     Factors left = Factors::of(value, walked.value);

@@ -52,6 +52,10 @@ struct Scores {
   static INLINE int row(int r) { return warp_row() + lane_row_offset() + 8 * r; }
   static INLINE int column(int e) { return lane_column_offset() + Fragment<COLUMNS>::column_of(e); }
 
+  INLINE void split(Fragment<COLUMNS>& value, Fragment<COLUMNS>& tangent) const {
+    UNROLL for (int e = 0; e < SIZE; ++e) value.at[e] = at[e].value, tangent.at[e] = at[e].tangent;
+  }
+
   template <class WalkTile> static INLINE u32 hidden(const Head& head, const WalkTile& tile, int i, int j) {
     const int top = (OWNS_KEYS ? j : i) + warp_row();
     if (!is_partial(head, tile, top)) return 0;

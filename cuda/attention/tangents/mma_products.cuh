@@ -40,8 +40,7 @@ template <bool FACTORS_MOVE, bool WITH_VALUES = false, int DIM, bool MOVE>
 INLINE void add_weighted(Sums<DIM>& tangents, const Scores& factors, const DualMatrix<COLUMNS, DIM, MOVE>& walked,
                          Sums<DIM>* values = nullptr) {
   Fragment<COLUMNS> value, tangent;
-  UNROLL for (int e = 0; e < factors.SIZE; ++e)
-    value.at[e] = factors.at[e].value, tangent.at[e] = factors.at[e].tangent;
+  factors.split(value, tangent);
   if constexpr (FACTORS_MOVE && SAME<Element, f16>) add_beyond_float16(tangents, tangent, walked.parts[0]);
   // Of the walked rows from k on, and 16 columns of the slice from `column` on.
   auto add_pieces = [&](int k, int column, auto* to_values, auto& to_tangents, auto add) {

@@ -32,8 +32,7 @@ INLINE void add_weighted(Sums<DIM>& tangents, const Scores& factors, const DualM
                          Sums<DIM>* values = nullptr) {
   if constexpr (!FACTORS_MOVE && !WITH_VALUES && !MOVE) return;
   Fragment<COLUMNS> value, tangent;
-  UNROLL for (int e = 0; e < factors.SIZE; ++e)
-    value.at[e] = factors.at[e].value, tangent.at[e] = factors.at[e].tangent;
+  factors.split(value, tangent);
   if constexpr (FACTORS_MOVE && SAME<Element, f16>) add_beyond_float16(tangents, tangent, walked.parts[0]);
   auto narrow_value = to_half<Element>(value), narrow_tangent = to_half<Element>(tangent);
 

@@ -10,8 +10,8 @@ from ...compiler import Module
 from ...device import Device
 from ...structs import Argument, Struct
 from ..common.builder import AttentionBuilder
-from ..common.f16x2 import F16X2_TOKENS, part_columns
-from ..sm90.schedule import rows_map
+from ..common.f16x2 import F16X2_TOKENS
+from ..sm90.schedule import parts_map
 
 TILE = F16X2_TOKENS
 _THREADS, _SHARED_BYTES = 384, (3 * 64 + 1) * 1024  # as in patches.cuh
@@ -66,10 +66,7 @@ def add_kernels(builder: AttentionBuilder, inputs: Argument) -> None:
     problem, whole = builder.problem, _whole(builder.problem)
     largest = _largest_patch(whole)
     stored = {name: builder.workspace((*largest, TILE, TILE), "float32") for name in ("weights", "dscores")}
-    maps = []
-    for name in ("q", "k", "v", "dout"):
-        *tokens, dim = getattr(problem.operands, name).shape
-        maps.append(rows_map(inputs.value[name]["parts"], (*tokens, 2 * part_columns(dim)), 2, TILE))
+    maps = [parts_map(problem, inputs, name) for name in ("q", "k", "v", "dout")]
     q, k, _, dout = maps
     scores, sums = _module(builder, "panels/patch_scores.cu"), _module(builder, "panels/patch_sums.cu")
     head_tiles, value_tiles = ceil_div(problem.head_dim, TILE), ceil_div(problem.value_dim, TILE)

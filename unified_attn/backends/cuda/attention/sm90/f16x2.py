@@ -9,7 +9,7 @@ from ..passes.to_f16x2 import add_to_f16x2
 from ..simt import kernels as simt
 from ..sm80.kernels import add_backward
 from ..sm80.tiling import BackwardTiling, Tiles
-from .schedule import rows_map, schedules_for
+from .schedule import parts_map, rows_map, schedules_for
 
 _CONSUMERS = 2  # of the forward kernel. A third would spill
 _BOOKKEEPING_BYTES = 1024  # barriers and the like, rounded up to the alignment of a tile
@@ -51,11 +51,10 @@ def _add_forward(builder: AttentionBuilder, stages: int, shared_bytes: int) -> N
     (schedule,) = schedules_for(builder, [(False, 64 * _CONSUMERS, 1)])
     add_walk_passes(builder)
     inputs = add_to_f16x2(builder, for_wgmma=True)
-    keys = problem.operands.k.shape[:3]
     maps = (
         rows_map(builder.params["q"], problem.operands.q.shape, 4, 64),
-        rows_map(inputs.value["k"]["parts"], (*keys, 2 * part_columns(problem.head_dim)), 2, F16X2_TOKENS),
-        rows_map(inputs.value["v"]["parts"], (*keys, 2 * part_columns(problem.value_dim)), 2, F16X2_TOKENS),
+        parts_map(problem, inputs, "k"),
+        parts_map(problem, inputs, "v"),
     )
     module = builder.module(
         "sm90/f16x2_forward.cu",

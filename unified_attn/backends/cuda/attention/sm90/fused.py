@@ -7,7 +7,7 @@ from ..common.arguments import DQ_SUMS
 from ..common.blocks import BlockOrder, heads_and_tiles
 from ..common.builder import AttentionBuilder, Summary
 from ..passes.spans_and_delta import add_delta
-from .schedule import rows_map
+from .schedule import add_tile_counters, rows_map
 
 _KEYS = 128  # of a block
 _THREADS, _ROUNDING_THREADS = 384, 256
@@ -81,7 +81,7 @@ def build(builder: AttentionBuilder) -> Summary:
         counts=builder.workspace((heads, tiles, 2), "int32", cleared=True),
         tiles=tiles,
     )
-    builder.params["tile_counters"] = builder.workspace((3,), "int32")  # as in params.cuh. `find_delta` clears them
+    add_tile_counters(builder)
     add_delta(builder)
     maps = [
         rows_map(builder.params[name], getattr(problem.operands, name).shape, 2, rows)

@@ -15,6 +15,7 @@ from ...structs import Argument
 from ..common.arguments import SCHEDULE
 from ..common.blocks import heads_and_tiles
 from ..common.builder import AttentionBuilder
+from ..common.f16x2 import F16X2_TOKENS, part_columns
 from ..common.params import spanned
 
 # The tiles of the last heads go out longest first. Three for each SM are enough for the short ones to fill the gaps.
@@ -88,8 +89,12 @@ def schedules_for(builder: AttentionBuilder, kernels: Sequence[tuple[bool, int, 
         )
         schedules.append(Schedule(argument, min(heads * tiles * splits, device.sms)))
     if counts:
-        builder.params["tile_counters"] = builder.workspace((_COUNTERS,), "int32", cleared=not problem.backward)
+        add_tile_counters(builder)
     return schedules
+
+
+def add_tile_counters(builder: AttentionBuilder) -> None:
+    builder.params["tile_counters"] = builder.workspace((_COUNTERS,), "int32", cleared=not builder.problem.backward)
 
 
 def add_long_works(builder: AttentionBuilder, module: Module, schedule: Schedule) -> None:
@@ -105,3 +110,9 @@ def rows_map(view: View, shape: Shape, element_bytes: int, box_rows: int) -> Ten
     batch, heads, tokens, dim = shape
     strides = tuple(stride * element_bytes for stride in view.strides[2::-1])
     return TensorMap(view.address, (dim * element_bytes // 2, tokens, heads, batch), strides, (64, box_rows, 1, 1))
+
+
+def parts_map(problem: AttentionProblem, inputs: Argument, name: str) -> TensorMap:
+    """Of what the pass to f16x2 made of an operand, in boxes of the tokens that share a descale."""
+    *tokens, dim = getattr(problem.operands, name).shape
+    return rows_map(inputs.value[name]["parts"], (*tokens, 2 * part_columns(dim)), 2, F16X2_TOKENS)
