@@ -2,11 +2,18 @@
 //
 // The gradient is a softmax with another last step, so it reads the logits as often as softmax does and needs nothing
 // from the forward pass. The loss needs only the summaries, and reads them once at any length.
-// A thread writes the gradient only where it has read the logits, so it may overwrite them. WITH_LOSS, the thread that
-// holds the target's logit then writes the row's loss too.
+// A thread writes the gradient only where it has read the logits, so it may overwrite them. It first treats all its
+// classes alike. The one that holds the target then writes that again, and WITH_LOSS the row's loss.
 #include "row_walk.cuh"
 
 constexpr Wide NOT_A_NUMBER = __builtin_bit_cast(float, 0x7fc00000);
+
+// Between a packet's store and a plain access to the same place, which the compiler does not know to be related.
+INLINE void keep_order() { asm volatile("" ::: "memory"); }
+
+// A float's division is a call, for which there are no registers.
+INLINE float reciprocal(float x) { return fast_reciprocal(x); }
+INLINE double reciprocal(double x) { return 1 / x; }
 
 INLINE Wide capped(const Params& params, Wide x) {
   return SOFTCAP ? Wide(params.softcap) * tanh(x * Wide(params.inverse_softcap)) : x;
@@ -29,7 +36,6 @@ struct Target {
 };
 
 INLINE Summary summarise(const Params& params, Share& share) {
-  share.load();
   return over_team(share.summarise([&](Wide x) { return capped(params, x); }));
 }
 
@@ -50,54 +56,76 @@ INLINE Wide loss_of(const Params& params, const Target& target, Wide logit, Summ
   return target.is_valid ? loss : target.is_counted ? NOT_A_NUMBER : 0;
 }
 
-INLINE void store_loss(const Params& params, i64 row, Summary whole, Wide smoothing) {
-  const Target target(params, row);
-  params.losses[row] = loss_of(params, target, target.logit(params, row), whole, smoothing);
-}
-
-INLINE void store_gradient(const Params& params, Share& share, Summary whole) {
-  if (share.row >= params.rows) return;
+// `summary_of_row` runs while the target and the row's weight are on their way.
+INLINE void store_gradient(const Params& params, Share& share, auto summary_of_row) {
   const Target target(params, share.row);
-  const Wide dloss = params.dloss[share.row * params.dloss_stride] / (params.reduced ? *params.reduced : 1);
-  const Wide weight = target.is_valid ? dloss : NOT_A_NUMBER;
+  const bool holds_target = share.holds(target.position);
+  Wide weight = share.row < params.rows ? params.dloss[share.row * params.dloss_stride] : 0;
+  const Summary whole = summary_of_row();
+  if (!target.is_counted) {
+    share.store([](Wide, Wide) { return Wide(0); });
+    if (WITH_LOSS && holds_target) params.losses[share.row] = 0;
+    return;
+  }
+  if (!target.is_valid) weight = NOT_A_NUMBER;
+  if (params.reduced) weight *= reciprocal(*params.reduced);
   const Wide of_z = params.z_loss != 0 ? 2 * Wide(params.z_loss) * (whole.peak + log(whole.total)) : 0;
-  const Wide scale = (1 + of_z) / whole.total, elsewhere = params.uniform, at_target = params.at_target;
-  bool holds_target = false;
-  Wide target_logit = 0;
-  share.store([&](Wide x, Wide, int position) {
-    const Wide u = capped(params, x), ratio = u * Wide(params.inverse_softcap);
-    if (WITH_LOSS && position == target.position) holds_target = true, target_logit = u;
-    const Wide du = (fast_exp(u - whole.peak) * scale - (position == target.position ? at_target : elsewhere)) * weight;
-    return !target.is_counted ? 0 : SOFTCAP ? du * (1 - ratio * ratio) : du;
+  const Wide scale = (1 + of_z) * reciprocal(whole.total);
+  auto through_cap = [&](Wide u, Wide du) {
+    const Wide ratio = u * Wide(params.inverse_softcap);
+    return SOFTCAP ? du * (1 - ratio * ratio) : du;
+  };
+
+  Wide of_target = 0;
+  if (holds_target) {
+    const Wide u = target.logit(params, share.row);
+    of_target = through_cap(u, (fast_exp(u - whole.peak) * scale - Wide(params.at_target)) * weight);
+    if constexpr (WITH_LOSS) params.losses[share.row] = loss_of(params, target, u, whole, 0);
+  }
+  const Wide slope = scale * weight, offset = -Wide(params.uniform) * weight;
+  keep_order();
+  share.store([&](Wide x, Wide) {
+    const Wide u = capped(params, x);
+    return through_cap(u, fast_exp(u - whole.peak) * slope + offset);
   });
-  if (holds_target) params.losses[share.row] = loss_of(params, target, target_logit, whole, 0);
+  keep_order();
+  if (holds_target) *params.out.row(share.row, target.position, 0) = narrow<Element>(of_target);
 }
 
-KERNEL __launch_bounds__(MAX_THREADS) cross_entropy(const Params params) {
+KERNEL __launch_bounds__(MAX_THREADS, BLOCKS) cross_entropy(const Params params) {
   if constexpr (!TWO_PASS && CLUSTER == 1) {
     Share share(params);
+    share.load();
+    if constexpr (GRADIENT) return store_gradient(params, share, [&] { return summarise(params, share); });
+    const Target target(params, share.row);
+    const Wide logit = target.logit(params, share.row);
     const Summary whole = summarise(params, share);
-    const Wide smoothing = smoothing_of_piece(params, share);
-    if constexpr (GRADIENT) store_gradient(params, share, whole);
-    else if (share.member == 0 && share.row < params.rows) store_loss(params, share.row, whole, smoothing);
+    const Wide loss = loss_of(params, target, logit, whole, smoothing_of_piece(params, share));
+    if (share.member == 0 && share.row < params.rows) params.losses[share.row] = loss;
   }
 }
 
 #if ARCH >= 90
-KERNEL __launch_bounds__(MAX_THREADS) __cluster_dims__(CLUSTER, 1, 1) gradient_in_clusters(const Params params) {
+KERNEL __launch_bounds__(MAX_THREADS, BLOCKS) __cluster_dims__(CLUSTER, 1, 1)
+gradient_in_clusters(const Params params) {
   if constexpr (CLUSTER > 1) {
     __shared__ Exchange<Summary, CLUSTER, COLUMNS> of_blocks;
     Share share(params);
     of_blocks.open();
-    of_blocks.complete(summarise(params, share));
-    store_gradient(params, share, merge_column(of_blocks.values, CLUSTER));
+    share.load();
+    store_gradient(params, share, [&] {
+      of_blocks.complete(summarise(params, share));
+      return merge_column(of_blocks.values, CLUSTER);
+    });
   }
 }
 #endif
 
 KERNEL __launch_bounds__(MAX_THREADS) summarise_pieces(const Params params) {
   if constexpr (TWO_PASS) {
+    let_next_grid_start();
     Share share(params);
+    share.load();
     const Summary summary = summarise(params, share);
     const Wide smoothing = smoothing_of_piece(params, share);
     if (share.member != 0 || share.row >= params.rows) return;
@@ -110,6 +138,9 @@ KERNEL __launch_bounds__(MAX_THREADS) summarise_pieces(const Params params) {
 KERNEL merge_pieces(const Params params) {
   if constexpr (TWO_PASS) {
     const i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32, first = row * params.pieces;
+    const Target target(params, row);
+    const Wide logit = GRADIENT ? 0 : target.logit(params, row);
+    wait_for_earlier_grid();  // only the summaries come from it
     if (row >= params.rows) return;
     const Summary whole = merge_row(params.summaries + first, params.pieces);
     Wide smoothing = 0;
@@ -119,7 +150,7 @@ KERNEL merge_pieces(const Params params) {
     }
     if (lane_index() != 0) return;
     if constexpr (GRADIENT) params.summaries[first] = whole;
-    else store_loss(params, row, whole, smoothing);
+    else params.losses[row] = loss_of(params, target, logit, whole, smoothing);
   }
 }
 
@@ -127,7 +158,8 @@ KERNEL __launch_bounds__(MAX_THREADS) finish_pieces(const Params params) {
   if constexpr (TWO_PASS && GRADIENT) {
     Share share(params);
     share.load();
-    if (share.row < params.rows) store_gradient(params, share, params.summaries[share.row * params.pieces]);
+    if (share.row < params.rows)
+      store_gradient(params, share, [&] { return params.summaries[share.row * params.pieces]; });
   }
 }
 

@@ -119,14 +119,19 @@ class Share {
     return own;
   }
 
-  // Writes result(x, dy, position in the row).
+  // Writes result(x, dy).
   template <class Result> INLINE void store(Result result) {
     for_items([&](int i) {
       const Item gradient = dy(i);
-      const int position = first_position + i * team * WIDTH;
-      Item::of([&](int e) { return result(x[i][e], gradient[e], position + e); }).store(to.item(i));
+      Item::of([&](int e) { return result(x[i][e], gradient[e]); }).store(to.item(i));
     });
-    if (has_edge) *to.edge = narrow<Element>(result(edge_x[0], edge_dy[0], edge_position));
+    if (has_edge) *to.edge = narrow<Element>(result(edge_x[0], edge_dy[0]));
+  }
+
+  INLINE bool holds(int position) {
+    bool found = has_edge && position == edge_position;
+    for_items([&](int i) { found |= u32(position - first_position - i * team * WIDTH) < WIDTH; });
+    return found;
   }
 
   template <class Visit> INLINE void for_elements(Visit visit) {

@@ -7,7 +7,7 @@ INLINE Summary summarise(Share& share) {
 
 INLINE void store(Share& share, Summary whole) {
   const Wide scale = whole.total == 0 ? 0 : 1 / whole.total;
-  share.store([&](Wide x, Wide dy, int) {
+  share.store([&](Wide x, Wide dy) {
     return BACKWARD ? x * (dy - whole.total) : fast_exp(x - whole.peak) * scale;
   });
 }

@@ -44,6 +44,12 @@ def choose(problem: CrossEntropyProblem, device: Device) -> Layout:
     return layout if problem.backward else layout._replace(two_pass=layout.pieces > 1)
 
 
+def _fills_sms(problem: CrossEntropyProblem, layout: Layout, device: Device) -> bool:
+    """Whether the gradient fits in the 32 registers that 2,048 threads get. With more, fewer loads are under way."""
+    is_lean = layout.width > 1 and layout.items <= 4 and not layout.ragged and problem.terms.softcap is None
+    return problem.backward and is_lean and problem.dtype != "float64" and device.arch in (80, 90)
+
+
 def plan(problem: CrossEntropyProblem, device: Device) -> LaunchPlan:
     layout, specs, terms, backward = choose(problem, device), problem.operands, problem.terms, problem.backward
     (rows, length), wide = specs.logits.shape, accumulator(problem.dtype)
@@ -59,6 +65,7 @@ def plan(problem: CrossEntropyProblem, device: Device) -> LaunchPlan:
         SOFTCAP=terms.softcap is not None,
         SMOOTHS=smooths,
         WITH_LOSS=with_loss,
+        BLOCKS=2 if _fills_sms(problem, layout, device) else 0,
     )
     builder = PlanBuilder(specs, 1, device)
     x = View(builder.operand("logits"), (*strides_of(specs.logits), 0, 0))
@@ -103,5 +110,5 @@ def plan(problem: CrossEntropyProblem, device: Device) -> LaunchPlan:
     if "reduced" in arrays:
         kernels.insert(0 if backward else len(kernels), ("reduce_rows", 1, _REDUCING_THREADS))
     for kernel in kernels:
-        builder.kernel(module, *kernel, [params])
+        builder.kernel(module, *kernel, [params], early=kernel[0] == "merge_pieces")
     return builder.finish(f"cross_entropy_{layout.name}", wide)
