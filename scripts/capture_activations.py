@@ -2,14 +2,17 @@
 
     python scripts/capture_activations.py capture speech.wav activations.npz
     python scripts/capture_activations.py check activations.npz
+    python scripts/capture_activations.py time activations.npz
 
-`capture` needs PyTorch and transformers, and downloads two small models. It takes the first and last layers of
-whisper-tiny's encoder on a 16-bit WAV file (`espeak-ng -w speech.wav -f LICENSE` synthesises one), and of distilgpt2 on
-English prose. `check` needs only the file. It exits with 1 if an error is more than twice that of the plain formula
-evaluated in the same dtype.
+`capture` needs PyTorch and transformers, and downloads three small models. It takes the first and last layers of
+whisper-tiny's encoder on a 16-bit WAV file (`espeak-ng -w speech.wav -f LICENSE` synthesises one), and of distilgpt2 and
+SmolLM2 on English prose. The others need only the file. `check` exits with 1 if an error is more than twice that of the
+plain formula evaluated in the same dtype. `time` repeats each layer's heads to the size of the benchmark's main grid,
+and measures them as the benchmark does, beside unit-normal arrays of that shape.
 """
 
 import argparse
+import dataclasses
 import pydoc_data.topics
 import sys
 import wave
@@ -21,9 +24,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 import unified_attn as ua
+from unified_attn.cli.bench.attention import Attention
+from unified_attn.cli.bench.machines import Machine
+from unified_attn.cli.bench.report import Report, Results
+from unified_attn.cli.bench.runner import rows_of
+from unified_attn.cli.bench.suites import SUITES, Suite
 
 Array = NDArray[Any]
 WHISPER_RATE = 16000
+SECONDS = 0.1  # of timing for each row
 
 
 def read_speech(path: Path) -> Array:
@@ -44,23 +53,24 @@ def capture(speech: Path, destination: Path) -> None:
     layers: list[dict[str, Any]] = []
 
     def record(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
-        qkv = torch.stack([q, k, v]).half().numpy()
+        qkv = torch.stack([q[:, :: q.shape[1] // k.shape[1]], k, v]).half().numpy()  # one head of each group
         layers.append({"qkv": qkv, "scale": options["scaling"], "causal": module.is_causal})
         return sdpa_attention_forward(module, q, k, v, mask, **options)
 
     transformers.AttentionInterface.register("record", record)
-    whisper, gpt = "openai/whisper-tiny", "distilbert/distilgpt2"
+    whisper = "openai/whisper-tiny"
     features = transformers.AutoFeatureExtractor.from_pretrained(whisper)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(gpt)
-    prose = " ".join(pydoc_data.topics.topics["objects"].split())  # a page of Python's own manual
-    inputs = {
-        whisper: features(read_speech(speech), sampling_rate=WHISPER_RATE, return_tensors="pt"),
-        gpt: tokenizer(prose, max_length=500, truncation=True, return_tensors="pt"),
-    }
+    inputs = {whisper: features(read_speech(speech), sampling_rate=WHISPER_RATE, return_tensors="pt")}
+    for name, tokens, page in (
+        ("distilbert/distilgpt2", 500, "objects"),  # of Python's own manual
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 4096, "types"),
+    ):
+        tokenizer, prose = transformers.AutoTokenizer.from_pretrained(name), pydoc_data.topics.topics[page].split()
+        inputs[name] = tokenizer(" ".join(prose), max_length=tokens, truncation=True, return_tensors="pt")
     arrays = {}
     for name, batch in inputs.items():
         layers.clear()
-        model = transformers.AutoModel.from_pretrained(name, attn_implementation="record")
+        model = transformers.AutoModel.from_pretrained(name, attn_implementation="record", dtype=torch.float32)
         with torch.inference_mode():
             getattr(model, "encoder", model)(**batch)
         for index in (0, len(layers) - 1):
@@ -133,16 +143,53 @@ def check(source: Path) -> bool:
     return all(results)
 
 
+@dataclasses.dataclass(frozen=True)
+class Captured(Attention):
+    """The benchmark's scale is the default one, so q carries the rest of the layer's."""
+
+    source: Path = Path()
+
+    def array(self, machine: Machine, name: str) -> Any:
+        if name == "dout":
+            return super().array(machine, name)
+        with np.load(self.source) as file:
+            x = file[f"{self.name}:qkv"]["qkv".index(name), 0].astype(np.float32)
+            x *= file[f"{self.name}:scale"] * self.dim**0.5 if name == "q" else 1
+        heads = machine.library.astype(machine.library.from_numpy(x), self.dtype)
+        return heads[machine.library.from_numpy(np.arange(self.batch * self.heads).reshape(self.batch, -1) % len(x))]
+
+
+def timed_cases(source: Path) -> list[Attention]:
+    cases: dict[Attention, None] = {}
+    like = SUITES["main"].cases[0]
+    assert isinstance(like, Attention)
+    with np.load(source) as file:
+        for name in [key.removesuffix(":qkv") for key in file if key.endswith(":qkv")]:
+            *_, tokens, dim = file[f"{name}:qkv"].shape
+            sizes = 16384 // tokens, 2048 // dim, tokens, dim, file[f"{name}:causal"].item()
+            options: dict[str, Any] = {"layout": "bhtd", "variants": like.variants, "cuda_peers": like.cuda_peers}
+            cases |= dict.fromkeys([Attention(*sizes, **options), Captured(*sizes, name=name, source=source, **options)])
+    return list(cases)
+
+
+def print_times(source: Path) -> None:
+    machine, suite = Machine(), Suite("Pretrained models' activations", timed_cases(source))
+    rows = [row for case in suite.cases for row in rows_of(suite, case, machine, SECONDS)]
+    print(Report("", {}, 0, {"activations": Results(suite.title, suite.measure, rows, 0)}).section("activations"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
-    capturing, checking = commands.add_parser("capture"), commands.add_parser("check")
+    capturing, *others = map(commands.add_parser, ("capture", "check", "time"))
     capturing.add_argument("speech", type=Path)
-    for command in (capturing, checking):
+    for command in (capturing, *others):
         command.add_argument("activations", type=Path)
     arguments = parser.parse_args()
     if arguments.command == "capture":
         capture(arguments.speech, arguments.activations)
+    elif arguments.command == "time":
+        print_times(arguments.activations)
     elif not check(arguments.activations):
         sys.exit(1)
 

@@ -30,6 +30,13 @@ class Attention(Workload):
     with_peers: bool = True
     memory_bound: bool = False
 
+    def array(self, machine: Machine, name: str) -> Any:
+        """q, k, v or dout, as [B, H, T, D]."""
+        heads, tokens = (self.kv_heads, self.kv_len) if name in ("k", "v") else (self.heads, self.q_len)
+        if self.layout == "bhtd":
+            return machine.normal((self.batch, heads, tokens, self.dim), self.dtype)
+        return machine.normal((self.batch, tokens, heads, self.dim), self.dtype).swapaxes(1, 2)
+
     def contests(self, machine: Machine) -> Iterator[Contest]:
         inputs = _Inputs(self, machine)
         lazy = machine.library.name == "mlx"  # its backward pass cannot be had without the forward
@@ -49,8 +56,7 @@ class Attention(Workload):
 class _Inputs:
     def __init__(self, case: Attention, machine: Machine) -> None:
         self.case, self.machine = case, machine
-        self.qkv = [self._heads(case.heads, case.q_len), *(self._heads(case.kv_heads, case.kv_len) for _ in "kv")]
-        self.dout = self._heads(case.heads, case.q_len)
+        *self.qkv, self.dout = (case.array(machine, name) for name in ("q", "k", "v", "dout"))
         self.options: dict[str, Any] = {"causal": case.causal}
         if case.padded or case.holes:
             keys, library = np.arange(case.kv_len), machine.library
@@ -82,12 +88,6 @@ class _Inputs:
             else np.s_[(case.q_len - 1) % step :: step, -max(_COMPARED_KEYS // case.kv_len, 1) :, -group:, -1:]
         )
         self.q_part, self.kv_part = (sequences, heads, self.rows), (sequences, kv_heads)
-
-    def _heads(self, heads: int, tokens: int) -> Any:
-        case = self.case
-        if case.layout == "bhtd":
-            return self.machine.normal((case.batch, heads, tokens, case.dim), case.dtype)
-        return self.machine.normal((case.batch, tokens, heads, case.dim), case.dtype).swapaxes(1, 2)
 
     def _call(self, op: str, *arrays: Any, **options: Any) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
         """Our op with its arguments, in the packed form if the case is packed. Indexing would cost autograd a copy."""
