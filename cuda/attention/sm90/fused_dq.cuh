@@ -78,9 +78,17 @@ struct DqSums {
   INLINE DqTurn turn_at(const Params& p, const Work& work, const FusedStep& step) const {
     auto tile = [&](const Step& at) { return tile_of(p, work.sequence, at.head, at.first); };
     const KeySpan keys = visible_keys({p, work.sequence, step.head}, step.first, STEP);
-    return {tile(step), step.is_last() ? -1 : tile(step.next()), work.first / OWN_TILE - keys.begin / OWN_TILE};
+    const int own = work.first / OWN_TILE;
+    const int rank = has_last_keys_first(work) ? (keys.end - 1) / OWN_TILE - own : own - keys.begin / OWN_TILE;
+    return {tile(step), step.is_last() ? -1 : tile(step.next()), rank};
   }
 };
+
+INLINE int acquired(const int* count) {
+  int seen;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  return seen;
+}
 
 // A warp, of which the first lane does the copies and the counting.
 struct DqAdder {
@@ -93,7 +101,7 @@ struct DqAdder {
     for (u32 step = 0;; ++step) {
       const DqTurn turn = turns.take();
       if (turn.tile < 0) return;
-      while (done < turn.blocks_to_wait_for()) done = from_first_lane(acquire_count(turn.tile));
+      while (done < turn.blocks_to_wait_for()) done = from_first_lane(acquired(count(turn.tile)));
       const DqPart& part = slots.take(step);
       if (lane_index() == 0) {
         bulk::fence();
@@ -110,12 +118,6 @@ struct DqAdder {
 
  private:
   INLINE int* count(int tile) const { return sums.count(tile, slots.consumer); }
-
-  INLINE int acquire_count(int tile) const {
-    int seen;
-    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count(tile)) : "memory");
-    return seen;
-  }
 
   // This runs beside a copy. The fence in `add_to_count` then acquires what it saw.
   INLINE int peek_at_count(int tile) const {
@@ -134,17 +136,23 @@ struct DqAdder {
 // dq from its sums, or zeros where no block has been. A block takes the queries of one step, and a warpgroup one part.
 // An adder that did this for the last keys would need three steps' time for each, and the kernel would end on those.
 KERNEL __launch_bounds__(128 * CONSUMERS) round_dq(const __grid_constant__ Params p, BlockOrder order, DqSums sums) {
-  wait_for_earlier_grid();
+  if constexpr (!FOLLOWS_COUNTS) wait_for_earlier_grid();
   let_next_grid_start();
   const Block block = query_block<STEP>(p, order, blockIdx.x);
   const Sequence& sequence = block.sequence;
   const int consumer = threadIdx.x / 128, column = DqPart::first_column(consumer);
   const int i = block.first + DqPart::first_query(consumer) + warp_row(0);
-  const bool is_summed = !visible_keys({p, sequence, block.head}, block.first, STEP).is_empty();
+  const KeySpan keys = visible_keys({p, sequence, block.head}, block.first, STEP);
   Fragment<64> dq = {};
-  if (is_summed) sums.part(sums.tile_of(p, sequence, block.head, block.first), consumer)->load(dq);
+  if (!keys.is_empty()) {
+    const int tile = sums.tile_of(p, sequence, block.head, block.first);
+    if constexpr (FOLLOWS_COUNTS)
+      while (acquired(sums.count(tile, consumer)) <= (keys.end - 1) / OWN_TILE - keys.begin / OWN_TILE) __nanosleep(500);
+    sums.part(tile, consumer)->load(dq);
+  }
   const float factor = p.scale * ScoreFunction::weight_factor(p);
   const int rows_left = sequence.q_len - i - lane_row_offset();
   store_rows<16>(query_results(sequence, p.dq, block.head, i).from_column(column), p.head_dim - column, dq,
                  {rows_left > 0 ? factor : 0, rows_left > 8 ? factor : 0});
+  if (FOLLOWS_COUNTS && blockIdx.x == gridDim.x - 1) wait_for_earlier_grid();  // this grid must not end before it
 }

@@ -13,7 +13,7 @@ Instruction decoded(Mnemonic m) {
   constexpr Execute nothing = [](Warp&, const Instruction&, u32) { return true; };
   if (m.starts("bra")) return {Instruction::BRANCH};
   if (m.starts("ret")) return {Instruction::EXIT};
-  for (auto name : {"fence", "membar", "prefetch", "cp.async.bulk.prefetch", "griddepcontrol"})
+  for (auto name : {"fence", "membar", "prefetch", "cp.async.bulk.prefetch", "griddepcontrol", "nanosleep"})
     if (m.starts(name)) return {Instruction::ALONE, nothing};
   for (auto name : {"cp.async.bulk.commit_group", "cp.async.bulk.wait_group"})
     if (m.starts(name)) return {Instruction::ALONE, nothing};

@@ -3,6 +3,7 @@
 from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
+from ...structs import Argument, Struct
 from ..common.arguments import DQ_SUMS
 from ..common.blocks import BlockOrder, heads_and_tiles
 from ..common.builder import AttentionBuilder, Summary
@@ -53,10 +54,22 @@ def is_faster(problem: AttentionProblem, device: Device) -> bool:
     return _serves(problem) and device.shared_bytes >= _SHARED_BYTES and _pays(problem, device)
 
 
-def _order(problem: AttentionProblem) -> BlockOrder:
+_SCHEDULE = Struct("FusedSchedule", tiles="int", heads="int", early_heads="int", together="int")
+_TAIL_TILES_PER_SM = 2.0
+_FOLLOWS = True
+
+
+def _rises(problem: AttentionProblem) -> bool:
+    return problem.deterministic and problem.window[1] is not None and not problem.packed
+
+
+def _schedule(problem: AttentionProblem, device: Device) -> Argument:
     heads, tiles = heads_and_tiles(problem, True, _KEYS)
+    if _rises(problem):
+        tail = min(ceil_div(int(_TAIL_TILES_PER_SM * device.sms), tiles), heads)
+        return _SCHEDULE(tiles=tiles, heads=heads, early_heads=heads - tail, together=max(tail, 1))
     together = ceil_div(_QUERIES_SIDE_BY_SIDE * (problem.batch if problem.packed else 1), problem.q_len * problem.group)
-    return BlockOrder(tiles, heads, ceil_div(heads, ceil_div(heads, together)))
+    return _SCHEDULE(tiles=tiles, heads=heads, early_heads=0, together=ceil_div(heads, ceil_div(heads, together)))
 
 
 def build(builder: AttentionBuilder) -> Summary:
@@ -74,7 +87,10 @@ def build(builder: AttentionBuilder) -> Summary:
         STAGED_BIAS=False,
         SPLIT_KV=False,
         SHARED_BYTES=_SHARED_BYTES,
+        LAST_KEYS_FIRST=_rises(problem),
+        FOLLOWS_COUNTS=_FOLLOWS and not problem.packed,
     )
+    module = module._replace(structs=(*module.structs, _SCHEDULE))
     heads, tiles = heads_and_tiles(problem, False, step)
     sums = DQ_SUMS(
         parts=builder.workspace((heads, tiles, step, width), "float32"),
@@ -87,10 +103,8 @@ def build(builder: AttentionBuilder) -> Summary:
         rows_map(builder.params[name], getattr(problem.operands, name).shape, 2, rows)
         for name, rows in (("q", step), ("dout", step), ("k", _KEYS), ("v", _KEYS))
     ]
-    keys, queries = _order(problem), BlockOrder(tiles, heads, together=1)
-    blocks = min(keys.blocks, builder.device.sms)
-    builder.with_params(
-        module, "fused_backward", blocks, _THREADS, [keys.argument, *maps, sums], _SHARED_BYTES, early=True
-    )
+    schedule, queries = _schedule(problem, builder.device), BlockOrder(tiles, heads, together=1)
+    blocks = min(schedule.value["heads"] * schedule.value["tiles"], builder.device.sms)
+    builder.with_params(module, "fused_backward", blocks, _THREADS, [schedule, *maps, sums], _SHARED_BYTES, early=True)
     builder.with_params(module, "round_dq", queries.blocks, _ROUNDING_THREADS, [queries.argument, sums], early=True)
     return Summary(f"hopper fused {_KEYS}x{step}", problem.deterministic)
