@@ -66,6 +66,33 @@ def test_gradients(hopper, dim, name):
     check(hopper, *Shape(2, 2, 1, 300, 390, dim).arrays(FLOAT16), **OPTIONS[name])
 
 
+@pytest.mark.parametrize(
+    ("dim", "name"), [(64, "causal"), *((128, x) for x in ("causal", "window and lengths", "queries that see no key"))]
+)
+def test_heads_whose_last_keys_go_first_before_one_in_the_other_order(hopper, monkeypatch, dim, name):
+    from unified_attn.backends.cuda import driver
+
+    device = dataclasses.replace(driver.describe(0), sms=1)
+    monkeypatch.setattr(driver, "describe", lambda index: device)
+    monkeypatch.setattr(fused, "_LEAST_RISING_STEPS", 1)
+    shape = Shape(2, 2, 2, 340, 390, dim)
+    assert dict(plan(90, shape, True, causal=True)[1][-1].module.constants)["LAST_KEYS_FIRST"]
+    check(hopper, *shape.arrays(FLOAT16), **OPTIONS[name])
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_both_orders_of_keys_side_by_side_repeat_bit_for_bit(hopper, dim):
+    if hopper.is_stand_in:
+        pytest.skip("the stand-in's blocks run one after another")
+    q, k, v, dout = Shape(2, 16, 16, 2500, 2500, dim).arrays(BFLOAT16)
+    first, *repeats = (tuple(run_attention(hopper, q, k, v, dout, causal=True)[2:5]) for _ in range(4))
+    unordered = run_attention(hopper, q, k, v, dout, causal=True, deterministic=False)
+    for repeat in repeats:
+        assert_same_bits(repeat, first)
+    for ordered, other in zip(first, unordered[2:5], strict=True):
+        assert_close(ordered, other, GRADIENT[BFLOAT16] / 10)
+
+
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(56, 64), (120, 120)])
 def test_other_head_dims(hopper, head_dim, value_dim):
     check(hopper, *Shape(1, 2, 2, 400, 200, head_dim, value_dim).arrays(BFLOAT16), causal=True)
@@ -133,13 +160,15 @@ LONG, UNORDERED = Shape(4, 16, 16, 4096, 4096, 128), {"deterministic": False}
     ("shape", "options", "is_fused"),
     [
         (LONG, {}, True),
-        (LONG, {"causal": True}, False),
+        (LONG, {"causal": True}, True),
         (LONG, {"causal": True, **UNORDERED}, True),
         (LONG, {"window": (255, 0), **UNORDERED}, False),
         (LONG, {"mask": shaped(4096, 4096, dtype="bool"), **UNORDERED}, False),
-        (Shape(16, 16, 16, 1024, 1024, 128), UNORDERED, False),
-        (Shape(16, 32, 32, 1024, 1024, 64), UNORDERED, True),
-        (Shape(1, 8, 8, 4096, 4096, 128), UNORDERED, False),
+        (Shape(16, 16, 16, 1024, 1024, 128), {}, True),
+        (Shape(32, 16, 16, 512, 512, 128), UNORDERED, False),
+        (Shape(1, 5, 5, 4096, 4096, 128), UNORDERED, False),  # 160 tiles would take two waves
+        (Shape(1, 4, 4, 1024, 65536, 64), {}, False),
+        (Shape(1, 4, 4, 1024, 65536, 64), UNORDERED, True),
         (Shape(4, 16, 16, 4096, 4096, 96), UNORDERED, False),
     ],
 )
@@ -153,7 +182,7 @@ def test_the_workspace_is_little_more_than_dq_in_float32():
     assert 1 < plan(90, LONG, True)[0].workspace_bytes / (4 * 4 * 16 * 4096 * 128) < 1.01
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": True, **UNORDERED}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"causal": True, **UNORDERED}], ids=str)
 @pytest.mark.parametrize("dim", [64, 128])
 def test_it_neither_spills_nor_serialises_its_products(dim, options):
     module = plan(90, Shape(4, 16, 16, 4096, 4096, dim), True, **options)[1][-1].module

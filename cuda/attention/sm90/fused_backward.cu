@@ -4,8 +4,11 @@
 // scores = K·Qᵀ and dweights = V·dOᵀ, and sums dV += Pᵀ·dO and dK += dSᵀ·Q in registers. It also leaves
 // its dSᵀ in shared memory. From that of both, each finds half of the step's dS·K, which fused_dq.cuh adds to dQ.
 //
-// The consumers take turns at the tensor cores, half a step apart. A turn has dV and dK of the step before, and this
-// step's scores and dweights. A step ends with dQ of the step before, for which the other's dSᵀ has long been there.
+// The consumers take turns at the tensor cores, half a step apart. A turn has dQ of two steps ago; dV and dK of the
+// step before, during which that dQ is stored; and this step's scores and dweights. It ends with the step's only fence.
+// So when a turn begins, both consumers' dSᵀ of two steps ago is there, and needs no barrier of its own.
+//
+// What limits a step is one consumer's own chain of waits, fences and arithmetic, and not the tensor cores.
 //
 // Of the producer's warps one schedules, one fetches everything, and two add to dQ.
 #include "attention/sm90/backward_notes.cuh"
@@ -33,7 +36,7 @@ struct Shared {
   Ring<1> k_ring, v_ring;
   Ring<Q_STAGES> q_ring;
   Ring<DOUT_STAGES> dout_ring;
-  Ring<2> dscores_ring;
+  Barrier dscores_read[2];
   Ring<2 * DqSlots::COUNT> dq_ring;
   Barrier tile_landed;
   WorkQueue queue;
@@ -41,7 +44,7 @@ struct Shared {
   INLINE void init() {
     k_ring.init(1, CONSUMER_WARPS), v_ring.init(1, CONSUMER_WARPS);
     q_ring.init(1 + 32, CONSUMER_WARPS), dout_ring.init(1, CONSUMER_WARPS);
-    dscores_ring.init(CONSUMER_WARPS, CONSUMER_WARPS), dq_ring.init(4, 1);
+    dscores_read[0].init(CONSUMER_WARPS), dscores_read[1].init(CONSUMER_WARPS), dq_ring.init(4, 1);
     queue.ring.init(1, CONSUMER_WARPS + 1), turns_ring.init(1, CONSUMERS), tile_landed.init(1);
   }
 };
@@ -108,7 +111,7 @@ struct OwnKeys {
   Fragment<HEAD_DIM> dk = {};
   Fragment<VALUE_DIM> dv = {};
   HalfFragment<STEP> weights, dscores;  // of the previous step, not yet in the sums
-  Fragment<64> dq;                      // the last part that was handed over
+  Fragment<64> dq;                      // of the step before that
 };
 
 struct Consumer {
@@ -117,11 +120,11 @@ struct Consumer {
   int index;
   NumberedSlots<KeysTile, 1> k_tiles{shared.k_ring, shared.k};
   NumberedSlots<ValuesTile, 1> v_tiles{shared.v_ring, shared.v};
-  NumberedSlots<QueriesTile, Q_STAGES> q_tiles{shared.q_ring, shared.q};
   NumberedSlots<DoutTile, DOUT_STAGES> dout_tiles{shared.dout_ring, shared.dout};
-  NumberedSlots<DscoresTile, 2> dscores_tiles{shared.dscores_ring, shared.dscores};
-  DqSlots dq_slots{shared.dq_ring, shared.dq, index};
+  DqSlots dq_slots{shared.dq_ring, shared.dq, {u32(index)}};
   u32 walks = 0, n = 0;  // the number of this walk, and of this step among all of the block's
+  Place<Q_STAGES> q_place;
+  u32 previous_q;  // stage
   PingPong<CONSUMERS> turns{index};
 
   INLINE void run() {
@@ -138,32 +141,47 @@ struct Consumer {
   INLINE void walk(OwnKeys& keys) {
     auto tile = from_first_lane_whole(FusedStep::first_of(p, keys.work));  // which keeps the loop in uniform registers
     v_tiles.take(walks), k_tiles.take(walks);
-    step<false>(keys, tile);
-    NO_UNROLL while ((tile = tile.next()).exists()) step<true>(keys, tile);
-    start_sums(keys);
-    finish_dv<1>(keys), finish_dk<0>(keys);
-    DqPart& part = find_dq(keys.dq);
-    k_tiles.release(walks++), dscores_tiles.release(n - 1);
-    part.store(keys.dq), publish(dq_slots.full(n - 1));
+    step<false>(keys, tile, false);
+    bool has_dq = false;
+    NO_UNROLL for (; (tile = tile.next()).exists(); has_dq = true) step<true>(keys, tile, has_dq);
+    finish_walk(keys, has_dq);
   }
 
-  template <bool HAS_PREVIOUS> INLINE void step(OwnKeys& keys, const FusedStep& tile) {
+  // Two more turns, for the products that trail the last step.
+  INLINE void finish_walk(OwnKeys& keys, bool has_dq) {
+    turns.wait();
+    start_earlier_products(keys, has_dq);
+    end_turn(has_dq);
+    finish_dv<1>(keys), finish_dk<0>(keys);
+
+    turns.wait();
+    start_dq(keys.dq, n - 1);
+    turns.pass();
+    DqPart& slot = dq_slots.when_free();
+    wgmma::finish<0>(keys.dq);
+    k_tiles.release(walks++), arrive(shared.dscores_read[(n - 1) % 2]);
+    slot.store(keys.dq);
+    fence_async_accesses();
+    hand_over_dq();
+  }
+
+  template <bool HAS_PREVIOUS> INLINE void step(OwnKeys& keys, const FusedStep& tile, bool has_dq) {
     Fragment<STEP> scores, dweights;
-    const QueriesTile& q = q_tiles.take(n);
-    const StepNotes& notes = shared.notes[n % Q_STAGES];
+    shared.q_ring.full[q_place.stage].wait(q_place.phase);
+    const QueriesTile& q = shared.q[q_place.stage];
+    const StepNotes& notes = shared.notes[q_place.stage];
     const auto queries = QueriesOnColumns::of(p, keys.work, index);
     const bool is_partial = queries.is_partial(tile, notes);
     turns.wait();
     if constexpr (HAS_PREVIOUS) {
-      start_sums(keys);
-      // Never read, but it makes ptxas give both the same registers. No other choice fits.
-      if constexpr (STEP == 64) UNROLL for (int e = 0; e < scores.SIZE; ++e) scores.at[e] = keys.dq.at[e];
+      start_earlier_products(keys, has_dq);
+      share_registers(keys.dq, scores);
       finish_dv<1>(keys);
     }
     wgmma::start_times_transposed<Element, HEAD_DIM>(scores, shared.k[0].from(64 * index, 0), q);
-    turns.pass();
     if constexpr (HAS_PREVIOUS) finish_dk<1>(keys);  // which frees the registers for dweights
     wgmma::start_times_transposed<Element, VALUE_DIM>(dweights, shared.v[0].from(64 * index, 0), dout_tiles.take(n));
+    end_turn(has_dq);
 
     const Head head{p, keys.work.sequence, tile.head};
     const auto score_function = ScoreFunction::of(head);
@@ -183,64 +201,61 @@ struct Consumer {
     wgmma::finish<0>(dweights);
     if (tile.is_last()) v_tiles.release(walks);  // this branch also keeps dS apart from the exponentials
     UNROLL for (int e = 0; e < scores.SIZE; ++e) {
-      const float weight = scores.at[e];
+      const float weight = scores.at[e], delta = queries.delta(notes, e);
       scores.at[e] = final_weights.final_weight(weight, e);
-      dweights.at[e] = score_function.dscore(
-          final_weights.dlogit(weight, scores.at[e], dweights.at[e], queries.delta(notes, e)), derivatives.at[e]);
+      dweights.at[e] =
+          score_function.dscore(final_weights.dlogit(weight, scores.at[e], dweights.at[e], delta), derivatives.at[e]);
     }
     keys.dscores = to_half<Element>(dweights), keys.weights = to_half<Element>(scores);
-    if constexpr (STEP == 64) keep_packed(keys.weights);
-    dscores_tiles.fill(n, [&](DscoresTile& both, Barrier& full) {
-      both.store(warp_row(index), keys.dscores);
-      if constexpr (!HAS_PREVIOUS) publish(full);
-    });
-
-    if constexpr (HAS_PREVIOUS) {
-      find_dq(keys.dq).store(keys.dq);
-      publish(dq_slots.full(n - 1));
-      if (elected()) shared.dscores_ring.full[n % 2].arrive();  // behind the same fence
-      dscores_tiles.release(n - 1);
-    }
-    ++n;
+    if constexpr (STEP == 64) round_now(keys.weights);
+    shared.dscores_read[n % 2].wait((n / 2 + 1) % 2);
+    shared.dscores[n % 2].store(warp_row(index), keys.dscores);
+    share_registers(scores, keys.dq);
+    previous_q = q_place.stage, q_place.advance(1), ++n;
   }
 
-  // ---- The products of the previous step. RUNNING later ones may go on.
+  // ---- The products of earlier steps. RUNNING later ones may go on.
 
-  INLINE void start_sums(OwnKeys& keys) {
+  // A walk's second step has no dQ yet. It multiplies all the same, as ptxas would serialise a product in a branch.
+  INLINE void start_earlier_products(OwnKeys& keys, bool has_dq) {
+    start_dq(keys.dq, n - 2);
     wgmma::start_adding<Element>(keys.dv, keys.weights, dout_tiles[n - 1]);
-    wgmma::start_adding<Element>(keys.dk, keys.dscores, q_tiles[n - 1]);
+    DqPart& slot = dq_slots.when_free();
+    wgmma::start_adding<Element>(keys.dk, keys.dscores, shared.q[previous_q]);
+    wgmma::finish<2>(keys.dq);
+    if (has_dq) slot.store(keys.dq), arrive(shared.dscores_read[n % 2]);
   }
   template <int RUNNING> INLINE void finish_dv(OwnKeys& keys) {
     wgmma::finish<RUNNING>(keys.dv, keys.weights), dout_tiles.release(n - 1);
   }
   template <int RUNNING> INLINE void finish_dk(OwnKeys& keys) {
-    wgmma::finish<RUNNING>(keys.dk, keys.dscores), q_tiles.release(n - 1);
+    wgmma::finish<RUNNING>(keys.dk, keys.dscores), arrive(shared.q_ring.empty[previous_q]);
   }
 
-  // Returns the slot for it.
-  INLINE DqPart& find_dq(Fragment<64>& result) const {
-    Fragment<64> dq;
-    wgmma::start_transposed_times<Element, OWN_TILE>(dq, dscores_tiles.take(n - 1).from(0, DqPart::first_query(index)),
+  INLINE void start_dq(Fragment<64>& dq, u32 step) const {
+    wgmma::start_transposed_times<Element, OWN_TILE>(dq, shared.dscores[step % 2].from(0, DqPart::first_query(index)),
                                                      shared.k[0].from(0, DqPart::first_column(index)));
-    DqPart& slot = dq_slots.when_free(n - 1);
-    wgmma::finish<0>(dq);
-    result = dq;
-    return slot;
   }
 
-  // A store that never happens. Without it ptxas rounds the weights only behind the product for dQ, and spills.
-  INLINE void keep_packed(const HalfFragment<STEP>& weights) const {
+  // The fence lets wgmma read the last dSᵀ, and the copy engine the last dQ.
+  INLINE void end_turn(bool has_dq) {
+    fence_async_accesses();
+    turns.pass();
+    if (has_dq) hand_over_dq();
+  }
+  INLINE void hand_over_dq() { arrive(dq_slots.full()), dq_slots.advance(); }
+
+  // The copy is never read, but it makes ptxas give both the same registers. At head dim 128 no other choice fits.
+  static INLINE void share_registers(const auto& from, auto& to) {
+    if constexpr (STEP == 64) to = from;
+  }
+
+  // Stores that never happen. Without them ptxas rounds the weights later, which costs 1% at head dim 128.
+  INLINE void round_now(const HalfFragment<STEP>& weights) const {
     UNROLL for (int r = 0; r < weights.SIZE; r += 4)
       asm volatile("{ .reg .pred never; setp.lt.s32 never, %0, 0; @never st.shared.v4.u32 [%0], {%1, %2, %3, %4}; }"
                    ::"r"(p.batch), "r"(weights.at[r]), "r"(weights.at[r + 1]), "r"(weights.at[r + 2]),
                    "r"(weights.at[r + 3]) : "memory");
-  }
-
-  // What the warp has stored, for wgmma or the copy engine to read.
-  static INLINE void publish(Barrier& full) {
-    fence_async_accesses();
-    __syncwarp();
-    if (elected()) full.arrive();
   }
 
   // Rows past the length get zeros.
@@ -262,7 +277,7 @@ KERNEL __launch_bounds__(THREADS, 1)
   auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) return run_scheduler(p, schedule, sums, shared);
     if (warp == 1) return Fetcher{p, shared, {q}, {dout}, {k}, {v}}.run();
-    DqAdder{sums, {shared.turns_ring, shared.dq_turns}, {shared.dq_ring, shared.dq, warp - 2}}.run();
+    DqAdder{sums, {shared.turns_ring, shared.dq_turns}, {shared.dq_ring, shared.dq, {u32(warp - 2)}}, warp - 2}.run();
   };
   auto consume = [&](Shared& shared, int index) { Consumer{p, shared, index}.run(); };
   run_roles<Shared>([](Shared& shared) { shared.init(); }, produce, consume);

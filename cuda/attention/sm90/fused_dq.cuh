@@ -1,9 +1,9 @@
 // How the blocks of the fused backward kernel add up dQ between them.
 //
 // A step's dQ comes in two parts, one from each consumer, which leaves it in shared memory for an adder warp of its
-// own. Each part has float32 sums in the workspace, and a count of the blocks that are done with them. The block with
-// the first keys stores its terms, so no pass clears the sums. The others add theirs: in the order of their keys if
-// ORDERED.
+// own. Each part has float32 sums in the workspace, and a count of the blocks that are done with them. The first
+// block stores its terms, so no pass clears the sums. The others add theirs: if ORDERED, in the order in which their
+// keys went out.
 #pragma once
 #include "attention/common/store.cuh"
 #include "attention/sm90/fused_schedule.cuh"
@@ -26,32 +26,43 @@ struct alignas(128) DqPart {
   }
 };
 
+// For a whole warp.
+INLINE void arrive(Barrier& barrier) {
+  __syncwarp();
+  if (elected()) barrier.arrive();
+}
+
+// In a ring whose length is no power of two. Unlike `Cursor` it needs no division, for which a consumer has no time.
+template <int STAGES> struct Place {
+  u32 stage = 0, phase = 0;
+
+  INLINE void advance(int by) {
+    const bool wraps = stage >= STAGES - by;
+    stage += wraps ? by - STAGES : by, phase ^= wraps;
+  }
+};
+
 // One consumer's use of the slots in shared memory, which the parts of both take in turn. There are barriers for two
 // laps, so that each is always for the same consumer.
 struct DqSlots {
   static constexpr int COUNT = STEP == 64 ? 3 : 2;  // as there is room for
   Ring<2 * COUNT>& ring;
   DqPart (&slots)[COUNT];
-  int consumer;
+  Place<2 * COUNT> place;
 
-  INLINE DqPart& when_free(u32 step) const {
-    const auto lap_before = cursor(filling(step) + COUNT);
-    ring.empty[lap_before.stage()].wait(lap_before.phase() ^ 1);
-    return slots[filling(step) % COUNT];
+  INLINE DqPart& when_free() const {
+    auto lap_before = place;
+    lap_before.advance(COUNT);
+    ring.empty[lap_before.stage].wait(lap_before.phase ^ 1);
+    return slots[min(place.stage, lap_before.stage)];
   }
-  INLINE Barrier& full(u32 step) const { return ring.full[cursor(filling(step)).stage()]; }
-  INLINE const DqPart& take(u32 step) const {
-    full(step).wait(cursor(filling(step)).phase());
-    return slots[filling(step) % COUNT];
+  INLINE Barrier& full() const { return ring.full[place.stage]; }
+  INLINE const DqPart& take() const {
+    full().wait(place.phase);
+    return slots[place.stage % COUNT];
   }
-  INLINE void release(u32 step) const {
-    __syncwarp();
-    if (elected()) ring.empty[cursor(filling(step)).stage()].arrive();
-  }
-
- private:
-  INLINE u32 filling(u32 step) const { return CONSUMERS * step + consumer; }
-  static INLINE Cursor<2 * COUNT> cursor(u32 filling) { return {filling % (4 * COUNT)}; }
+  INLINE void release() const { arrive(ring.empty[place.stage]); }
+  INLINE void advance() { place.advance(CONSUMERS); }
 };
 
 // What the scheduler tells the adders about a step.
@@ -95,29 +106,30 @@ struct DqAdder {
   const DqSums& sums;
   Reader<DqTurn, DQ_TURNS> turns;
   DqSlots slots;
+  int consumer;
 
   INLINE void run() {
     int done = 0;  // the step's count, as last seen
-    for (u32 step = 0;; ++step) {
+    for (;; slots.advance()) {
       const DqTurn turn = turns.take();
       if (turn.tile < 0) return;
       while (done < turn.blocks_to_wait_for()) done = from_first_lane(acquired(count(turn.tile)));
-      const DqPart& part = slots.take(step);
+      const DqPart& part = slots.take();
       if (lane_index() == 0) {
         bulk::fence();
-        if (turn.rank == 0) bulk::start_storing(sums.part(turn.tile, slots.consumer), part);
-        else bulk::start_adding(sums.part(turn.tile, slots.consumer), part);
+        if (turn.rank == 0) bulk::start_storing(sums.part(turn.tile, consumer), part);
+        else bulk::start_adding(sums.part(turn.tile, consumer), part);
       }
       done = turn.next_tile < 0 ? 0 : peek_at_count(turn.next_tile);
       bulk::finish();
-      slots.release(step), turns.release();
+      slots.release(), turns.release();
       if (lane_index() == 0) add_to_count(turn.tile);
       done = from_first_lane(done);
     }
   }
 
  private:
-  INLINE int* count(int tile) const { return sums.count(tile, slots.consumer); }
+  INLINE int* count(int tile) const { return sums.count(tile, consumer); }
 
   // This runs beside a copy. The fence in `add_to_count` then acquires what it saw.
   INLINE int peek_at_count(int tile) const {
@@ -133,6 +145,9 @@ struct DqAdder {
   }
 };
 
+// Then `round_dq` takes the SMs that the last walks leave idle. Bad sums of packed lengths may leave a count short.
+constexpr bool FOLLOWS_COUNTS = !PACKED;
+
 // dq from its sums, or zeros where no block has been. A block takes the queries of one step, and a warpgroup one part.
 // An adder that did this for the last keys would need three steps' time for each, and the kernel would end on those.
 KERNEL __launch_bounds__(128 * CONSUMERS) round_dq(const __grid_constant__ Params p, BlockOrder order, DqSums sums) {
@@ -146,8 +161,9 @@ KERNEL __launch_bounds__(128 * CONSUMERS) round_dq(const __grid_constant__ Param
   Fragment<64> dq = {};
   if (!keys.is_empty()) {
     const int tile = sums.tile_of(p, sequence, block.head, block.first);
+    const int blocks = (keys.end - 1) / OWN_TILE - keys.begin / OWN_TILE + 1;
     if constexpr (FOLLOWS_COUNTS)
-      while (acquired(sums.count(tile, consumer)) <= (keys.end - 1) / OWN_TILE - keys.begin / OWN_TILE) __nanosleep(500);
+      while (acquired(sums.count(tile, consumer)) < blocks) __nanosleep(500);
     sums.part(tile, consumer)->load(dq);
   }
   const float factor = p.scale * ScoreFunction::weight_factor(p);

@@ -5,17 +5,17 @@
 //
 // - From the last keys to the first, each passing the queries from the first to the last. Under a causal mask a block
 //   begins one tile before the block whose turn comes before its own, so it does not wait even if both start at once.
-//   But the longest walks go out last.
-// - The reverse, longest first, which suits the end of the kernel. Several heads go out side by side, so that the block
-//   before is usually some steps ahead.
+//   But the longest walks go out last, so this is only for the `early_heads`.
+// - The reverse, longest first. Several heads go out side by side, so that the block before is some steps ahead.
 #pragma once
 #include "attention/sm90/schedule.cuh"
 
+// No walk is split here, so that field tells the order.
 INLINE bool has_last_keys_first(const Work& work) { return LAST_KEYS_FIRST && work.split; }
 
 // The heads of a group are innermost.
 struct FusedStep : Step {
-  int first_head, end_head, stride;
+  int first_head, end_head, stride;  // from one tile of queries to the next
 
   static INLINE FusedStep first_of(const Params& p, const Work& work) {
     const auto [queries, head, tiles] = work.walk;

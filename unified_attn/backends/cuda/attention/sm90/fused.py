@@ -8,20 +8,36 @@ from ..common.arguments import DQ_SUMS
 from ..common.blocks import BlockOrder, heads_and_tiles
 from ..common.builder import AttentionBuilder, Summary
 from ..passes.spans_and_delta import add_delta
-from .schedule import add_tile_counters, rows_map
+from .schedule import add_tile_counters, is_uneven, rows_map
 
 _KEYS = 128  # of a block
 _THREADS, _ROUNDING_THREADS = 384, 256
 _SHARED_BYTES = 227 * 1024
 _STEPS = {64: 128, 128: 64}  # by head dim
-_LEAST_WAVES = 8  # of tiles. A second kernel would fill the SMs that the last wave leaves idle
-_LEAST_STEPS = {64: 8, 128: 32}  # of a walk, by head dim. Between two walks the tensor cores rest
-_LEAST_ORDERED = 4096  # tokens
-_QUERIES_SIDE_BY_SIDE = 32768  # with fewer, blocks catch up with the one before; with more, L2 has lost its tiles
+_MANY_WAVES = 6  # of tiles. With fewer the last must be nearly full, as no second kernel fills the SMs that it leaves
+_FEW_WAVES = 5  # up to which all heads go out side by side, if their walks differ
+_LEAST_TOKENS = 768  # between two walks the tensor cores rest
+_TAIL_TILES_PER_SM = 2  # that go out longest first, behind the heads that have their last keys first
+_LEAST_RISING_STEPS = 16  # of a head's longest walk, for its last keys to go first
+
+# Heads go out side by side until their longest walks have so many steps. With fewer, blocks catch up with the one
+# before, and sooner if walks differ in length. With more, L2 has lost a tile by the time that the next block comes.
+_STEPS_SIDE_BY_SIDE, _UNEVEN_STEPS_SIDE_BY_SIDE = 256, 768
+
+_SCHEDULE = Struct("FusedSchedule", tiles="int", heads="int", early_heads="int", together="int")
 
 
 def _width(dim: int) -> int:
     return ceil_div(dim, 16) * 16
+
+
+def _longest_walk(problem: AttentionProblem) -> int:
+    """In steps. That of packed sequences counts them all."""
+    return problem.group * ceil_div(problem.q_len, _STEPS[_width(problem.head_dim)])
+
+
+def _is_triangle(problem: AttentionProblem) -> bool:
+    return problem.window[0] is None and problem.window[1] is not None
 
 
 def _serves(problem: AttentionProblem) -> bool:
@@ -35,18 +51,17 @@ def _serves(problem: AttentionProblem) -> bool:
 
 
 def _pays(problem: AttentionProblem, device: Device) -> bool:
-    """Packed sequences count as of average length. In a fixed order, short walks would wait for the long ones."""
-    operands, width, (left, right) = problem.operands, _width(problem.head_dim), problem.window
-    tokens = min(problem.q_len, problem.kv_len) // (problem.batch if problem.packed else 1)
-    is_bounded = left is not None or right is not None
-    is_uneven = is_bounded or problem.packed or operands.q_lengths or operands.kv_lengths
-    if problem.deterministic and (is_uneven or tokens < _LEAST_ORDERED):
+    """Packed sequences count as of average length."""
+    (left, right), sequences = problem.window, problem.batch if problem.packed else 1
+    tokens = min(problem.q_len, problem.kv_len) // sequences
+    if min(tokens, tokens if left is None or right is None else left + right + 1) < _LEAST_TOKENS:
         return False
-    seen = tokens // (1 + is_bounded)
-    if left is not None and right is not None:
-        seen = min(seen, left + right + 1)
     heads, tiles = heads_and_tiles(problem, True, _KEYS)
-    return seen >= _LEAST_STEPS[width] * _STEPS[width] and heads * tiles >= _LEAST_WAVES * device.sms
+    if problem.deterministic and 2 * heads * _longest_walk(problem) < 3 * device.sms:  # blocks would queue at each tile
+        return False
+    if _is_triangle(problem):  # the longest walk is twice the mean, and must be about an SM's share at most
+        return 8 * heads * tiles >= 15 * device.sms
+    return 8 * heads * tiles >= 7 * min(ceil_div(heads * tiles, device.sms), _MANY_WAVES) * device.sms
 
 
 def is_faster(problem: AttentionProblem, device: Device) -> bool:
@@ -54,21 +69,23 @@ def is_faster(problem: AttentionProblem, device: Device) -> bool:
     return _serves(problem) and device.shared_bytes >= _SHARED_BYTES and _pays(problem, device)
 
 
-_SCHEDULE = Struct("FusedSchedule", tiles="int", heads="int", early_heads="int", together="int")
-_TAIL_TILES_PER_SM = 2.0
-_FOLLOWS = True
-
-
-def _rises(problem: AttentionProblem) -> bool:
-    return problem.deterministic and problem.window[1] is not None and not problem.packed
+def _has_last_keys_first(problem: AttentionProblem) -> bool:
+    """With groups of heads a block trails the one before by so many steps that L2 does not keep their tiles."""
+    is_diagonal = problem.window[1] is not None and not problem.packed and 4 * problem.kv_len <= 5 * problem.q_len
+    return (
+        problem.deterministic and is_diagonal and problem.group == 1 and _longest_walk(problem) >= _LEAST_RISING_STEPS
+    )
 
 
 def _schedule(problem: AttentionProblem, device: Device) -> Argument:
     heads, tiles = heads_and_tiles(problem, True, _KEYS)
-    if _rises(problem):
-        tail = min(ceil_div(int(_TAIL_TILES_PER_SM * device.sms), tiles), heads)
-        return _SCHEDULE(tiles=tiles, heads=heads, early_heads=heads - tail, together=max(tail, 1))
-    together = ceil_div(_QUERIES_SIDE_BY_SIDE * (problem.batch if problem.packed else 1), problem.q_len * problem.group)
+    if _has_last_keys_first(problem):
+        tail = min(ceil_div(_TAIL_TILES_PER_SM * device.sms, tiles), heads)
+        return _SCHEDULE(tiles=tiles, heads=heads, early_heads=heads - tail, together=tail)
+    steps = _UNEVEN_STEPS_SIDE_BY_SIDE if problem.deterministic and is_uneven(problem) else _STEPS_SIDE_BY_SIDE
+    together = ceil_div(steps * (problem.batch if problem.packed else 1), _longest_walk(problem))
+    if _is_triangle(problem) and heads * tiles <= _FEW_WAVES * device.sms:  # a later head's longest walk would end last
+        together = heads
     return _SCHEDULE(tiles=tiles, heads=heads, early_heads=0, together=ceil_div(heads, ceil_div(heads, together)))
 
 
@@ -87,8 +104,7 @@ def build(builder: AttentionBuilder) -> Summary:
         STAGED_BIAS=False,
         SPLIT_KV=False,
         SHARED_BYTES=_SHARED_BYTES,
-        LAST_KEYS_FIRST=_rises(problem),
-        FOLLOWS_COUNTS=_FOLLOWS and not problem.packed,
+        LAST_KEYS_FIRST=bool(_has_last_keys_first(problem)),
     )
     module = module._replace(structs=(*module.structs, _SCHEDULE))
     heads, tiles = heads_and_tiles(problem, False, step)

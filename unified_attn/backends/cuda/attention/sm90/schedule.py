@@ -47,7 +47,7 @@ def _is_ragged(problem: AttentionProblem) -> bool:
     return problem.packed or any((operands.q_lengths, operands.kv_lengths, problem.mask_block, spanned(problem)))
 
 
-def _is_uneven(problem: AttentionProblem) -> bool:
+def is_uneven(problem: AttentionProblem) -> bool:
     return _is_ragged(problem) or problem.window != (None, None)
 
 
@@ -59,7 +59,7 @@ def _needs_tile_counter(problem: AttentionProblem, device: Device, heads: int, t
     flops = 2 * math.prod(problem.operands.q.shape[:3]) * problem.kv_len * (problem.head_dim + problem.value_dim)
     if heads * tiles > 2 * device.sms and flops * (1 + 3 * problem.backward) >= _FLOPS_TO_SHARE:
         return True
-    if _is_ragged(problem) or (_is_uneven(problem) and tiles > 1):
+    if _is_ragged(problem) or (is_uneven(problem) and tiles > 1):
         is_even_slope = not _is_ragged(problem) and problem.window[0] is None and tiles > _FEW_TILES
         return heads * tiles > (4 if is_even_slope else 2) * device.sms
     # Short heads wait for memory. Blocks that share a counter stay on neighbouring heads, which share its pages.
@@ -76,7 +76,7 @@ def schedules_for(builder: AttentionBuilder, kernels: Sequence[tuple[bool, int, 
     schedules = []
     for counter, ((owns_keys, _, splits), (heads, tiles)) in enumerate(zip(kernels, sizes, strict=True)):
         tail_heads = 1
-        if _is_uneven(problem):
+        if is_uneven(problem):
             tail_heads = min(_tail_heads(problem, device, owns_keys, tiles), heads) if counts else heads
         argument = SCHEDULE(
             works=heads * tiles * splits,
