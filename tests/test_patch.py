@@ -29,15 +29,25 @@ def call(batch, heads, kv_heads, q_len, kv_len, head_dim, is_training=False, **o
     ("slow", "reason"),
     [
         (call(1, 1, 1, 4096, 4096, 640), "such a head dim"),
-        (call(1, 8, 8, 720, 720, 256, True, itemsize=4), "training in float32"),
         (call(8, 8, 1, 64, 64, 256), "above head dim 128"),
-        (call(1, 71, 1, 91, 91, 64, True), "to a KV head"),
-        (call(7, 8, 8, 64, 50176, 32, True), "few queries"),
+        (call(8, 8, 8, 185, 50176, 32, True), "few queries"),
         (call(4, 16, 16, 1024, 1024, 36), "multiple of 8"),
     ],
 )
 def test_the_kinds_that_were_measured_slower_are_left(slow, reason):
     assert reason in slower_on_cuda(slow, 90)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (call(1, 8, 8, 720, 720, 256, True, itemsize=4), "training in float32"),
+        (call(1, 71, 1, 91, 91, 64, True), "to a KV head"),
+    ],
+)
+def test_some_kinds_are_taken_only_on_hopper(kind, reason):
+    assert slower_on_cuda(kind, 90) is None
+    assert reason in slower_on_cuda(kind, 86)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +59,7 @@ def test_the_kinds_that_were_measured_slower_are_left(slow, reason):
         call(16, 8, 8, 1024, 1024, 256, True),
         call(1, 32, 8, 1, 8192, 128),
         call(1, 8, 8, 50, 1500, 64, True),
+        call(2, 8, 8, 16, 50176, 32, True),
         call(4096, 8, 8, 32, 32, 16, True),
         call(4, 28, 4, 4096, 4096, 128, True),
     ],

@@ -59,7 +59,7 @@ def test_every_pair_of_head_dims_fits_the_shared_memory(every_option, backward):
 
 def test_lengths_and_batches_share_a_few_kernels():
     modules = set()
-    for batch, tokens in itertools.product((1, 3, 64), (129, 777, 1500, 4096, 100_000)):
+    for batch, tokens in itertools.product((1, 3, 64), (257, 777, 1500, 4096, 100_000)):
         x = shaped(batch, 4, tokens, 128)
         modules.update(hopper_modules(planned(90, ua.attention, x, x, x, causal=True)[1]))
     assert len(modules) == 2  # with the keys whole, and split in a pair
@@ -89,7 +89,7 @@ def test_a_pair_of_blocks_needs_neither_workspace_nor_a_second_kernel(dim):
 
 
 def test_the_backward_pass_in_two_kernels_needs_one_number_for_each_query():
-    launch, _ = attention_call(90, True, "bfloat16", 128, tokens=131072, causal=True)
+    launch, _ = attention_call(90, True, "bfloat16", 96, tokens=131072, causal=True)
     assert launch.workspace_bytes == 2 * 4 * 131072 * 4 + 256  # and the tile counters
     assert launch.deterministic
 

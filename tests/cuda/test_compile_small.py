@@ -30,7 +30,7 @@ def test_a_batch_of_short_sequences_is_one_kernel_without_workspace(arch, dtype,
 @pytest.mark.parametrize(("shape", "backward"), [(DECODING, False), (CROSS, False), (CROSS, True)], ids=str)
 def test_few_queries_of_one_sequence_fill_most_of_the_gpu(shape, backward):
     launch, kernels = plan(90, shape, backward)
-    heads, splits = main_kernel(kernels).grid
+    heads, splits = main_kernel(kernels).grid[:2]
     assert launch.kernel == "decode"
     assert heads == shape.kv_heads
     assert 0.7 * DEVICES[90].sms < heads * splits <= 2 * DEVICES[90].sms

@@ -161,7 +161,7 @@ def training(arch, length):
 
 
 @pytest.mark.parametrize("arch", [75, 86, 90])
-@pytest.mark.parametrize(("step", "steps", "settled"), [(decoding, 1000, 10), (training, 400, 130)])
+@pytest.mark.parametrize(("step", "steps", "settled"), [(decoding, 1000, 10), (training, 500, 257)])
 def test_growing_lengths_soon_need_no_new_kernel(arch, step, steps, settled):
     modules = [{kernel.module for kernel in step(arch, length)} for length in range(1, steps + 1)]
     early = set().union(*modules[:settled])

@@ -38,11 +38,12 @@ def main_kernel(shape, backward):
 
 
 @pytest.mark.parametrize("arch", [80, 86, 90, 120])
-@pytest.mark.parametrize("queries", [1, 20, 64, 65, 4096])
+@pytest.mark.parametrize("queries", [1, 20, 128, 129, 4096])
 def test_both_passes_fit_and_have_one_format(arch, queries):
     for dims in [(132, 132), (256, 256), (260, 8), (16, 512), (512, 512), (576, 512)]:
         plans = [plan(arch, Shape(4, 8, 2, queries, 4096, *dims), backward, "float32") for backward in (False, True)]
-        expected = "panels 3xtf32" if queries <= 64 else "panels f16x2" if max(dims) > 256 else "mma-split"
+        with_many = "panels f16x2" if max(dims) > 256 or arch == 90 else "mma-split"
+        expected = "panels 3xtf32" if queries <= 128 else with_many
         for launch, kernels in plans:
             assert launch.kernel.startswith(expected)
             assert max(kernel.shared_bytes for kernel in kernels) <= DEVICES[arch].shared_bytes
@@ -76,7 +77,7 @@ def test_no_sums_are_spilled(shape, backward):
     ("name", "shape", "kernels"),
     [
         (HOPPER, VAE, ("f16x2 32x16", "f16x2 16x16")),
-        (HOPPER, Shape(20, 2, 2, 70, 100, 320, 72), ("f16x2 64x16", "f16x2 32x16")),
+        (HOPPER, Shape(12, 2, 2, 130, 100, 320, 72), ("f16x2 64x16", "f16x2 32x16")),
         (HOPPER, DECODING, ("3xtf32 16x16", "3xtf32 32x16")),
         (MMA, Shape(1, 24, 1, 2, 300, 576, 512), ("3xtf32 32x16", "3xtf32 16x16")),
     ],
@@ -86,7 +87,7 @@ def test_each_tiling(name, shape, kernels):
     check(name, shape.arrays(FLOAT32), kernels, causal=True)
 
 
-@pytest.mark.parametrize("shape", [Shape(2, 4, 2, 70, 150, 260), Shape(2, 4, 2, 9, 300, 136, 200)], ids=str)
+@pytest.mark.parametrize("shape", [Shape(2, 4, 2, 130, 150, 260), Shape(2, 4, 2, 9, 300, 136, 200)], ids=str)
 def test_every_option(gpu, shape):
     check_attention(gpu, *shape.arrays(FLOAT32), **option_values(OPTIONS, shape, FLOAT32))
 

@@ -54,7 +54,7 @@ def test_nothing_is_spilled_or_serialised():
     [
         (Shape(1, 2, 1, 150, 270, 260, 72), False),
         (Shape(1, 1, 1, 400, 270, 260, 72), True),
-        (Shape(3, 1, 1, 70, 130, 260, 72), False),
+        (Shape(3, 1, 1, 129, 100, 260, 72), False),
     ],
     ids=["group", "causal", "heads"],
 )
@@ -64,7 +64,7 @@ def test_patches_add_up(gpu, shape, causal):
 
 
 def test_every_option(gpu):
-    shape = Shape(2, 2, 1, 70, 150, 72, 260)
+    shape = Shape(2, 2, 1, 130, 150, 72, 260)
     options = option_values([name for name in OPTIONS if "length" not in name and name != "window"], shape, FLOAT32)
     planned = {name: value for name, value in options.items() if name != "dlse"}
     assert "patches" in plan(90, shape, True, "float32", **planned)[0].kernel

@@ -45,13 +45,13 @@ def slower_on_cuda(call: Call, arch: int) -> str | None:
         return "we have no kernels for the tensor cores of data-centre Blackwell"
     if call.head_dim % 8 or call.value_dim % 8:
         return "slower with a head dim that is no multiple of 8"
-    if 128 < widest <= 256 and call.itemsize == 4 and call.is_training:
+    if 128 < widest <= 256 and call.itemsize == 4 and call.is_training and arch != 90:
         return "slower at training in float32 with head dims from 129 to 256"
     if widest > 128 and call.q_len <= 512:
         return "slower above head dim 128 with up to 512 queries"
-    if call.is_training and call.heads >= 8 * call.kv_heads and call.batch * call.kv_heads <= 48:
+    if call.is_training and arch != 90 and call.heads >= 8 * call.kv_heads and call.batch * call.kv_heads <= 48:
         return "not known to be faster at training with 8 or more heads to a KV head, in a small batch"
-    if call.is_training and call.kv_len >= 64 * call.q_len and call.kv_len >= 4096:
+    if call.is_training and call.kv_len >= 64 * call.q_len and call.kv_len >= 4096 and call.q_len > 32:
         return "slower at training with few queries and many keys"
     return None
 

@@ -4,11 +4,13 @@
 // queries of all heads of the group pass by, QUERIES in a step. Keys are on the rows of the scores, so weights and
 // dscores feed dv and dk straight from registers. dscores also go to shared memory, where the warps share out dq.
 // If one team has all keys, that is dq itself. Otherwise it goes to the workspace, and `sum_splits` adds up in order.
+// With SPLIT_STEPS several teams share the steps for the same keys, and leave parts of dk and dv.
 //
 // Shared memory holds the keys, the values, dscores, and a ring of STAGES steps. A step has three barriers: its arrays
 // have landed (and the last dscores are used up); its rows' shift and delta are known; its dscores are there (and its
 // stage may be filled again).
 #include "attention/common/backward_weights.cuh"
+#include "attention/common/gradient_parts.cuh"
 #include "attention/common/kv_source.cuh"
 #include "attention/common/store.cuh"
 #include "attention/common/transposed_walk.cuh"
@@ -79,10 +81,14 @@ struct Stage {
   }
 };
 
+// With very few queries there is time to keep what rounding takes off dscores, as a second part. That shows in dq
+// wherever keys have much in common.
+constexpr int DSCORE_PARTS = SPLIT_KV && QUERIES == 16 && sizeof(Element) == 2 ? 2 : 1;
+
 struct Shared {
   SharedMatrix<Element, KEYS, HEAD_DIM> k;
   SharedMatrix<Element, KEYS, VALUE_DIM> v;
-  SharedMatrix<Element, KEYS, QUERIES> dscores;
+  SharedMatrix<Element, KEYS, QUERIES> dscores[DSCORE_PARTS];
   Stage stages[STAGES];
 };
 
@@ -96,9 +102,11 @@ INLINE void write_dq(const Params& p, const DqSplits& splits, const Sequence& se
   Fragment<COLUMNS> dq;
   dq.fill(0);
   _Pragma("unroll STEPS_AT_ONCE<Element>") for (int key = 0; key < KEYS; key += DEPTH<Element>) {
-    const Piece dscores = shared.dscores.transposed_piece(key, row);
-    UNROLL for (int n = 0; n < COLUMNS; n += 16)
-      add_product<Element>(dq, n, dscores, shared.k.transposed_piece<true>(key, column + n));
+    UNROLL for (const auto& part : shared.dscores) {
+      const Piece dscores = part.transposed_piece(key, row);
+      UNROLL for (int n = 0; n < COLUMNS; n += 16)
+        add_product<Element>(dq, n, dscores, shared.k.transposed_piece<true>(key, column + n));
+    }
   }
   UNROLL for (int half = 0; half < 2; ++half) {
     const int i = step.first + row + lane_row_offset() + 8 * half, columns = p.head_dim - column;
@@ -136,8 +144,8 @@ INLINE Fragment<QUERIES> differentiate(const Head& head, const Step& step, int j
 }
 
 KERNEL __launch_bounds__(TEAMS * THREADS, BLOCKS)
-decode_backward(const __grid_constant__ Params p, const DqSplits splits) {
-  if constexpr (SPLIT_KV) let_next_grid_start();
+decode_backward(const __grid_constant__ Params p, const DqSplits splits, const GradientParts parts) {
+  if constexpr (SPLIT_KV || SPLIT_STEPS) let_next_grid_start();
   if (TEAMS > 1 && Warps::index() / p.kv_heads >= p.batch) return;
   const Sequence sequence = Sequence::of(p, Warps::index() / p.kv_heads);
   const KvSource kv{p, sequence, int(Warps::index() % p.kv_heads)};
@@ -147,7 +155,9 @@ decode_backward(const __grid_constant__ Params p, const DqSplits splits) {
   shared.k.fetch<THREADS>(kv.keys(first_key), p.head_dim, Warps::thread());
   shared.v.fetch<THREADS>(kv.values(first_key), p.value_dim, Warps::thread());
   __builtin_assume(p.q_len > 0);
-  const auto walk = TransposedIntervalWalk<QUERIES>::over(p, kv.head, {0, p.q_len});  // each needs its dq written
+  const auto all = TransposedIntervalWalk<QUERIES>::over(p, kv.head, {0, p.q_len});  // each needs its dq written
+  const TransposedSplit<QUERIES> walk{
+      SPLIT_STEPS ? TransposedSplit<QUERIES>::of(p, all, blockIdx.z, parts.count).begin() : all.begin()};
   Step ahead = walk.begin();
   auto fetch_ahead = [&](Stage& stage) {
     if (ahead.exists()) stage.fetch(p, sequence, ahead);
@@ -156,6 +166,7 @@ decode_backward(const __grid_constant__ Params p, const DqSplits splits) {
   };
   __builtin_assume(ahead.exists());
   UNROLL for (Stage& stage : shared.stages) fetch_ahead(stage);
+  if constexpr (HAS_RESIDUALS) wait_for_earlier_grid();  // only those come from it
 
   const int j = first_key + 16 * Warps::warp();
   const Range seeing = sequence.queries_for(j, 16);
@@ -174,21 +185,31 @@ decode_backward(const __grid_constant__ Params p, const DqSplits splits) {
     Fragment<QUERIES> dscores;
     if (step.overlaps(seeing)) dscores = differentiate({p, sequence, step.head}, step, j, shared, stage, dk, dv);
     else dscores.fill(0);
-    shared.dscores.store(16 * Warps::warp(), dscores);
+    UNROLL for (auto& part : shared.dscores) {
+      part.store(16 * Warps::warp(), dscores);
+      UNROLL for (float& x : dscores.at) x -= widen(narrow<Element>(x));
+    }
     Warps::barrier();
-    if constexpr (STAGES > 1) fetch_ahead(stage);
+    if constexpr (!ONE_STEP) fetch_ahead(stage);
     write_dq(p, splits, sequence, step, shared);
-    if constexpr (STAGES == 1) break;  // the host knows that there is one step
+    if constexpr (ONE_STEP) break;
     n = n == STAGES - 1 ? 0 : n + 1;
   }
 
   const int keys_left = sequence.kv_len - j - lane_row_offset();
-  auto store = [&](const Strided<Element>& gradient, int columns, const auto& sums, float factor) {
-    store_rows(key_results(sequence, gradient, kv.head, j), columns, sums,
-               {keys_left > 0 ? factor : 0, keys_left > 8 ? factor : 0});
+  auto store = [&](const auto& gradient, const auto& its_parts, int columns, const auto& sums, float factor) {
+    const float factors[2] = {keys_left > 0 ? factor : 0, keys_left > 8 ? factor : 0};
+    auto store_in = [&](const auto& to) { store_rows(key_results(sequence, to, kv.head, j), columns, sums, factors); };
+    if constexpr (SPLIT_STEPS) store_in(part_number(blockIdx.z, its_parts));
+    else store_in(gradient);
   };
-  store(p.dk, p.head_dim, dk, p.scale);
-  store(p.dv, p.value_dim, dv, ScoreFunction::weight_factor(p));
+  store(p.dk, parts.of_ds, p.head_dim, dk, p.scale);
+  store(p.dv, parts.of_p, p.value_dim, dv, ScoreFunction::weight_factor(p));
+}
+
+KERNEL __launch_bounds__(PARTS_THREADS)
+sum_parts(const __grid_constant__ Params p, const __grid_constant__ GradientParts parts) {
+  if constexpr (SPLIT_STEPS) add_up_parts(p, parts, true, blockIdx.y);
 }
 
 // A thread takes one element of dq.

@@ -11,6 +11,7 @@
 // Where one walk is more than an SM's share of the work, several blocks each take a split of it, and `sum_parts` adds
 // up their results in order.
 #include "attention/common/backward_weights.cuh"
+#include "attention/common/gradient_parts.cuh"
 #include "attention/common/transposed_walk.cuh"
 #include "attention/panels/exchange.cuh"
 
@@ -24,17 +25,12 @@ struct Shared {
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host must mirror Shared");
 extern __shared__ Shared shared_memory[];
 
-struct GradientParts { GRADIENT_PARTS_FIELDS };
-
 // A block's split of its walk, and where its sums go: to the gradient itself, if there is no other split.
 struct Split {
   const GradientParts& parts;
   int number;
 
-  INLINE Strided<float> own(Strided<float> all) const {
-    all.data += number * all.strides[3];
-    return all;
-  }
+  INLINE Strided<float> own(const Strided<float>& all) const { return part_number(number, all); }
 
   INLINE auto keys_for(const Head& head, int i) const {
     return TileWalk<STEP>::of(head, i, OWN_ROWS).splits(number, number + 1, parts.count);
@@ -216,19 +212,7 @@ panels_backward(const __grid_constant__ Params p, BlockOrder key_order, BlockOrd
   }
 }
 
-// A thread takes four columns of one row. The second axis of the grid is 0 for dq or dk, and 1 for dv.
-KERNEL __launch_bounds__(THREADS)
+KERNEL __launch_bounds__(PARTS_THREADS)
 sum_parts(const __grid_constant__ Params p, const __grid_constant__ GradientParts parts) {
-  const bool of_keys = gridDim.y == 2;
-  const Strided<float>& from = blockIdx.y ? parts.of_p : parts.of_ds;
-  const Strided<float>& to = blockIdx.y ? p.dv : of_keys ? p.dk : p.dq;
-  const u32 first = 4 * (blockIdx.x * THREADS + threadIdx.x), columns = blockIdx.y ? VALUE_DIM : HEAD_DIM;
-  if (first >= from.strides[3]) return;
-  Vector<float> sum{};
-  _Pragma("unroll 8") for (int n = 0; n < parts.count; ++n) {
-    const auto part = Vector<float>::load(from.data + n * from.strides[3] + first);
-    UNROLL for (int e = 0; e < 4; ++e) sum.at[e] += part.at[e];
-  }
-  const u32 tokens = of_keys ? p.kv_len : p.q_len, heads = of_keys ? p.kv_heads : p.heads, row = first / columns;
-  sum.store(to.row(row / tokens / heads, row / tokens % heads, row % tokens) + first % columns);
+  add_up_parts(p, parts, gridDim.y == 2, blockIdx.y);
 }

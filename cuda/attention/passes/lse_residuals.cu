@@ -78,6 +78,7 @@ INLINE bool has_gradient(const Head& head, int i) {
 KERNEL __launch_bounds__(THREADS) find_lse_residuals(const __grid_constant__ Params p, BlockOrder order) {
   using Sums = RowSums<TENSOR_CORES>;
   __shared__ Sums::Shared shared;
+  let_next_grid_start();
   const Block block = query_block<ROWS>(p, order, blockIdx.x);
   const Sequence& sequence = block.sequence;
   const Head head{p, sequence, block.head};

@@ -12,6 +12,7 @@
 #include "attention/common/store.cuh"
 #include "attention/sm80/dq.cuh"
 #include "attention/sm80/gradients.cuh"
+#include "attention/sm80/key_gradients.cuh"
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int HEAD_COLUMNS = tile_columns(HEAD_DIM), VALUE_COLUMNS = tile_columns(VALUE_DIM);
@@ -48,7 +49,7 @@ template <int ROWS, int COLUMNS> struct Share {
         tile.store({u32(row()), u32(column())}, 16 * s, Operand<WIDTH>::of(fragments[s], descale));
   }
 
-  INLINE void write(Rows<Element> to, int dim, float factor) const {
+  INLINE void write(auto to, int dim, float factor) const {
     if (exists())
       UNROLL for (int s = 0; s < FRAGMENTS; ++s)
         store_rows(to.from_row(row() + 16 * s).from_column(column()), dim - column(), fragments[s], {factor, factor});
@@ -74,7 +75,7 @@ INLINE float2 descales_of(const Scores& x, const Scores& y, Shared& shared) {
 
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
 mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_constant__ F16x2Inputs in,
-             DqAccumulator dq_accumulator, DqSemaphores semaphores) {
+             DqAccumulator dq_accumulator, DqSemaphores semaphores, const __grid_constant__ GradientParts parts) {
   const bool publishes = threadIdx.x == THREADS - 1;
   Shared& shared = *shared_memory;
   if (threadIdx.x == 0) {
@@ -97,13 +98,15 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
   auto load_terms = [&] { return RowTerms::of(p, sequence, walk.head(p, block), walk.first + Scores::row()); };
 
   if (walk.advance(p, block, queries.end)) {
-    const auto kv = operand_source(p, in, sequence, block.head);
+    const auto kv = operand_source(p, in, sequence, kv_head_of(block, parts));
     shared.k.fetch<THREADS>(kv.keys(block.first), HEAD_DIM);
     shared.v.fetch<THREADS>(kv.values(block.first), VALUE_DIM);
     fetch_queries(0);
     RowTerms terms = load_terms();
     const float k_descale = kv.key_descale(block.first), v_descale = kv.value_descale(block.first);
-    const auto channel_order = ChannelOrder::of(p, sequence, block.head);
+    Params unsplit = p;
+    if constexpr (SPLIT_HEADS) unsplit.kv_heads /= parts.count;
+    const auto channel_order = ChannelOrder::of(unsplit, sequence, kv_head_of(block, parts));
     int added = 0, seen = 0, stage = 0;
 
     for (bool more = true; more; stage = (stage + 1) % STAGES) {
@@ -163,6 +166,6 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
     __syncthreads();
   }
   if (publishes) semaphores.publish(shared.number, DqSemaphores::FINISHED);
-  dk.write(key_results(sequence, p.dk, block.head, block.first), HEAD_DIM, p.scale);
-  dv.write(key_results(sequence, p.dv, block.head, block.first), VALUE_DIM, ScoreFunction::weight_factor(p));
+  dk.write(key_gradients(p, block, parts, true), HEAD_DIM, p.scale);
+  dv.write(key_gradients(p, block, parts, false), VALUE_DIM, ScoreFunction::weight_factor(p));
 }

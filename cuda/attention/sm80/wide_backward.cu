@@ -11,6 +11,7 @@
 #include "attention/common/store.cuh"
 #include "attention/sm80/dq.cuh"
 #include "attention/sm80/gradients.cuh"
+#include "attention/sm80/key_gradients.cuh"
 #include "attention/sm80/tiles.cuh"
 
 constexpr int THREADS = 32 * WARPS, SCORE_WARPS = BLOCK_KV / 16, FRAGMENTS = BLOCK_Q / 16;
@@ -63,13 +64,13 @@ INLINE void add_dq(const Params& p, const Shared& shared, const Walk& tile, DqAc
 }
 
 INLINE void score_keys(const Params& p, Shared& shared, Walk walk, DqAccumulator dq_accumulator,
-                       DqSemaphores semaphores) {
+                       DqSemaphores semaphores, const GradientParts& parts) {
   const Block& block = shared.block;
   const Sequence& sequence = block.sequence;
   const u32 own_keys = threadIdx.x / 32 * 16;
   auto load_terms = [&] { return RowTerms::of(p, sequence, walk.head(p, block), walk.first); };
 
-  const KvSource kv{p, sequence, block.head};
+  const KvSource kv{p, sequence, kv_head_of(block, parts)};
   shared.k.fetch<32 * SCORE_WARPS>(kv.keys(block.first), HEAD_DIM);
   shared.v.fetch<32 * SCORE_WARPS>(kv.values(block.first), VALUE_DIM);
   commit_copies();
@@ -101,7 +102,8 @@ INLINE void score_keys(const Params& p, Shared& shared, Walk walk, DqAccumulator
 }
 
 // `warp` counts the panels of dk and then those of dv. Unless `more`, the block has no step at all.
-INLINE void sum_panel(const Params& p, Shared& shared, int warp, Walk walk, bool more, DqSemaphores semaphores) {
+INLINE void sum_panel(const Params& p, Shared& shared, int warp, Walk walk, bool more, DqSemaphores semaphores,
+                      const GradientParts& parts) {
   const Block& block = shared.block;
   const bool for_dk = warp < HEAD_PANELS;
   const int n = for_dk ? warp : warp - HEAD_PANELS, columns = (for_dk ? HEAD_DIM : VALUE_DIM) - n * PANEL;
@@ -136,14 +138,14 @@ INLINE void sum_panel(const Params& p, Shared& shared, int warp, Walk walk, bool
   }
   meet();  // all additions to dq have been made
 
-  const auto to = key_results(block.sequence, for_dk ? p.dk : p.dv, block.head, block.first).from_column(n * PANEL);
+  const auto to = key_gradients(p, block, parts, for_dk).from_column(n * PANEL);
   const float factor = for_dk ? p.scale : ScoreFunction::weight_factor(p);
   UNROLL for (int s = 0; s < BLOCK_KV / 16; ++s) store_rows(to.from_row(16 * s), columns, sums[s], {factor, factor});
 }
 
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
 mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_constant__ F16x2Inputs,
-             DqAccumulator dq_accumulator, DqSemaphores semaphores) {
+             DqAccumulator dq_accumulator, DqSemaphores semaphores, const __grid_constant__ GradientParts parts) {
   Shared& shared = *shared_memory;
   const int warp = warp_index();
   if (threadIdx.x == 0) {
@@ -154,8 +156,8 @@ mma_backward(const __grid_constant__ Params p, BlockOrder order, const __grid_co
   __syncthreads();
   Walk walk = Walk::before(shared.queries);
   const bool walks = walk.advance(p, shared.block, shared.queries.end);
-  if (warp >= SCORE_WARPS) return sum_panel(p, shared, warp - SCORE_WARPS, walk, walks, semaphores);
-  if (walks) score_keys(p, shared, walk, dq_accumulator, semaphores);
+  if (warp >= SCORE_WARPS) return sum_panel(p, shared, warp - SCORE_WARPS, walk, walks, semaphores, parts);
+  if (walks) score_keys(p, shared, walk, dq_accumulator, semaphores, parts);
   meet();
   if (threadIdx.x == 0) semaphores.publish(shared.number, DqSemaphores::FINISHED);
 }

@@ -11,6 +11,7 @@
 //
 // Where tiles are too few to fill the GPU, several blocks each take a part of a tile's walk (SPLIT_KV). They leave
 // float32 sums, and `sum_parts` adds those in order.
+#include "attention/common/gradient_parts.cuh"
 #include "attention/common/store.cuh"
 #include "attention/sm90/backward_notes.cuh"
 #include "attention/sm90/captured_gradients.cuh"
@@ -71,8 +72,6 @@ INLINE void fetch_own(const Params& p, OwnSource score, OwnSource value, const T
   });
 }
 
-struct GradientParts { GRADIENT_PARTS_FIELDS };
-
 // A warp's 16 own rows, while it works on them.
 struct OwnRows {
   const Work& work;
@@ -99,9 +98,8 @@ struct Consumer {
       OwnRows rows{work, work.first + warp_row(index)};
       if (!work.walk.is_empty()) walk(rows, first_step_of(work));
       const float factor = ScoreFunction::weight_factor(p);
-      auto to = [&](const Strided<Element>& gradient, Strided<float> part) {
-        part.data += work.split * part.strides[3];
-        if constexpr (SPLIT_KV) return part;
+      auto to = [&](const Strided<Element>& gradient, const Strided<float>& all) {
+        if constexpr (SPLIT_KV) return part_number(work.split, all);
         else return gradient;
       };
       if constexpr (WITH_P) store(rows, to(p.dv, parts.of_p), rows.p_sums, p.value_dim, factor);
@@ -210,25 +208,7 @@ KERNEL __launch_bounds__(THREADS, 1)
   run_block<Shared, FIRST>(p, schedule, produce, consume);
 }
 
-// A thread takes four columns of one row.
-INLINE void sum_parts_of(const Params& p, const Strided<float>& from, int count, const Strided<Element>& to,
-                         u32 columns) {
-  const u32 first = 4 * (blockIdx.x * 256 + threadIdx.x);
-  if (first >= from.strides[3]) return;
-  Vector<float> sum{};
-  _Pragma("unroll 4") for (int n = 0; n < count; ++n) {
-    const auto part = Vector<float>::load(from.data + n * from.strides[3] + first);
-    UNROLL for (int e = 0; e < 4; ++e) sum.at[e] += part.at[e];
-  }
-  const u32 tokens = OWNS_KEYS ? p.kv_len : p.q_len, heads = OWNS_KEYS ? p.kv_heads : p.heads, row = first / columns;
-  Element* own = to.row(row / tokens / heads, row / tokens % heads, row % tokens) + first % columns;
-  *reinterpret_cast<uint2*>(own) = {pack<Element>(sum.at[0], sum.at[1]), pack<Element>(sum.at[2], sum.at[3])};
-}
-
-// The second axis of the grid is 0 for the sums of dS, and 1 for those of P.
-KERNEL __launch_bounds__(256) sum_parts(const __grid_constant__ Params p, const __grid_constant__ GradientParts parts) {
-  if constexpr (SPLIT_KV) {
-    if (!WITH_DS || blockIdx.y) sum_parts_of(p, parts.of_p, parts.count, p.dv, p.value_dim);
-    else sum_parts_of(p, parts.of_ds, parts.count, OWNS_KEYS ? p.dk : p.dq, p.head_dim);
-  }
+KERNEL __launch_bounds__(PARTS_THREADS)
+sum_parts(const __grid_constant__ Params p, const __grid_constant__ GradientParts parts) {
+  if constexpr (SPLIT_KV) add_up_parts(p, parts, OWNS_KEYS, !WITH_DS || blockIdx.y);
 }

@@ -12,7 +12,7 @@ from ...device import Device
 from ...tracing import search
 from ..common import kv_cache
 from ..common.builder import AttentionBuilder, Summary
-from ..common.small_calls import DECODED_QUERIES, is_small
+from ..common.small_calls import DECODED_QUERIES, is_short_and_wide, is_small
 from ..common.split_kv import SPLIT_GROUP
 from . import kernels, short
 from .tiling import (
@@ -36,7 +36,7 @@ _SATURATING_BYTES = 96 * 1024  # with so much under way, one block on each SM ta
 _BLOCK_BYTES_PER_US = 41_000  # that one block reads. A narrow key takes it as long as one of 512 bytes
 _BLOCK_US, _MERGE_US = 1, 2  # what a block's start and end cost, and a second kernel
 _FEW_SPLIT_KEYS = 128  # 1500 keys of 8 heads then make a block for most SMs
-_MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace
+_MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace. With few rows, all are no larger than k
 _MOST_BLOCKS_IN_Y = 65535
 
 
@@ -118,12 +118,14 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
 
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
-    """128 keys to a block, if they fit. Blocks are few, so each has all registers, and takes its queries at once."""
+    """128 keys to a block, if they fit. If blocks are few, each has all registers, and takes its queries at once."""
     width = key_bytes(problem)
     lean = problem.dtype != "float32" and width <= 256 and not has_score_options(problem)
     queries = tile_for(max(problem.q_len, 16), 64 if lean else 32 if width <= 512 else 16)
+    registers = 128 if lean and problem.batch * problem.kv_heads * ceil_div(problem.kv_len, 128) > device.sms else 256
+    queries = min(queries, 32) if registers == 128 and width > 128 else queries
     stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
-    *larger, least = (BackwardTiling(key_warps, queries, stages, registers=256) for key_warps in (8, 4, 2))
+    *larger, least = (BackwardTiling(key_warps, queries, stages, registers) for key_warps in (8, 4, 2))
     return next((tiling for tiling in larger if tiling.shared_bytes(problem) <= device.shared_bytes), least)
 
 
@@ -150,14 +152,16 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
         return False
     if problem.q_len <= DECODED_QUERIES and not problem.backward:
         return True
-    if problem.kv_len <= DECODED_QUERIES or short.serves(problem, device):
+    if problem.kv_len <= DECODED_QUERIES or short.serves(problem, device) or is_short_and_wide(problem, device):
         return False
     idle = problem.batch * problem.kv_heads < device.sms
     if not problem.backward:
         return idle or problem.q_len <= _FEW_QUERIES // 2  # a general kernel's tile would be mostly empty
     tiling = backward_tiling(problem, device)
-    pays = idle and not is_small(problem, device)
-    return pays and tiling.key_warps == 8 and 1 < tiling.splits(problem) <= _MOST_BACKWARD_SPLITS
+    if is_small(problem, device) or tiling.key_warps != 8 or not 1 < tiling.splits(problem) <= _MOST_BLOCKS_IN_Y:
+        return False
+    has_few_rows = problem.group * problem.q_len <= (_FEW_QUERIES if key_bytes(problem) <= 128 else _FEW_QUERIES // 2)
+    return has_few_rows or (idle and tiling.splits(problem) <= _MOST_BACKWARD_SPLITS)
 
 
 def build(builder: AttentionBuilder) -> Summary:

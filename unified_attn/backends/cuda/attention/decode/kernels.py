@@ -12,11 +12,12 @@ from ...structs import Argument
 from ..common import kv_cache
 from ..common.arguments import DQ_SPLITS
 from ..common.builder import AttentionBuilder
+from ..common.gradient_parts import add_sum, gradient_parts
 from ..common.split_kv import add_merge, kv_splits
 from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
-from .tiling import BackwardTiling, ForwardTiling, keeps_codes, padded_dims, row_tiles_of_head
+from .tiling import BackwardTiling, ForwardTiling, keeps_codes, padded_dims, row_tiles_of_head, step_shares
 
 _SUM_THREADS = 128
 _LONE_WARPS = 4  # teams of one warp in a block
@@ -94,6 +95,8 @@ def add_by_group_rows(
 
 def add_backward(builder: AttentionBuilder, tiling: BackwardTiling) -> None:
     problem, count = builder.problem, tiling.splits(builder.problem)
+    shares = step_shares(problem, tiling, builder.device)
+    tiling = tiling._replace(stages=1) if tiling.steps(problem) == shares > 1 else tiling
     team_bytes = tiling.shared_bytes(problem)
     teams = _teams(tiling.key_warps, team_bytes, builder.device)
     module = _module(
@@ -106,12 +109,17 @@ def add_backward(builder: AttentionBuilder, tiling: BackwardTiling) -> None:
         QUERIES=tiling.queries,
         STAGES=tiling.stages,
         SPLIT_KV=count > 1,
+        SPLIT_STEPS=shares > 1,
+        ONE_STEP=tiling.stages == 1 and tiling.steps(problem) == shares,
     )
-    if problem.operands.bias or problem.score_mod:
+    has_residuals = bool(problem.operands.bias or problem.score_mod)
+    if has_residuals:
         add_walk_passes(builder)
         add_lse_residuals(builder)
-    grid, splits = (ceil_div(problem.batch * problem.kv_heads, teams), count), DQ_SPLITS(count=count)
-    builder.with_params(module, "decode_backward", grid, 32 * tiling.key_warps * teams, [splits], teams * team_bytes)
+    grid, splits = (ceil_div(problem.batch * problem.kv_heads, teams), count, shares), DQ_SPLITS(count=count)
+    parts, threads = gradient_parts(builder, shares, of_ds="k", of_p="v"), 32 * tiling.key_warps * teams
+    builder.with_params(module, "decode_backward", grid, threads, [splits, parts], teams * team_bytes, has_residuals)
+    add_sum(builder, module, parts)
     if count > 1:
         dq = problem.operands.q.shape
         splits.value["dqs"] = builder.workspace((*dq, count), "float32")

@@ -10,30 +10,36 @@ from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_
 
 _WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
 _LONGEST_PACKED = 32  # on average. The longer ones among them take most of the time
-_MANY_STEPS = 16  # about 27 µs, which is what those kernels take at the least
+_WAVE_BYTES = 3 * 64 * 256  # queries times the bytes of a key and its value: three blocks on an SM at head dim 64
+
+
+def _has_few_blocks(problem: AttentionProblem, device: Device) -> bool:
+    """Then a kernel's start counts most. More count as few where the general tiles would be partly empty."""
+    width, rows = key_bytes(problem), problem.batch * problem.heads * problem.q_len
+    if problem.dtype == "float32":
+        waves = 2 if 512 < width <= 768 else 1
+    else:
+        waves = 3 if width <= 256 and problem.window[1] is not None else 1
+    return rows * width <= waves * _WAVE_BYTES * device.sms
 
 
 def _longest(problem: AttentionProblem, device: Device) -> int:
     """Where the general kernels catch up on Hopper. Their tiles are 128 tokens long, and on narrow heads half empty."""
     width = key_bytes(problem)
-    is_half = problem.dtype != "float32"
+    if problem.dtype == "float32":
+        has_one_tile = not problem.backward and width <= 512 and problem.q_len <= 64
+        return 128 if width <= 256 or has_one_tile or _has_few_blocks(problem, device) else 64
     if problem.backward:
-        if is_half and width <= 64 and not has_score_options(problem):  # 16 warps get 128 registers each
+        if width <= 64 and not has_score_options(problem):  # 16 warps get 128 registers each
             return 256
-        return 128 if width <= 256 else 64
-    if is_half and width <= 64:
+        return 128 if width <= 256 or problem.batch * problem.kv_heads <= 2 * device.sms else 64
+    if width <= 64:
         return 512
+    if _has_few_blocks(problem, device):
+        return 256
     has_little_to_do = problem.window[1] is not None or is_small(problem, device)
     beats_hopper = problem.q_len <= 64 or (has_little_to_do and not has_score_options(problem))
-    return 128 if width <= (128 if is_half and device.arch == 90 and not beats_hopper else 256) else 64
-
-
-def _leaves_hopper_idle(problem: AttentionProblem, device: Device) -> bool:
-    """A team walks the queries of its whole group, where Hopper's backward kernels would share them out."""
-    if not problem.backward or device.arch != 90 or problem.dtype == "float32":
-        return False
-    steps = problem.group * ceil_div(problem.q_len, 32)
-    return problem.group > 1 and steps >= _MANY_STEPS and 3 * problem.batch * problem.kv_heads <= device.sms
+    return 128 if width <= (128 if device.arch == 90 and not beats_hopper else 256) else 64
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
@@ -52,7 +58,9 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling
     """Steps are as long as 128 registers allow: each costs three barriers, and two blocks of 8 warps must fit an SM."""
     if is_small(problem, device):
         longest = _longest(problem, device)
-        problem = problem.with_lengths(problem.operands, longest, max(problem.kv_len, min(longest, 128)))
+        is_crowded = problem.operands.bias and problem.batch * problem.kv_heads > device.sms  # an SM holds one block
+        keys = 64 if is_crowded and problem.kv_len <= 64 else max(problem.kv_len, min(longest, 128))
+        problem = problem.with_lengths(problem.operands, longest, keys)
     key_warps = int(power_of_two_from(ceil_div(problem.kv_len, 16)))
     width = key_bytes(problem)
     lean = problem.dtype != "float32" and width <= 256 and not has_score_options(problem)
@@ -61,14 +69,17 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling
     stages = min(problem.group * ceil_div(problem.q_len, queries), 2)
     if lean and key_warps == 4 and queries == 64:
         return BackwardTiling(key_warps, queries, stages, registers=80)  # six blocks on an SM, and not four
-    return BackwardTiling(key_warps, queries, stages, 128 if lean and key_warps >= 8 else None)
+    tiling = BackwardTiling(key_warps, queries, stages, 128 if lean and key_warps >= 8 else None)
+    single, half_an_sm = tiling._replace(stages=1), device.shared_bytes // 2 - 1024
+    is_second_block = key_warps <= 4 and single.shared_bytes(problem) <= half_an_sm < tiling.shared_bytes(problem)
+    return single if is_second_block else tiling  # which hides more than a second stage would
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     sizes, longest = typical(problem), _LONGEST_PACKED if problem.packed else _longest(problem, device)
     is_short = max(sizes.q_len, sizes.kv_len) <= longest
     is_short = is_short or (not problem.backward and is_small(problem, device) and problem.q_len <= 64)
-    if not fits(problem, device, _WIDEST) or not is_short or _leaves_hopper_idle(problem, device):
+    if not fits(problem, device, _WIDEST) or not is_short:
         return False
     tiling = (backward_tiling if problem.backward else forward_tiling)(problem, device)
     return tiling.shared_bytes(problem) <= device.shared_bytes

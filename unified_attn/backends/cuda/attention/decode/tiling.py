@@ -7,9 +7,11 @@ from .....integers import ceil_div, power_of_two_from
 from .....problems import KV_BITS, AttentionProblem
 from ...device import Device
 from ..common import kv_cache
+from ..common.gradient_parts import MOST_PARTS
 from ..common.split_kv import SPLIT_GROUP
 
 _MOST_WIDE_SPLITS = 32
+_LEAST_SHARED_STEPS = 6  # in 16 bits, where adding up the parts takes as long as two of them
 _MOST_ROWS = 2**24  # of a call with splits: the kernels that add them up count elements in 32 bits
 
 
@@ -131,13 +133,28 @@ def split_for_wide_decoding(problem: AttentionProblem, tiling: ForwardTiling, le
 class BackwardTiling(NamedTuple):
     key_warps: int  # of 16 keys each
     queries: int  # in a step
-    stages: int  # 1 only if there is never a second tile or step
+    stages: int
     registers: int | None = None
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         size = itemsize(problem.dtype)
         stage = self.queries * (key_bytes(problem) + padded_dims(problem)[1] * size + 8)
-        return 16 * self.key_warps * (key_bytes(problem) + self.queries * size) + self.stages * stage
+        dscore_parts = 2 if self.queries == 16 and size == 2 and self.splits(problem) > 1 else 1
+        return 16 * self.key_warps * (key_bytes(problem) + dscore_parts * self.queries * size) + self.stages * stage
 
     def splits(self, problem: AttentionProblem) -> int:
         return ceil_div(problem.kv_len, 16 * self.key_warps)
+
+    def steps(self, problem: AttentionProblem) -> int:
+        return problem.group * ceil_div(problem.q_len, self.queries)
+
+
+def step_shares(problem: AttentionProblem, tiling: BackwardTiling, device: Device) -> int:
+    """The teams that share the steps for a tile of keys: as many as the GPU runs at once."""
+    steps, is_half = tiling.steps(problem), problem.dtype != "float32"
+    if steps < (_LEAST_SHARED_STEPS if is_half else 2):
+        return 1
+    by_registers = 2048 // ((tiling.registers or 256) * tiling.key_warps)
+    resident = max(min(device.shared_bytes // tiling.shared_bytes(problem), by_registers), 1)
+    room = resident * device.sms // (problem.batch * problem.kv_heads * tiling.splits(problem))
+    return ceil_div(steps, ceil_div(steps, max(min(room, MOST_PARTS), 1)))

@@ -1,18 +1,16 @@
-"""Wide float32 heads: above 256 for any number of queries, and above 128 for few."""
-
-import math
+"""Wide float32 heads: above 256 always, and above 128 for few queries or where the backward pass can go in patches."""
 
 from .....integers import ceil_div
-from .....problems import AttentionProblem, dense_strides
+from .....problems import AttentionProblem
 from ...compiler import Module
 from ...device import Device
-from ...plan import View
 from ...structs import Argument, scalar
 from ..common import kv_cache
 from ..common.arguments import F16X2_INPUTS, GRADIENT_PARTS
 from ..common.blocks import key_order, query_order
 from ..common.builder import AttentionBuilder, Summary
 from ..common.f16x2 import WIDEST_WHOLE_HEAD, on_tensor_cores
+from ..common.gradient_parts import add_sum, gradient_parts
 from ..decode.kernels import add_by_group_rows
 from ..decode.tiling import query_rows, widest_forward
 from ..passes.lse_residuals import add_lse_residuals
@@ -43,7 +41,8 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
         return False
     if problem.tiles or query_rows(problem) >= 2**31:
         return False
-    return in_tf32(problem) or (widest > WIDEST_WHOLE_HEAD and not kv_cache.is_in(problem))
+    beats_whole_heads = widest > WIDEST_WHOLE_HEAD or patches.suits(problem, device)
+    return in_tf32(problem) or (beats_whole_heads and not kv_cache.is_in(problem))
 
 
 def build(builder: AttentionBuilder) -> Summary:
@@ -119,10 +118,8 @@ def _add_backward(builder: AttentionBuilder, tiling: Tiling) -> None:
     blocks, nbytes = key_blocks + of_queries.tiles * of_queries.splits, tiling.shared_bytes(problem)
     module = _module(builder, "panels/backward.cu", tiling, nbytes)
     builder.with_params(module, "panels_backward", blocks, _THREADS, arguments, nbytes)
-    for parts, names in ((key_parts, "kv"), (query_parts, "q")):
-        if parts.value["count"] > 1:
-            elements = max(math.prod(getattr(problem.operands, name).shape) for name in names)
-            builder.with_params(module, "sum_parts", (ceil_div(elements, 4 * _THREADS), len(names)), _THREADS, [parts])
+    add_sum(builder, module, key_parts)
+    add_sum(builder, module, query_parts)
 
 
 def _add_matching_delta(builder: AttentionBuilder) -> None:
@@ -132,11 +129,7 @@ def _add_matching_delta(builder: AttentionBuilder) -> None:
 
 
 def _gradient_parts(builder: AttentionBuilder, count: int, **operands: str) -> Argument:
-    """Where `count` splits leave the gradients of these operands."""
-    parts = GRADIENT_PARTS(count=count)
-    for field, name in operands.items():
-        parts.value[field], shape = builder.params[f"d{name}"], getattr(builder.problem.operands, name).shape
-        if count > 1:
-            strides = (*dense_strides(shape)[:3], math.prod(shape))
-            parts.value[field] = View(builder.workspace((count, *shape), "float32"), strides)
-    return parts
+    """The kernel takes the gradients themselves for a single part."""
+    if count > 1:
+        return gradient_parts(builder, count, **operands)
+    return GRADIENT_PARTS(count=1, **{field: builder.params[f"d{name}"] for field, name in operands.items()})

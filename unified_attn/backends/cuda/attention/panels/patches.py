@@ -49,13 +49,16 @@ def _largest_patch(whole: _Extent) -> _Extent:
     return _Extent(even_part(whole.heads, _MOST_TILES // (rows * columns)), rows, columns)
 
 
-def serves(problem: AttentionProblem, device: Device) -> bool:
-    """Of the backward passes in f16x2. Where most tiles may be hidden, walking the others costs less."""
+def suits(problem: AttentionProblem, device: Device) -> bool:
+    """Where most tiles may be hidden, walking the others costs less."""
     operands = problem.operands
     is_ragged = problem.packed or operands.q_lengths or operands.kv_lengths
-    if device.arch != 90 or is_ragged or problem.mask_block or problem.window[0] is not None:
-        return False
-    if problem.q_len < _LEAST_TOKENS or problem.kv_len < _LEAST_TOKENS:
+    return device.arch == 90 and not is_ragged and not problem.mask_block and problem.window[0] is None
+
+
+def serves(problem: AttentionProblem, device: Device) -> bool:
+    """Of the backward passes in f16x2."""
+    if not suits(problem, device) or problem.q_len < _LEAST_TOKENS or problem.kv_len < _LEAST_TOKENS:
         return False
     patch = _largest_patch(_whole(problem))
     return math.prod(patch) >= _LEAST_TILES and patch.heads * min(patch.rows, patch.columns) >= _LEAST_WALKS

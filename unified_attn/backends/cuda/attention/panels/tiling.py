@@ -14,7 +14,7 @@ from ..decode.tiling import ForwardTiling, may_split, tile_for, typical
 
 WARPS, STEP = 8, 16  # as in panel.cuh
 
-_TF32_QUERIES = 64  # with more, each key is used often enough to pay for the pass that converts it to f16x2
+_TF32_QUERIES = 128  # with more, each key is used often enough to pay for the pass that converts it to f16x2
 _MOST_FORWARD_ROWS, _MOST_BACKWARD_ROWS = 64, 32
 _SPLIT_KEYS = 64  # the fewest in a split. Fetching 64 queries and leaving their sums takes as long as two steps
 _DECODED_KEYS_PER_ROW = 8  # the fewest in a split, so that leaving its sums adds an eighth at most

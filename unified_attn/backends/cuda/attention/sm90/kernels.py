@@ -4,16 +4,17 @@ import math
 
 from .....dtypes import HALVES
 from .....integers import ceil_div
-from .....problems import AttentionProblem, dense_strides
+from .....problems import AttentionProblem
 from .....tile_sizes import check_fit
 from ...compiler import Module
 from ...device import Device
 from ...packets import strides_of
-from ...plan import TensorMap, View
+from ...plan import TensorMap
 from ...structs import Argument
 from ..common import kv_cache
-from ..common.arguments import GRADIENT_PARTS
 from ..common.builder import AttentionBuilder, Summary
+from ..common.gradient_parts import add_sum, gradient_parts
+from ..common.small_calls import is_short_and_wide
 from ..common.split_kv import add_merge, kv_splits
 from ..passes import captured_terms
 from ..passes.lse_residuals import add_lse_residuals
@@ -23,13 +24,12 @@ from . import fused
 from .schedule import Schedule, add_long_works, rows_map, schedules_for
 from .tiling import DQ, FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
 
-_SUM_THREADS = 256  # as in backward.cu
-
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
     fits = max(problem.head_dim, problem.value_dim) <= 256
     reads = not kv_cache.is_in(problem) or reads_pages(problem)
-    return device.arch == 90 and problem.dtype in HALVES and fits and reads and can_build(problem)
+    is_served = device.arch == 90 and problem.dtype in HALVES and fits and reads
+    return is_served and can_build(problem) and not is_short_and_wide(problem, device)
 
 
 def reads_pages(problem: AttentionProblem) -> bool:
@@ -62,9 +62,8 @@ def build(builder: AttentionBuilder) -> Summary:
     for (role, _), module, results in zip(kernels, modules, added, strict=True):  # last, so that those run side by side
         if role == FORWARD:
             add_merge(builder, module, results)
-        elif sums := [view for name in ("of_ds", "of_p") if (view := results.value.get(name))]:
-            grid = ceil_div(max(view.strides[3] for view in sums), 4 * _SUM_THREADS), len(sums)
-            builder.with_params(module, "sum_parts", grid, _SUM_THREADS, [results])
+        else:
+            add_sum(builder, module, results)
         if role == DQ:
             captured_terms.add_rounding(builder, module, exact_slots)
     add_score_gradients(builder, exact_slots)
@@ -74,16 +73,6 @@ def build(builder: AttentionBuilder) -> Summary:
 def _name(role: Role, tiling: Tiling) -> str:
     name, side = f"{role.name} {64 * tiling.consumers}x{tiling.step}", "queries" if role.owns_keys else "keys"
     return name if tiling.splits == 1 else f"{name}, {side} split in {'a pair' if tiling.paired else tiling.splits}"
-
-
-def _gradient_parts(builder: AttentionBuilder, role: Role, count: int) -> Argument:
-    q, k, v = builder.problem.operands[:3]
-    parts = GRADIENT_PARTS(count=count)
-    for name, is_summed, like in (("of_ds", role.with_ds, k if role.owns_keys else q), ("of_p", role.with_p, v)):
-        if is_summed and count > 1:
-            strides = (*dense_strides(like.shape)[:3], math.prod(like.shape))
-            parts.value[name] = View(builder.workspace((count, *like.shape), "float32"), strides)
-    return parts
 
 
 def _direction(role: Role) -> str:
@@ -132,7 +121,8 @@ def _add_kernel(builder: AttentionBuilder, role: Role, tiling: Tiling, module: M
     if role == FORWARD:
         results = kv_splits(builder, most=tiling.splits, per_block=1, blocks=tiling.parts)
     else:
-        results = _gradient_parts(builder, role, tiling.splits)
+        summed = {"of_ds": "k" if role.owns_keys else "q"} if role.with_ds else {}
+        results = gradient_parts(builder, tiling.splits, **summed, **({"of_p": "v"} if role.with_p else {}))
     arguments: list[Argument | TensorMap] = [schedule.argument, *maps, results]
     name = f"attention_{_direction(role)}"
     builder.with_params(module, name, schedule.blocks, tiling.threads, arguments, nbytes, early=True)

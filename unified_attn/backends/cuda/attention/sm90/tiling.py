@@ -9,6 +9,7 @@ from .....problems import AttentionProblem
 from ...device import Device
 from ...tracing import search
 from ..common.block_mask import blocks_are_cells
+from ..common.gradient_parts import MOST_PARTS
 from ..common.score_mod import registers_per_score
 from ..common.small_calls import is_small
 from ..passes import captured_terms
@@ -17,7 +18,8 @@ _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exp
 _SHORTEST_EVEN_STEP = 80
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another
 _LEAST_PART = 4096  # of a backward pass: about 25 µs at head dim 128, beside which adding the parts up is small
-_LEAST_IDLE_PART = 1024  # where each part has an SM to itself
+_LEAST_SPLIT = 2048  # by which the longest tile must exceed the others, to pay for a last kernel
+_LEAST_IDLE_PART = 512  # where each part has an SM to itself
 
 
 class Role(NamedTuple):
@@ -152,9 +154,9 @@ def _fastest(candidates: _Candidates, *counts: int) -> Tiling:
     return min(options, key=lambda option: _microseconds(candidates, *option))[0]
 
 
-def _evened(tiling: Tiling, keys: int) -> Tiling:
-    """The shortest step with which the keys take no more steps. Each is a kernel to compile, so there are few."""
-    step = max(16 * ceil_div(keys, 16 * ceil_div(keys, tiling.step)), _SHORTEST_EVEN_STEP)
+def _evened(tiling: Tiling, rows: int) -> Tiling:
+    """The shortest step with which the rows take no more steps. Each is a kernel to compile, so there are few."""
+    step = max(16 * ceil_div(rows, 16 * ceil_div(rows, tiling.step)), _SHORTEST_EVEN_STEP)
     return tiling._replace(step=int(step))
 
 
@@ -196,7 +198,10 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
             all_at_once = tall <= device.sms - _tiles(problem, DK_DV, 2) < short  # beside the other kernel's blocks
             if all_at_once or 3 * ceil_div(tall, device.sms) < 2 * ceil_div(short, device.sms) * _THIRD_CONSUMER_GAIN:
                 return three
-        return Tiling(2, 128, own_stages=2, stages=3, value_stages=3, take_turns=False)  # turns cost 1% here
+        tiling = Tiling(2, 128, own_stages=2, stages=3, value_stages=3, take_turns=False)  # turns cost 1% here
+        has_few_queries = problem.q_len <= 256 and problem.kv_len > 512 and not (problem.packed or problem.mask_block)
+        is_underfilled = role.owns_keys and has_few_queries and not 96 < problem.q_len <= 128
+        return _evened(tiling, problem.q_len) if is_underfilled else tiling
     if role == DK_DV:
         return Tiling(2, 64, own_stages=2, stages=3, value_stages=3)
     if role == DV:
@@ -205,7 +210,7 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
 
 
 def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
-    """The products of the role's longest tile, and of all of its tiles, in units of one with a single row.
+    """The products of the role's longest tile, and of all of its tiles, in units of one with a row of 128 columns.
 
     Packed sequences count as of average length, and a sparse mask as without holes.
     """
@@ -213,6 +218,7 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
     other = (problem.q_len if role.owns_keys else problem.kv_len) // (problem.batch if problem.packed else 1)
     seen = other if left is None or right is None else min(other, left + right + 128)
     longest = max(seen, 128) * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
+    longest *= ceil_div(max(problem.head_dim, problem.value_dim), 128)
     is_triangle = right is not None and left is None and 2 * problem.q_len > problem.kv_len
     return longest, longest * _tiles(problem, role, 2) // (1 + is_triangle)
 
@@ -225,10 +231,10 @@ def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device
     longest = _backward_work(problem, role)[0]
     beside = (DV,) if role == DV else roles(problem)  # it starts last, so no other kernel fills the SMs that it leaves
     fair_share = sum(_backward_work(problem, each)[1] for each in beside) // device.sms
-    if longest <= max(fair_share, 2 * _LEAST_IDLE_PART + min(fair_share, _LEAST_PART)):
+    if longest <= max(fair_share, _LEAST_SPLIT + min(fair_share, _LEAST_PART)):
         return tiling
     at_once = min(longest // _LEAST_IDLE_PART, device.sms // (2 * _tiles(problem, role, 2)))
-    return tiling._replace(splits=min(max(longest // max(fair_share // 2, _LEAST_PART), at_once, 1), _MOST_SPLITS))
+    return tiling._replace(splits=min(max(longest // max(fair_share // 2, _LEAST_PART), at_once, 1), MOST_PARTS))
 
 
 def _ever_smaller(tiling: Tiling) -> Iterator[Tiling]:
