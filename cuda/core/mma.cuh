@@ -4,14 +4,18 @@
 #pragma once
 #include "core/fragment.cuh"
 
+// Turing's product, which is half as deep: sum (16 x 8) += left (16 x 8) * right (8 x 8), in float16.
+INLINE void mma_of_8(float* sum, const u32* left, u32 right) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(left[0]), "r"(left[1]), "r"(right));
+}
+
 // sum (16 x 8) += left (16 x 16) * right (16 x 8), in 4, 4 and 2 registers.
 template <class T> INLINE void mma(float* sum, const u32* left, u32 right_low, u32 right_high) {
   static_assert(SAME<T, f16> || (SAME<T, bf16> && ARCH >= 80));
 #if ARCH < 80
-  UNROLL for (int step = 0; step < 2; ++step)
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(left[2 * step]), "r"(left[2 * step + 1]), "r"(step ? right_high : right_low));
+  mma_of_8(sum, left, right_low), mma_of_8(sum, left + 2, right_high);
 #else
 #define MMA(TYPE)                                                           \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "        \

@@ -87,16 +87,16 @@ def test_wide_heads_with_every_option():
 @pytest.mark.parametrize(
     ("shape", "options", "kernel"),
     [
-        (Shape(1, 8, 1, 300, 300), {"causal": True}, "queries split in 9"),
+        (Shape(1, 8, 1, 300, 300), {"causal": True}, "queries split in 18"),
         (
             Shape(2, 12, 1, 330, 200, 256),
             {"kv_lengths": int32([200, 77]), "q_lengths": int32([9, 330])},
             "queries split",
         ),
-        (Shape(1, 1, 1, 130, 6000), {}, "keys split in 17"),
-        (Shape(1, 71, 1, 30, 30), {"causal": True}, "queries split in 32"),
+        (Shape(1, 1, 1, 130, 6000), {}, "keys split in 32"),
+        (Shape(1, 71, 1, 130, 130), {"causal": True}, "queries split in 32"),
     ],
-    ids=["few-kv-heads", "three-kernels", "few-queries", "short-with-one-kv-head"],
+    ids=["few-kv-heads", "three-kernels", "few-queries", "one-kv-head"],
 )
 def test_hoppers_backward_pass_is_split_where_tiles_are_few(shape, options, kernel):
     with targets.opened(HOPPER, may_stand_in=True) as target:
@@ -149,3 +149,11 @@ def test_caches(shape, format, kernel, is_packed):
             lambda *args, **kwargs: found.append(ua.plan(op, *args, **kwargs).kernel), *arrays, *sums, **options
         )
         assert kernel in found[0]
+
+
+def test_a_head_that_f16x2_cannot_hold_has_exact_zeros_where_one_key_takes_all_the_weight():
+    q, k, v, dout = Shape(1, 2, 2, 130, 200, 64).arrays(FLOAT32)
+    k[0, 1, ::8] *= 1e9
+    with targets.opened(HOPPER, may_stand_in=True) as target:
+        result = run_attention(target, q, k, v, dout)
+    assert result.dq[0, 0].any() and not result.dq[0, 1].any()

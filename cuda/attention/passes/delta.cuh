@@ -1,6 +1,7 @@
 // Before a backward kernel: delta, the weighted mean of dout·v in each row, and from it the gradient of the sinks.
 #pragma once
 #include "attention/common/backward_weights.cuh"
+#include "attention/common/head_notes.cuh"
 #include "core/mma.cuh"
 
 // Where one key has all of a row's weight, out is its value, and the gradient of its score is dout·v - dout·out. That
@@ -42,21 +43,33 @@ template <class T> requires(DELTA_LANES == 4) INLINE bool dot(const T* out, cons
   return holds_diagonal();
 }
 
-// One lane adds as `SimtProducts` does. f16x2 has no exact match, and eight lanes come nearest to the truth.
-template <class T> requires(DELTA_LANES != 4) INLINE bool dot(const T* out, const T* dout, int columns, Wide& sum) {
+// The terms of one of LANES lanes. A single lane adds as `SimtProducts` does.
+template <int LANES, class T> INLINE Wide sum_of_lane(const T* out, const T* dout, int columns) {
   constexpr int WIDTH = Vector<T>::SIZE;
-  sum = 0;
+  Wide sum = 0;
   for (int first = 0; first < columns; first += 64) {
     Wide part = 0;
-    _Pragma("unroll 2") for (int d = first + threadIdx.x % DELTA_LANES * WIDTH; d < min(first + 64, columns);
-                             d += DELTA_LANES * WIDTH) {
+    _Pragma("unroll 2") for (int d = first + threadIdx.x % LANES * WIDTH; d < min(first + 64, columns);
+                             d += LANES * WIDTH) {
       const auto a = Vector<T>::load(out + d), b = Vector<T>::load(dout + d);
       UNROLL for (int e = 0; e < WIDTH; ++e) part += widen(a.at[e]) * widen(b.at[e]);
     }
     sum += part;
   }
-  sum = reduce_lanes<DELTA_LANES>(sum, Sum());
+  return sum;
+}
+
+// f16x2 has no exact match, and eight lanes come nearest to the truth.
+template <class T> requires(DELTA_LANES != 4) INLINE bool dot(const T* out, const T* dout, int columns, Wide& sum) {
+  sum = reduce_lanes<DELTA_LANES>(sum_of_lane<DELTA_LANES>(out, dout, columns), Sum());
   return threadIdx.x % DELTA_LANES == 0;
+}
+
+// Whether the pass to f16x2 has left this row's head to the SIMT kernels. `head` counts through the batch.
+INLINE bool is_left_to_simt(const Params& p, i64 head, int token) {
+  if (DELTA_LANES != 8 || !p.head_notes || !p.head_notes->needs_simt) return false;
+  const int index = PACKED ? last_sequence_up_to(p, token, [&](int b) { return p.cu_seqlens_q[b]; }) : head / p.heads;
+  return HeadNotes::of(p, {index}, head % p.heads / p.group).needs_simt;
 }
 
 // delta = rowsum(dout * out) - dlse. Rows past the lengths get rubbish that nothing may use.
@@ -70,7 +83,10 @@ KERNEL __launch_bounds__(THREADS) find_delta(const __grid_constant__ Params p) {
   const i64 head = row / p.q_len;
   const Element* out = p.out.row(head / p.heads, head % p.heads, row % p.q_len);
   const Element* dout = p.dout.row(head / p.heads, head % p.heads, row % p.q_len);
-  if (Wide sum; dot(out, dout, p.value_dim, sum)) p.delta[row] = p.dlse ? sum - p.dlse[row] : sum;
+  Wide sum;
+  if (!dot(out, dout, p.value_dim, sum)) return;
+  if (is_left_to_simt(p, head, row % p.q_len)) sum = sum_of_lane<1>(out, dout, p.value_dim);
+  p.delta[row] = p.dlse ? sum - p.dlse[row] : sum;
 }
 
 // A sink's weight in a row is exp(sink - lse) and its value is 0, so its gradient is the sum of -weight * delta.

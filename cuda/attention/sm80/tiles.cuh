@@ -137,6 +137,25 @@ INLINE void multiply(Fragment<N> (&product)[FRAGMENTS], Left left, Right right, 
 // Any order of the channels is as good as another for `find_scores`.
 struct ChannelOrder { static INLINE ChannelOrder of(const Params&, const Sequence&, int) { return {}; } };
 
+// The f16x2 product over 16 channels. Turing takes two instructions for it, and the second would cut the first's large
+// sum once more, so their results are added outside.
+INLINE Fragment<16> product_of_step(const Operand<16>& a, const Operand<16>& b) {
+  Fragment<16> step{};
+  if constexpr (ARCH >= 80) {
+    multiply_add_parts(step, step, 0, a, b);
+  } else {
+    Fragment<16> later{};
+    multiply_add<f16>(step, 0, a.part[PARTS - 1], b.part[0]);
+    multiply_add<f16>(step, 0, a.part[0], b.part[PARTS - 1]);
+    UNROLL for (int n = 0; n < 2; ++n) {
+      mma_of_8(step.at + 4 * n, a.part[0].at, b.part[0].at[n]);
+      mma_of_8(later.at + 4 * n, a.part[0].at + 2, b.part[0].at[2 + n]);
+    }
+    UNROLL for (int e = 0; e < step.SIZE; ++e) step.at[e] += later.at[e];
+  }
+  return step;
+}
+
 // q·k, whose errors the exponential magnifies. The tensor cores cut each term that they add to the precision of the sum
 // so far, which is too rough for float32. So they sum only 16 channels at a time, and those sums are added outside
 // them, in two halves.
@@ -146,8 +165,7 @@ INLINE void find_scores(Fragment<N> (&product)[FRAGMENTS], Left left, Right righ
   constexpr int HALF = DEPTH / 32 * 16;
   Fragment<N> halves[2][FRAGMENTS];
   auto add_step = [&](int s, int column, int depth, const auto& a, const auto& b) {
-    Fragment<16> step{};
-    multiply_add_parts(step, step, 0, a, b);
+    const Fragment<16> step = product_of_step(a, b);
     UNROLL for (int e = 0; e < step.SIZE; ++e) {
       float& sum = halves[depth >= HALF][s].at[column / 2 + e];
       sum = depth == 0 || depth == HALF ? step.at[e] : sum + step.at[e];
