@@ -10,8 +10,8 @@ from . import backend_named
 from .base import Launch
 
 # Logits in a chunk. Each chunk also passes over the weight and its gradient, so a GPU with the room takes more:
-# 2,048 rows of 152,000 classes, from which on an H100's products take longer than their reads and writes.
-CHUNK_ELEMENTS = {"cuda": 5 * 2**26, "other": 2**24}
+# with 152,000 classes on Hopper, chunks of 1,640 rows take 1% longer than those of 2,048, and of 1,368 rows 6%.
+CHUNK_ELEMENTS = {"cuda": 2**28, "other": 2**24}
 _ROW_MULTIPLE = 8  # chunks start on 16-byte boundaries
 
 

@@ -15,6 +15,8 @@ from .softmax import SMALL_BLOCK, WALK_FIELDS, WARP, Layout
 from .structs import Struct
 
 _REDUCING_THREADS = 1024  # the kernel's MAX_THREADS
+_ITEMS = 4  # packets of a thread
+_CLUSTERS = (320, 2, 8), (512, 2, 8), (640, 2, 8), (1024, 16, 16)  # most threads, fewest and most blocks; best first
 
 _PARAMS = Struct(
     "Params",
@@ -35,18 +37,40 @@ _PARAMS = Struct(
 )
 
 
+def _in_full_blocks(layout: Layout, packets: int, device: Device) -> Layout:
+    """A cluster of any size, so that none of its blocks is nearly empty."""
+    for threads, fewest, most in _CLUSTERS:
+        pieces = max(ceil_div(packets, _ITEMS * threads), fewest)
+        if pieces <= min(most, device.cluster_blocks):
+            team = ceil_div(packets, _ITEMS * pieces * WARP) * WARP
+            return layout._replace(items=_ITEMS, team=team, pieces=pieces, two_pass=False)
+    return layout
+
+
 def choose(problem: CrossEntropyProblem, device: Device) -> Layout:
     """The forward pass writes no row, so its pieces need no cluster, and its packets follow the logits alone."""
     logits = problem.operands.logits
     x = logits._replace(shape=(*logits.shape, 1), strides=(*strides_of(logits), 0))
     walk = SoftmaxOperands(x, out=None if problem.backward else x)
     layout = softmax.choose(SoftmaxProblem(walk, False, problem.dtype), device)
-    return layout if problem.backward else layout._replace(two_pass=layout.pieces > 1)
+    packets, is_long = logits.shape[1] // layout.width, layout.pieces > 1 and layout.width > 1
+    if problem.backward:
+        return _in_full_blocks(layout, packets, device) if is_long and device.arch == 90 else layout
+    if is_long:  # many small blocks on an SM hide each other's reductions
+        pieces = ceil_div(packets, _ITEMS * SMALL_BLOCK)
+        return layout._replace(items=_ITEMS, team=SMALL_BLOCK, pieces=pieces, two_pass=True)
+    if layout.width > 1 and not layout.ragged and layout.items < _ITEMS and layout.in_warp and layout.team >= 16:
+        return layout._replace(items=2 * layout.items, team=layout.team // 2)  # each lane repeats a row's last steps
+    return layout._replace(two_pass=layout.pieces > 1)
 
 
 def _fills_sms(problem: CrossEntropyProblem, layout: Layout, device: Device) -> bool:
-    """Whether the gradient fits in the 32 registers that 2,048 threads get. With more, fewer loads are under way."""
-    is_lean = layout.width > 1 and layout.items <= 4 and not layout.ragged and problem.terms.softcap is None
+    """Whether the gradient keeps to the 32 registers that 2,048 threads get. With more, fewer loads are under way.
+
+    Ragged rows then spill a few words, and in clusters are up to 28% faster all the same.
+    """
+    is_lean = layout.width > 1 and layout.items <= _ITEMS and problem.terms.softcap is None
+    is_lean = is_lean and (not layout.ragged or layout.name == "cluster")
     return problem.backward and is_lean and problem.dtype != "float64" and device.arch in (80, 90)
 
 

@@ -86,9 +86,9 @@ def _kernel(index: int, library: Any, name: str, dynamic_shared: bool) -> Any:
         static = checked(cu.cuKernelGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, device))
         limit, most = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, describe(index).shared_bytes - static
         checked(cu.cuKernelSetAttribute(limit, most, kernel, device))
-        if describe(index).arch == 90:  # whose clusters can have 16 blocks
-            large_clusters = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            checked(cu.cuKernelSetAttribute(large_clusters, 1, kernel, device))
+    if describe(index).arch == 90:  # whose clusters can have 16 blocks
+        large_clusters = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        checked(cu.cuKernelSetAttribute(large_clusters, 1, kernel, checked(cu.cuDeviceGet(index))))
     return cu.CUfunction(int(kernel))  # the driver takes a kernel wherever it takes a function
 
 
