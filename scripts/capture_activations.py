@@ -5,10 +5,10 @@
     python scripts/capture_activations.py time activations.npz
 
 `capture` needs PyTorch and transformers, and downloads three small models. It takes the first and last layers of
-whisper-tiny's encoder on a 16-bit WAV file (`espeak-ng -w speech.wav -f LICENSE` synthesises one), and of distilgpt2 and
-SmolLM2 on English prose. The others need only the file. `check` exits with 1 if an error is more than twice that of the
-plain formula evaluated in the same dtype. `time` repeats each layer's heads to the size of the benchmark's main grid,
-and measures them as the benchmark does, beside unit-normal arrays of that shape.
+whisper-tiny's encoder on a 16-bit WAV file (`espeak-ng -w speech.wav -f LICENSE` synthesises one), and of distilgpt2
+and SmolLM2 on English prose. The others need only the file. `check` exits with 1 if an error is more than twice that of
+the plain formula evaluated in the same dtype. `time` repeats each layer's heads to the size of the benchmark's main
+grid, and measures them as the benchmark does, beside unit-normal arrays of that shape.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import dataclasses
 import pydoc_data.topics
 import sys
 import wave
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from numpy.typing import NDArray
 
 import unified_attn as ua
 from unified_attn.cli.bench.attention import Attention
+from unified_attn.cli.bench.contest import Contest
 from unified_attn.cli.bench.machines import Machine
 from unified_attn.cli.bench.report import Report, Results
 from unified_attn.cli.bench.runner import rows_of
@@ -149,6 +151,10 @@ class Captured(Attention):
 
     source: Path = Path()
 
+    def contests(self, machine: Machine) -> Iterator[Contest]:
+        """The tolerances are for unit-normal inputs. Here ours gets the peers' bound, and `check` judges the errors."""
+        return (contest._replace(tolerances=5) for contest in super().contests(machine))
+
     def array(self, machine: Machine, name: str) -> Any:
         if name == "dout":
             return super().array(machine, name)
@@ -168,7 +174,9 @@ def timed_cases(source: Path) -> list[Attention]:
             *_, tokens, dim = file[f"{name}:qkv"].shape
             sizes = 16384 // tokens, 2048 // dim, tokens, dim, file[f"{name}:causal"].item()
             options: dict[str, Any] = {"layout": "bhtd", "variants": like.variants, "cuda_peers": like.cuda_peers}
-            cases |= dict.fromkeys([Attention(*sizes, **options), Captured(*sizes, name=name, source=source, **options)])
+            cases |= dict.fromkeys(
+                [Attention(*sizes, **options), Captured(*sizes, name=name, source=source, **options)]
+            )
     return list(cases)
 
 

@@ -5,6 +5,7 @@ Both runs start from the same weights and see the same batches of a text file. I
 
 import argparse
 import contextlib
+import pydoc_data.topics
 import sys
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def losses_of(arguments: argparse.Namespace, batches: torch.Tensor, is_patched: 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "docs/api.md")
+    parser.add_argument("--text", type=Path, help="default: the pages of Python's own manual")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--steps", type=int, default=100)
@@ -46,7 +47,8 @@ def main() -> int:
     arguments = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    tokens = torch.tensor(tokenizer(arguments.text.read_text("utf-8")).input_ids)
+    text = arguments.text.read_text("utf-8") if arguments.text else "".join(pydoc_data.topics.topics.values())
+    tokens = torch.tensor(tokenizer(text).input_ids)
     if len(tokens) <= arguments.tokens:
         parser.error(f"--text must have more than {arguments.tokens} tokens, got {len(tokens)}")
     torch.manual_seed(0)

@@ -169,7 +169,8 @@ class Machine:
             handles = load(index, arch, kernels)
             for handle, kernel in zip(handles, kernels, strict=True):
                 sizes = [None if isinstance(x, TensorMap) else x.type.size for x in kernel.arguments]
-                assert self._argument_bytes.setdefault(handle, sizes) == sizes
+                known = self._argument_bytes.setdefault(handle, sizes)
+                assert known == sizes
             return handles
 
         return noted
