@@ -1,4 +1,4 @@
-"""Attention, softmax, RoPE and MSE, forward and backward, on Metal, CUDA and NumPy behind one API."""
+"""Attention, softmax, cross-entropy, RoPE and MSE, forward and backward, on Metal, CUDA and NumPy behind one API."""
 
 import importlib as _importlib
 from typing import Any as _Any
@@ -35,7 +35,7 @@ from .patches import patch
 from .plans import plan
 from .tiles import TileConfig
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionConfig",

@@ -36,7 +36,7 @@ def _serve(
     if reason := obstacle(query, key, value):
         return reason
     if not speed.is_forced():
-        return "FlexAttention, where ours is not measured to be faster"
+        return "FlexAttention, where ours is not measured to be faster for every pattern"
     if torch.compiler.is_dynamo_compiling() and (reason := _refusal(query.device)):
         return reason
     result = flex_attention(
