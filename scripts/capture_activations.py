@@ -16,7 +16,7 @@ import dataclasses
 import pydoc_data.topics
 import sys
 import wave
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -131,13 +131,17 @@ def check_layer(label: str, qkv: Array, scale: float, causal: bool) -> bool:
     return passed
 
 
+def layer_names(keys: Iterable[str]) -> list[str]:
+    return [key.removesuffix(":qkv") for key in keys if key.endswith(":qkv")]
+
+
 def check(source: Path) -> bool:
     with np.load(source) as file:
         results = [
             check_layer(
                 name, file[f"{name}:qkv"].astype(dtype), file[f"{name}:scale"].item(), file[f"{name}:causal"].item()
             )
-            for name in [key.removesuffix(":qkv") for key in file if key.endswith(":qkv")]
+            for name in layer_names(file)
             for dtype in (np.float16, ml_dtypes.bfloat16)
         ]
     if not results:
@@ -170,7 +174,7 @@ def timed_cases(source: Path) -> list[Attention]:
     like = SUITES["main"].cases[0]
     assert isinstance(like, Attention)
     with np.load(source) as file:
-        for name in [key.removesuffix(":qkv") for key in file if key.endswith(":qkv")]:
+        for name in layer_names(file):
             *_, tokens, dim = file[f"{name}:qkv"].shape
             sizes = 16384 // tokens, 2048 // dim, tokens, dim, file[f"{name}:causal"].item()
             options: dict[str, Any] = {"layout": "bhtd", "variants": like.variants, "cuda_peers": like.cuda_peers}

@@ -24,23 +24,19 @@ SHARED = [
 @pytest.mark.every_path
 @pytest.mark.cuda_stand_in
 @pytest.mark.parametrize(("shape", "dtype", "options"), SHARED, ids=[f"{x}-{dtype}" for x, dtype, _ in SHARED])
-def test_the_parts_add_up_and_repeat(target, shape, dtype, options):
-    if target.backend != "cuda":
-        pytest.skip("only the cuda backend shares walks")
+def test_the_parts_add_up_and_repeat(cuda, shape, dtype, options):
     assert "sum_parts" in [kernel.name for kernel in plan(90, shape, True, dtype=str(dtype), **options)[1]]
     arrays = shape.arrays(dtype)
-    first = check_attention(target, *arrays, **options)
-    assert_same_bits(tuple(run_attention(target, *arrays, **options)[2:5]), tuple(first[2:5]))
+    first = check_attention(cuda, *arrays, **options)
+    assert_same_bits(tuple(run_attention(cuda, *arrays, **options)[2:5]), tuple(first[2:5]))
 
 
 @pytest.mark.cuda_stand_in
-def test_packed_sequences_and_a_head_that_f16x2_cannot_hold(target):
-    if target.backend != "cuda":
-        pytest.skip("only the cuda backend shares walks")
+def test_packed_sequences_and_a_head_that_f16x2_cannot_hold(cuda):
     q, k, v, dout = normal(FLOAT32, (420, 8, 64), (420, 2, 64), (420, 2, 64), (420, 8, 64))
     v[::3, 1] *= 2.0**-30
     sums = int32([0, 150, 400])
-    check_attention(target, q, k, v, dout, sums, sums, causal=True)
+    check_attention(cuda, q, k, v, dout, sums, sums, causal=True)
 
 
 @pytest.mark.parametrize("arch", [75, 86, 90])

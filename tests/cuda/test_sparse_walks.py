@@ -12,13 +12,6 @@ from unified_attn.backends.cuda.attention.sm90 import schedule, tiling
 pytestmark = [pytest.mark.cuda_stand_in, pytest.mark.every_path, pytest.mark.one_in(7)]
 
 
-@pytest.fixture
-def cuda(target):
-    if target.backend != "cuda":
-        pytest.skip("these are the CUDA kernels' walks")
-    return target
-
-
 def chosen_blocks(cuda, shape, size, density, by_head=True):
     blocks = (shape.batch, shape.heads if by_head else 1, -(-shape.queries // size), -(-shape.keys // size))
     keep = np.random.default_rng(size).random(blocks) < density

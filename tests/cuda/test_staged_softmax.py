@@ -10,13 +10,6 @@ from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, normal
 pytestmark = [pytest.mark.cuda_stand_in, pytest.mark.every_path]
 
 
-@pytest.fixture
-def cuda(target):
-    if target.backend != "cuda":
-        pytest.skip("this is a CUDA kernel")
-    return target
-
-
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
 @pytest.mark.parametrize(("rows", "length"), [(1, 3), (1100, 3), (300, 13), (70, 49), (37, 197), (9, 577), (5, 1023)])
 def test_several_blocks_and_a_short_last_one(cuda, dtype, rows, length):

@@ -11,13 +11,6 @@ from unified_attn.integers import ceil_div
 from unified_attn.ops.attention_op import ATTENTION_TANGENT
 
 
-@pytest.fixture
-def cuda(target):
-    if target.backend != "cuda":
-        pytest.skip("these are the CUDA kernels' tiles")
-    return target
-
-
 def check_among_scattered_blocks(cuda, dtype, q_len, kv_len, dims, moving, density):
     q, k, v, dout = Shape(1, 2, 1, q_len, kv_len, *dims).arrays(dtype)
     keep = np.random.default_rng(0).random((1, 2, ceil_div(q_len, 32), ceil_div(kv_len, 32))) < density

@@ -14,7 +14,7 @@ from ..common.arguments import DQ_SPLITS
 from ..common.builder import AttentionBuilder
 from ..common.gradient_parts import add_sum, gradient_parts
 from ..common.split_kv import add_merge, kv_splits
-from ..passes.lse_residuals import add_lse_residuals
+from ..passes.lse_residuals import add_lse_residuals, has_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
 from .tiling import BackwardTiling, ForwardTiling, keeps_codes, padded_dims, row_tiles_of_head, step_shares
@@ -112,7 +112,7 @@ def add_backward(builder: AttentionBuilder, tiling: BackwardTiling) -> None:
         SPLIT_STEPS=shares > 1,
         ONE_STEP=tiling.stages == 1 and tiling.steps(problem) == shares,
     )
-    has_residuals = bool(problem.operands.bias or problem.score_mod)
+    has_residuals = has_lse_residuals(problem)
     if has_residuals:
         add_walk_passes(builder)
         add_lse_residuals(builder)

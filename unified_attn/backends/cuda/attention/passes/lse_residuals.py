@@ -1,15 +1,20 @@
 """The pass that finds what rounding took off a large lse (`cuda/attention/passes/lse_residuals.cu`)."""
 
 from .....dtypes import HALVES, accumulator
+from .....problems import AttentionProblem
 from ..common.blocks import query_order
 from ..common.builder import AttentionBuilder
 from ..common.f16x2 import on_tensor_cores
 
 
+def has_lse_residuals(problem: AttentionProblem) -> bool:
+    return bool(problem.operands.bias or problem.score_mod)
+
+
 def add_lse_residuals(builder: AttentionBuilder) -> None:
     """With a bias or `score_mod`, fill `params.lse_residuals`. This comes after `add_walk_passes`."""
     problem = builder.problem
-    if not problem.operands.bias and not problem.score_mod:
+    if not has_lse_residuals(problem):
         return
     tensor_cores = problem.dtype in HALVES and on_tensor_cores(problem, builder.device)
     rows = 16 if problem.dtype == "float64" else 64  # to stay within 48 KB of shared memory

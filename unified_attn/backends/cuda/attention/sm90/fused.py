@@ -9,6 +9,7 @@ from ..common.blocks import BlockOrder, heads_and_tiles
 from ..common.builder import AttentionBuilder, Summary
 from ..passes.spans_and_delta import add_delta
 from .schedule import add_tile_counters, is_uneven, rows_map
+from .tiling import is_triangle
 
 _KEYS = 128  # of a block
 _THREADS, _ROUNDING_THREADS = 384, 256
@@ -36,10 +37,6 @@ def _longest_walk(problem: AttentionProblem) -> int:
     return problem.group * ceil_div(problem.q_len, _STEPS[_width(problem.head_dim)])
 
 
-def _is_triangle(problem: AttentionProblem) -> bool:
-    return problem.window[0] is None and problem.window[1] is not None
-
-
 def _serves(problem: AttentionProblem) -> bool:
     """The options that are left out need registers, shared memory or a walk with holes."""
     operands, width = problem.operands, _width(problem.head_dim)
@@ -54,12 +51,13 @@ def _pays(problem: AttentionProblem, device: Device) -> bool:
     """Packed sequences count as of average length."""
     (left, right), sequences = problem.window, problem.batch if problem.packed else 1
     tokens = min(problem.q_len, problem.kv_len) // sequences
-    if min(tokens, tokens if left is None or right is None else left + right + 1) < _LEAST_TOKENS:
+    seen = tokens if left is None or right is None else min(tokens, left + right + 1)
+    if seen < _LEAST_TOKENS:
         return False
     heads, tiles = heads_and_tiles(problem, True, _KEYS)
     if problem.deterministic and 2 * heads * _longest_walk(problem) < 3 * device.sms:  # blocks would queue at each tile
         return False
-    if _is_triangle(problem):  # the longest walk is twice the mean, and must be about an SM's share at most
+    if is_triangle(problem):  # the longest walk is twice the mean, and must be about an SM's share at most
         return 8 * heads * tiles >= 15 * device.sms
     return 8 * heads * tiles >= 7 * min(ceil_div(heads * tiles, device.sms), _MANY_WAVES) * device.sms
 
@@ -84,7 +82,7 @@ def _schedule(problem: AttentionProblem, device: Device) -> Argument:
         return _SCHEDULE(tiles=tiles, heads=heads, early_heads=heads - tail, together=tail)
     steps = _UNEVEN_STEPS_SIDE_BY_SIDE if problem.deterministic and is_uneven(problem) else _STEPS_SIDE_BY_SIDE
     together = ceil_div(steps * (problem.batch if problem.packed else 1), _longest_walk(problem))
-    if _is_triangle(problem) and heads * tiles <= _FEW_WAVES * device.sms:  # a later head's longest walk would end last
+    if is_triangle(problem) and heads * tiles <= _FEW_WAVES * device.sms:  # a later head's longest walk would end last
         together = heads
     return _SCHEDULE(tiles=tiles, heads=heads, early_heads=0, together=ceil_div(heads, ceil_div(heads, together)))
 

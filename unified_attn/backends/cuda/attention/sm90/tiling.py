@@ -209,6 +209,11 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     return Tiling(2, 128) if dim <= 128 else Tiling(2, 64)
 
 
+def is_triangle(problem: AttentionProblem) -> bool:
+    """Whether queries see all keys up to a diagonal, as under a causal mask."""
+    return problem.window[0] is None and problem.window[1] is not None
+
+
 def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
     """The products of the role's longest tile, and of all of its tiles, in units of one with a row of 128 columns.
 
@@ -219,8 +224,8 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
     seen = other if left is None or right is None else min(other, left + right + 128)
     longest = max(seen, 128) * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
     longest *= ceil_div(max(problem.head_dim, problem.value_dim), 128)
-    is_triangle = right is not None and left is None and 2 * problem.q_len > problem.kv_len
-    return longest, longest * _tiles(problem, role, 2) // (1 + is_triangle)
+    is_halved = is_triangle(problem) and 2 * problem.q_len > problem.kv_len
+    return longest, longest * _tiles(problem, role, 2) // (1 + is_halved)
 
 
 def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device) -> Tiling:
