@@ -24,7 +24,8 @@ struct StoredArray {
       else to[0] = reinterpret_cast<const Element*>(row)[first * data.strides[3]];
     } else {
       auto of_group = [&](const auto& x) { return x.row(at.page, head, at.row)[(first >> group_shift) * x.strides[3]]; };
-      const Dequantizer<Element, ScaleElement> group{of_group(scales), FP8 ? ScaleElement{} : of_group(biases)};
+      using Group = Dequantizer<Element, ScaleElement>;
+      const Group group = Group::of(of_group(scales), FP8 ? ScaleElement{} : of_group(biases));
       UNROLL for (int n = 0; n < COUNT; ++n) to[n] = group.element(code_at<COUNT, IN_VECTORS>(row, first, n));
     }
   }

@@ -3,6 +3,8 @@
 // `ldmatrix` hands a lane a word of codes where it would hand it two elements, so the codes are not in the columns that
 // the tensor cores take them for. They are left there: the queries' columns are put in the keys' order, and the sums
 // of values are put in order once, at the end.
+//
+// A row of fp8 has one scale, so that goes on its score and on its weight, which are fewer than its elements.
 #pragma once
 #include "attention/common/kv_cache.cuh"
 #include "core/matrix.cuh"
@@ -22,11 +24,17 @@ template <int ROWS, int COLUMNS, int GROUP_SIZE> struct CodeMatrix {
 
   static constexpr bool starts_group(int vector) { return vector * CODES_IN_VECTOR % GROUP_SIZE == 0; }
   INLINE const Group& group(int row, int vector) const { return groups[vector * CODES_IN_VECTOR / GROUP_SIZE][row]; }
+
+  // Each column times the scale of a row, from `row` on.
+  template <int N> INLINE Fragment<N> times_scales(Fragment<N> x, int row) const {
+    UNROLL for (int e = 0; e < x.SIZE; ++e) x.at[e] *= widen(group(row + lane_column_offset() + x.column_of(e), 0).scale);
+    return x;
+  }
 };
 
 // The two codes of a key's word that make register n of its operands: those that are cheapest to take out together.
-constexpr int first_of_pair(int n) { return CODE_BITS == 4 ? n : 2 * n; }
-constexpr int second_of_pair(int n) { return CODE_BITS == 4 ? n + 4 : 2 * n + 1; }
+constexpr int first_of_pair(int n) { return FP8 ? 2 * n : n; }
+constexpr int second_of_pair(int n) { return FP8 ? 2 * n + 1 : n + CODES_IN_HALF; }
 
 // As `SharedMatrix::fetch`, but at once, and in the order of the keys' codes.
 template <int THREADS, int ROWS, int COLUMNS>
@@ -58,19 +66,22 @@ INLINE Fragment<N> row_products(const SharedMatrix<Element, QUERIES, COLUMNS>& q
   UNROLL for (int vector = 0; vector < keys.VECTORS; ++vector) {
     if (vector % 2 == 0)
       UNROLL for (int n = 0; n < N; n += 16) words[n / 16] = keys.tile.piece(n, 8 * vector, {u32(key_row)});
-    if (keys.starts_group(vector))
+    if (!FP8 && keys.starts_group(vector))
       UNROLL for (int n = 0; n < N; n += 8) groups[n / 8] = keys.group(key_row + lane_row_offset() + n, vector);
     UNROLL for (int r = 0; r < CODES_IN_HALF; r += 2) {
       const Piece left = queries.tile.piece(0, vector * CODES_IN_VECTOR + 8 * r, {u32(query_row)});
       UNROLL for (int n = 0; n < N; n += 8) {
         const u32 word = words[n / 16].at[vector % 2 * 2 + n / 8 % 2];
         const auto& group = groups[n / 8];
-        auto pair = [&](int r) { return group.pair(word, first_of_pair(r), group, second_of_pair(r)); };
+        auto pair = [&](int r) {
+          const int low = first_of_pair(r), high = second_of_pair(r);
+          return FP8 ? pair_from_e4m3<Element>(word, low, high) : group.pair(word, low, group, high);
+        };
         mma<Element>(sum.at + n / 2, left.at, pair(r), pair(r + 1));
       }
     }
   }
-  return sum;
+  return FP8 ? keys.times_scales(sum, key_row) : sum;
 }
 
 // sum += weights * (N values), with the columns out of order. Transposed, a word has the same columns of two values,
@@ -80,8 +91,10 @@ INLINE void add_weighted_rows(Fragment<COLUMNS>& sum, const Fragment<N>& weights
                               const CodeMatrix<ROWS, COLUMNS, GROUP_SIZE>& values, int row) {
   using Group = CodeMatrix<ROWS, COLUMNS, GROUP_SIZE>::Group;
   struct alignas(2 * sizeof(Group)) Neighbours { Group even, odd; } groups[2];
+  constexpr bool SCALES_WEIGHTS = FP8 && SAME<Element, bf16>;  // float16 has not the range
+  const Fragment<N> factors = SCALES_WEIGHTS ? values.times_scales(weights, row) : weights;
   UNROLL for (int k = 0; k < N; k += 16) {
-    const Piece left = narrowed_piece<Element>(weights, k);
+    const Piece left = narrowed_piece<Element>(factors, k);
     Piece words;
     UNROLL for (int vector = 0; vector < values.VECTORS; ++vector) {
       if (vector % 2 == 0) words = values.tile.template piece<true>(k, 8 * vector, {u32(row)});
@@ -91,7 +104,9 @@ INLINE void add_weighted_rows(Fragment<COLUMNS>& sum, const Fragment<N>& weights
               reinterpret_cast<const Neighbours&>(values.group(row + lane_column_offset() + k + 8 * half, vector));
       UNROLL for (int n = 0; n < CODES_IN_HALF; ++n) {
         auto pair = [&](int half) {
-          return groups[half].even.pair(words.at[vector % 2 + 2 * half], n, groups[half].odd, n + CODES_IN_HALF);
+          const u32 word = words.at[vector % 2 + 2 * half];
+          if (SCALES_WEIGHTS) return pair_from_e4m3<Element>(word, n, n + CODES_IN_HALF);
+          return groups[half].even.pair(word, n, groups[half].odd, n + CODES_IN_HALF);
         };
         mma<Element>(sum.at + 4 * (vector * CODES_IN_HALF + n), left.at, pair(0), pair(1));
       }

@@ -115,11 +115,9 @@ template <class Warps, class Keys, class Values> struct CodeFetcher {
   }
 
   template <class Matrix> static INLINE void store(Matrix& to, int row, const Stored* from, bool exists) {
-    using Group = Matrix::Group;
     UNROLL for (int n = 0; n < Matrix::GROUPS; ++n) {
       const auto [scale, bias] = exists ? from[n] : Stored{};
-      if constexpr (Group::IN_PAIRS) to.groups[n][row] = {scale, bias};
-      else to.groups[n][row] = {float(widen(scale)), float(widen(bias))};
+      to.groups[n][row] = Matrix::Group::of(scale, bias);
     }
   }
 };

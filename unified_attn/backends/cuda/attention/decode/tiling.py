@@ -88,7 +88,7 @@ def staged_bytes(problem: AttentionProblem) -> int:
     if not (keeps_codes(problem) and problem.kv_format and scales):
         return key_bytes(problem)
     bits = KV_BITS[problem.kv_format]
-    group_bytes = 4 if bits == 4 and scales.dtype == problem.dtype else 8
+    group_bytes = 4 if problem.kv_format != "fp8" and scales.dtype == problem.dtype else 8
     codes = sum(32 * ceil_div(dim * bits, 256) for dim in padded_dims(problem))
     return codes + group_bytes * sum(kv_cache.groups(problem))
 
