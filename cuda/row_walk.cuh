@@ -113,7 +113,8 @@ class Share {
   // Of value(x), which must not decrease with x.
   template <class Value> INLINE Summary summarise(Value value) {
     Summary own = Summary::empty();
-    if constexpr (!BACKWARD) for_elements([&](Wide x, Wide) { own.peak = max(own.peak, x); });
+    if constexpr (!BACKWARD) for_items([&](int i) { own.peak = max(own.peak, x[i].largest()); });
+    if (!BACKWARD && has_edge) own.peak = max(own.peak, edge_x[0]);
     own.peak = value(own.peak);
     for_elements([&](Wide x, Wide dy) { own.total += BACKWARD ? x * dy : fast_exp(value(x) - own.peak); });
     return own;

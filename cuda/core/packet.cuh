@@ -35,6 +35,21 @@ template <class T, int N> struct alignas(N * sizeof(T)) Packet {
     else return widen(words[e]);
   }
 
+  // It passes over NaNs, as `max` does.
+  INLINE WideOf<T> largest() const {
+    if constexpr (PAIRED && ARCH >= 80) {
+      u32 pair = words[0];
+      UNROLL for (int w = 1; w < N / 2; ++w) {
+        if constexpr (SAME<T, f16>) asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(words[w]));
+        else asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(words[w]));
+      }
+      return max(unpack<T>(pair).x, unpack<T>(pair).y);
+    }
+    WideOf<T> found = (*this)[0];
+    UNROLL for (int e = 1; e < N; ++e) found = max(found, (*this)[e]);
+    return found;
+  }
+
   // Hides from the compiler that the packet is unchanged, so that it does not keep the widened elements in registers.
   INLINE void forget_widened() {
     if constexpr (PAIRED) UNROLL for (u32& word : words) asm volatile("" : "+r"(word));

@@ -9,12 +9,10 @@
 // keeps its 64 rows of the own pair in shared memory, while the other pair passes through two rings, STEP rows at a
 // time. Barriers are as in forward.cu.
 //
-// Where tiles are too few to fill the GPU, several blocks each take a part of a tile's walk (SPLIT_KV). They leave
-// float32 sums, and `sum_parts` adds those in order.
-#include "attention/common/gradient_parts.cuh"
-#include "attention/common/store.cuh"
+// Where tiles are too few to fill the GPU, several blocks each take a part of a tile's walk (SPLIT_KV).
 #include "attention/sm90/backward_notes.cuh"
 #include "attention/sm90/captured_gradients.cuh"
+#include "attention/sm90/gradient_store.cuh"
 #include "core/wgmma.cuh"
 
 using OwnScoreTile = Panels<64, HEAD_DIM>;
@@ -98,13 +96,10 @@ struct Consumer {
       OwnRows rows{work, work.first + warp_row(index)};
       if (!work.walk.is_empty()) walk(rows, first_step_of(work));
       const float factor = ScoreFunction::weight_factor(p);
-      auto to = [&](const Strided<Element>& gradient, const Strided<float>& all) {
-        if constexpr (SPLIT_KV) return part_number(work.split, all);
-        else return gradient;
-      };
-      if constexpr (WITH_P) store(rows, to(p.dv, parts.of_p), rows.p_sums, p.value_dim, factor);
+      if constexpr (WITH_P) store_own_rows(work, rows.first, p.dv, parts.of_p, rows.p_sums, p.value_dim, factor);
       if constexpr (WITH_DS)
-        store(rows, to(OWNS_KEYS ? p.dk : p.dq, parts.of_ds), rows.ds_sums, p.head_dim, p.scale * factor);
+        store_own_rows(work, rows.first, OWNS_KEYS ? p.dk : p.dq, parts.of_ds, rows.ds_sums, p.head_dim,
+                       p.scale * factor);
     });
   }
 
@@ -179,17 +174,6 @@ struct Consumer {
     if constexpr (WITH_DS) wgmma::finish<RUNNING>(rows.ds_sums, rows.dscores);
     score_tiles.release();
   }
-
-  // Rows past the length get zeros.
-  template <class T, int N>
-  INLINE void store(const OwnRows& rows, const Strided<T>& gradient, const Fragment<N>& sums, int columns,
-                    float factor) const {
-    const Work& work = rows.work;
-    const auto to = OWNS_KEYS ? key_results(work.sequence, gradient, work.head, rows.first)
-                              : query_results(work.sequence, gradient, work.head, rows.first);
-    const int rows_left = OwnSource::length(work.sequence) - rows.first - lane_row_offset();
-    store_rows(to, columns, sums, {rows_left > 0 ? factor : 0, rows_left > 8 ? factor : 0});
-  }
 };
 
 // The kernels of one backward pass need nothing of each other: only the FIRST must wait for what came before.
@@ -200,15 +184,10 @@ KERNEL __launch_bounds__(THREADS, 1)
                        const __grid_constant__ TensorMap data_map, const __grid_constant__ GradientParts parts) {
   auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) fetch_own(p, {own_score}, {own_value}, data_map, shared);
-    else if (warp == 1) fetch_steps(p, {value}, shared.queue, shared.value_ring, shared.value);
-    else if constexpr (!HAS_NOTES) fetch_steps(p, {score}, shared.queue, shared.score_ring, shared.score);
+    else if (warp == 1) fetch_steps<false>(p, {value}, shared.queue, shared.value_ring, shared.value);
+    else if constexpr (!HAS_NOTES) fetch_steps<true>(p, {score}, shared.queue, shared.score_ring, shared.score);
     else fetch_steps_with_notes(p, {score}, shared.queue, shared.score_ring, shared.score, shared.notes);
   };
   auto consume = [&](Shared& shared, int index) { Consumer{p, shared, index, parts}.run(); };
   run_block<Shared, FIRST>(p, schedule, produce, consume);
-}
-
-KERNEL __launch_bounds__(PARTS_THREADS)
-sum_parts(const __grid_constant__ Params p, const __grid_constant__ GradientParts parts) {
-  if constexpr (SPLIT_KV) add_up_parts(p, parts, OWNS_KEYS, !WITH_DS || blockIdx.y);
 }

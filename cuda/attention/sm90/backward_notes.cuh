@@ -58,21 +58,19 @@ struct NotesInHand {
   }
 };
 
-// As `fetch_steps`.
+// As `fetch_steps`, for the queue's leader.
 template <class Tile, int STAGES>
 INLINE void fetch_steps_with_notes(const Params& p, StepSource source, WorkQueue& queue, StepRing<STAGES>& ring,
                                    Tile (&slots)[STAGES], StepNotes (&notes_by_stage)[STAGES]) {
   prefetch_map(source.map);
   Writer<Tile, STAGES> writer{ring, slots};
   StepLoader loader{p, source, {ring.landed}};
-  queue.for_each(p, [&](const Work& work) {
-    for_each_step(work, [&](const Step& step) {
-      const auto notes = NotesInHand::of(p, work, step);
-      writer.fill([&](Tile& tile, Barrier& full) {
-        ring.note(writer.next.stage(), step);
-        loader.load(tile, full, work, step, loader.locate(work, step));
-        notes.write(notes_by_stage[writer.next.stage()], full, work, step);
-      });
+  queue.for_all_steps<true>(p, [&](const Work& work, const Step& step) {
+    const auto notes = NotesInHand::of(p, work, step);
+    writer.fill([&](Tile& tile, Barrier& full) {
+      ring.note(writer.next.stage(), step);
+      loader.load(tile, full, work, step, loader.locate(work, step));
+      notes.write(notes_by_stage[writer.next.stage()], full, work, step);
     });
   });
 }

@@ -220,8 +220,8 @@ KERNEL __launch_bounds__(THREADS, 1) __cluster_dims__(PAIRED ? 2 : 1, 1, 1)
                       const __grid_constant__ KvSplits splits) {
   auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) fetch_queries(p, {q}, data_map, shared);
-    else if (warp == 1) fetch_steps(p, {k}, shared.queue, shared.k_ring, shared.k);
-    else fetch_steps(p, {v}, shared.queue, shared.v_ring, shared.v);
+    else if (warp == 1) fetch_steps<true>(p, {k}, shared.queue, shared.k_ring, shared.k);
+    else fetch_steps<false>(p, {v}, shared.queue, shared.v_ring, shared.v);
   };
   auto consume = [&](Shared& shared, int index) {
     __builtin_assume(p.value_dim > VALUE_DIM - 16);  // which spares the stores most tests of their columns

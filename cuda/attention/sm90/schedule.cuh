@@ -7,7 +7,12 @@
 #include "core/divisor.cuh"
 #include "core/ring.cuh"
 
-constexpr int OWN_TILE = 64 * CONSUMERS, CONSUMER_WARPS = 4 * CONSUMERS, FETCHING_WARPS = 3;
+#ifdef CONSUMERS_SHARE_ROWS
+constexpr int OWN_TILE = 64;
+#else
+constexpr int OWN_TILE = 64 * CONSUMERS;
+#endif
+constexpr int CONSUMER_WARPS = 4 * CONSUMERS, FETCHING_WARPS = 3;
 
 // Steps start on a multiple of this: a tile of the bias on a 16-byte boundary, a part of a page within it, and f16x2
 // where its descale changes.
@@ -149,23 +154,30 @@ template <class T> INLINE T from_first_lane_whole(const T& x) {
   return __builtin_bit_cast(T, words);
 }
 
-// A block takes its next work only once every warp has started on the one before, so that it hoards none.
+// For a producer warp: every step of a piece of work.
+template <class Do> INLINE void for_each_step(const Work& work, Do body) {
+  if (work.walk.is_empty()) return;
+  NO_UNROLL for (const Step step : work.walk) body(step);
+}
+
+// A block takes its next work only when the warp that fetches furthest ahead, the leader, comes to its last step. Taken
+// sooner, work would go to the blocks that start first and not to those that finish first, and they would end unevenly.
 struct WorkQueue {
   Ring<1> ring;
+  Barrier wanted;
   Work slots[1];
 
-  INLINE void init() { ring.init(1, CONSUMER_WARPS + FETCHING_WARPS); }
+  INLINE void init() { ring.init(1, CONSUMER_WARPS + FETCHING_WARPS), wanted.init(1); }
 
   INLINE void run_scheduler(const Params& p, const Schedule& schedule) {
     Writer<Work, 1> writer{ring, slots};
-    bool more = true;
-    for (u32 round = 0; more; ++round)
-      writer.fill([&](Work& slot, Barrier& full) {
-        const u32 index = index_for(p, schedule, round);
-        more = index < schedule.works;
-        const Work work = more ? work_of(p, schedule, index) : Work{.head = -1};
-        if (elected()) slot = work, full.arrive();
-      });
+    for (u32 round = 0;; ++round) {
+      const u32 index = index_for(p, schedule, round);
+      const bool exists = index < schedule.works;
+      writer.put(exists ? work_of(p, schedule, index) : Work{.head = -1});
+      if (!exists) return;
+      wanted.wait(round % 2);
+    }
   }
 
   // Every other warp goes through all of the block's work. Knowing that it is a SINGLE piece saves registers.
@@ -182,10 +194,15 @@ struct WorkQueue {
       if (SINGLE) return;
     }
   }
-};
 
-// For a producer warp: every step of a piece of work.
-template <class Do> INLINE void for_each_step(const Work& work, Do body) {
-  if (work.walk.is_empty()) return;
-  NO_UNROLL for (const Step step : work.walk) body(step);
-}
+  // For a warp that fetches steps: `body(work, step)` for all of the block's.
+  template <bool LEADS, class Do> INLINE void for_all_steps(const Params& p, Do body) {
+    auto want_more_if = [&](bool is_time) {
+      if (LEADS && is_time && elected()) wanted.arrive();
+    };
+    for_each(p, [&](const Work& work) {
+      want_more_if(work.walk.is_empty());
+      for_each_step(work, [&](const Step& step) { want_more_if(step.is_last()), body(work, step); });
+    });
+  }
+};

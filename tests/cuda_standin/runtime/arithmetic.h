@@ -54,6 +54,12 @@ template <bool BF16> u32 fma_of_pairs(u32 a, u32 b, u32 c) {
   return result;
 }
 
+template <bool BF16> u32 max_of_pairs(u32 a, u32 b) {
+  auto half = [](u32 x) -> float { return BF16 ? std::bit_cast<float>(x << 16) : from_f16(x); };
+  auto larger = [&](u32 x, u32 y) -> u32 { return (BF16 ? to_bf16 : to_f16)(std::fmax(half(x), half(y))); };
+  return larger(a, b) | larger(a >> 16, b >> 16) << 16;
+}
+
 #define UNARY(name, value) \
   if (m.starts(name)) return lanewise<T>([](T a) { return value; })
 #define BINARY(name, value) \
@@ -210,6 +216,8 @@ inline Execute arithmetic(Mnemonic m) {
     return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 c) { return fma_of_pairs<false>(a, b, c); });
   if (m.text == "fma.rn.bf16x2")
     return lanewise<u32, u32, u32>([](u32 a, u32 b, u32 c) { return fma_of_pairs<true>(a, b, c); });
+  if (m.text == "max.f16x2") return lanewise<u32, u32>([](u32 a, u32 b) { return max_of_pairs<false>(a, b); });
+  if (m.text == "max.bf16x2") return lanewise<u32, u32>([](u32 a, u32 b) { return max_of_pairs<true>(a, b); });
   if (m.text == "lop3.b32")
     return lanewise<u32, u32, u32, u32>([](u32 a, u32 b, u32 c, u32 table) {
       u32 result = 0;

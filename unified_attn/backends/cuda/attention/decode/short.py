@@ -36,16 +36,31 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
     if width <= 64:
         return 512
     if _has_few_blocks(problem, device):
-        return 256
-    has_little_to_do = problem.window[1] is not None or is_small(problem, device)
-    beats_hopper = problem.q_len <= 64 or (has_little_to_do and not has_score_options(problem))
+        return 128 if problem.operands.bias and device.arch == 90 else 256  # whose copy engine fetches it
+    beats_hopper = problem.q_len <= 64 or (is_small(problem, device) and not has_score_options(problem))
     return 128 if width <= (128 if device.arch == 90 and not beats_hopper else 256) else 64
+
+
+def _with_key_warps(problem: AttentionProblem, device: Device) -> ForwardTiling | None:
+    """A warp takes so long over float32 that, where rows are too few for the GPU, warps share out the keys too."""
+    if problem.dtype != "float32" or problem.packed or problem.kv_len <= 16:
+        return None
+    rows, widest = (
+        problem.batch * problem.kv_heads * ceil_div(problem.group * problem.q_len, 16),
+        ForwardTiling(1, 4, 16, 2),
+    )
+    if rows <= device.shared_bytes // widest.shared_bytes(problem) * device.sms:
+        return widest
+    halves = ForwardTiling(2, 2, 16, 2)
+    return halves if rows <= 8 * device.sms and halves.shared_bytes(problem) <= device.shared_bytes else None
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     """Four small blocks hide each other's loads better than two large ones. One tile needs no running softmax."""
     if is_small(problem, device):
         return ForwardTiling(4, 1, 64, 2)
+    if tiling := _with_key_warps(problem, device):
+        return tiling
     problem = typical(problem)
     row_warps = tile_for(ceil_div(problem.group * problem.q_len, 16), 4)
     roomy = problem.dtype != "float32" and problem.kv_len <= 128 and not has_score_options(problem)
@@ -78,7 +93,9 @@ def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling
 def serves(problem: AttentionProblem, device: Device) -> bool:
     sizes, longest = typical(problem), _LONGEST_PACKED if problem.packed else _longest(problem, device)
     is_short = max(sizes.q_len, sizes.kv_len) <= longest
-    is_short = is_short or (not problem.backward and is_small(problem, device) and problem.q_len <= 64)
+    if not problem.backward and is_small(problem, device):
+        has_few_keys = problem.kv_len <= 80 and key_bytes(problem) <= 256  # as a text prompt has
+        is_short = is_short or problem.q_len <= 64 or (has_few_keys and not has_score_options(problem))
     if not fits(problem, device, _WIDEST) or not is_short:
         return False
     tiling = (backward_tiling if problem.backward else forward_tiling)(problem, device)

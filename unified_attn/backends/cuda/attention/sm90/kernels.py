@@ -48,7 +48,7 @@ def build(builder: AttentionBuilder) -> Summary:
     if fused.is_faster(problem, builder.device):
         return fused.build(builder)
     kernels = [(role, tiling_for(problem, role, builder.device)) for role in roles(problem)]
-    schedules = schedules_for(builder, [(role.owns_keys, 64 * x.consumers, x.splits) for role, x in kernels])
+    schedules = schedules_for(builder, [(role.owns_keys, role.own_rows(x.consumers), x.splits) for role, x in kernels])
     modules = [_module(builder, *kernel) for kernel in kernels]
     exact_slots = captured_terms.exact_slots(problem)  # which the dQ kernel sums
     captured_terms.add_exact_sums(builder, exact_slots)
@@ -71,7 +71,7 @@ def build(builder: AttentionBuilder) -> Summary:
 
 
 def _name(role: Role, tiling: Tiling) -> str:
-    name, side = f"{role.name} {64 * tiling.consumers}x{tiling.step}", "queries" if role.owns_keys else "keys"
+    name, side = f"{role.name} {role.own_rows(tiling.consumers)}x{tiling.step}", "queries" if role.owns_keys else "keys"
     return name if tiling.splits == 1 else f"{name}, {side} split in {'a pair' if tiling.paired else tiling.splits}"
 
 
@@ -82,7 +82,7 @@ def _direction(role: Role) -> str:
 def _module(builder: AttentionBuilder, role: Role, tiling: Tiling) -> Module:
     problem = builder.problem
     return builder.module(
-        f"sm90/{_direction(role)}.cu",
+        "sm90/wide_backward.cu" if role.shares_rows else f"sm90/{_direction(role)}.cu",
         HEAD_DIM=ceil_div(problem.head_dim, 16) * 16,
         VALUE_DIM=ceil_div(problem.value_dim, 16) * 16,
         PAGE_ROWS=_page_rows(problem, tiling),

@@ -29,11 +29,16 @@ class Role(NamedTuple):
     owns_keys: bool = False
     with_ds: bool = False
     with_p: bool = False
+    shares_rows: bool = False  # its consumers own the same 64, as in `wide_backward.cu`
+
+    def own_rows(self, consumers: int) -> int:
+        return 64 if self.shares_rows else 64 * consumers
 
 
 FORWARD = Role("out", with_p=True)
 DQ = Role("dq", with_ds=True)
 DK_DV = Role("dkdv", owns_keys=True, with_ds=True, with_p=True)
+WIDE_DK_DV = DK_DV._replace(shares_rows=True)
 DK = Role("dk", owns_keys=True, with_ds=True)
 DV = Role("dv", owns_keys=True, with_p=True)
 
@@ -61,8 +66,10 @@ class Tiling(NamedTuple):
 def roles(problem: AttentionProblem) -> tuple[Role, ...]:
     if not problem.backward:
         return (FORWARD,)
-    both_fit = problem.head_dim + problem.value_dim <= 256  # in a consumer's registers
-    return (DK_DV, DQ) if both_fit else (DK, DQ, DV)
+    if problem.head_dim + problem.value_dim <= 256:  # both fit in a consumer's registers
+        return DK_DV, DQ
+    can_share = not (problem.operands.bias or problem.mask_block or problem.score_mod)
+    return (WIDE_DK_DV, DQ) if can_share else (DK, DQ, DV)
 
 
 def stages_bias(problem: AttentionProblem) -> bool:
@@ -81,7 +88,8 @@ def _panel_bytes(rows: int, columns: int) -> int:
 def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
     """Room for the kernel's `Shared`, as it asserts."""
     own = _panel_bytes(64, problem.head_dim) + (_panel_bytes(64, problem.value_dim) if role.with_ds else 0)
-    tiles = tiling.consumers * tiling.own_stages * own + tiling.stages * _panel_bytes(tiling.step, problem.head_dim)
+    tiles = own + 4 * 64 * tiling.step if role.shares_rows else tiling.consumers * tiling.own_stages * own
+    tiles += tiling.stages * _panel_bytes(tiling.step, problem.head_dim)
     tiles += tiling.value_stages * _panel_bytes(tiling.step, problem.value_dim)
     if stages_bias(problem):
         queries, keys = (tiling.step, 64) if role.owns_keys else (64, tiling.step)
@@ -97,8 +105,9 @@ def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
 def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bool:
     """Counts a thread's sums and scores; the rest is what ptxas was seen to need for addresses and options."""
     operands = problem.operands
-    sums = (problem.head_dim * role.with_ds + problem.value_dim * role.with_p) // 2
-    per_score = 2 + bool(problem.softcap) if role.with_ds else 1.5
+    widths = problem.head_dim * role.with_ds, problem.value_dim * role.with_p
+    sums = (max(widths) if role.shares_rows else sum(widths)) // 2
+    per_score = 2 + bool(problem.softcap and not role.shares_rows) if role.with_ds else 1.5
     if operands.bias:
         per_score += 0.25 if stages_bias(problem) else 0.5
     per_score += registers_per_score(problem, role.with_ds)
@@ -110,7 +119,7 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
 
 def _tiles(problem: AttentionProblem, role: Role, consumers: int) -> int:
     heads, tokens = (problem.kv_heads, problem.kv_len) if role.owns_keys else (problem.heads, problem.q_len)
-    return heads * ceil_div(tokens, 64 * consumers) * (1 if problem.packed else problem.batch)
+    return heads * ceil_div(tokens, role.own_rows(consumers)) * (1 if problem.packed else problem.batch)
 
 
 class _Candidates(NamedTuple):
@@ -202,6 +211,8 @@ def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
         has_few_queries = problem.q_len <= 256 and problem.kv_len > 512 and not (problem.packed or problem.mask_block)
         is_underfilled = role.owns_keys and has_few_queries and not 96 < problem.q_len <= 128
         return _evened(tiling, problem.q_len) if is_underfilled else tiling
+    if role == WIDE_DK_DV:
+        return Tiling(2, 64, stages=3, value_stages=2)
     if role == DK_DV:
         return Tiling(2, 64, own_stages=2, stages=3, value_stages=3)
     if role == DV:
@@ -223,7 +234,7 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
     other = (problem.q_len if role.owns_keys else problem.kv_len) // (problem.batch if problem.packed else 1)
     seen = other if left is None or right is None else min(other, left + right + 128)
     longest = max(seen, 128) * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
-    longest *= ceil_div(max(problem.head_dim, problem.value_dim), 128)
+    longest = longest * ceil_div(max(problem.head_dim, problem.value_dim), 128) // (1 + role.shares_rows)
     is_halved = is_triangle(problem) and 2 * problem.q_len > problem.kv_len
     return longest, longest * _tiles(problem, role, 2) // (1 + is_halved)
 
