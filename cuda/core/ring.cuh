@@ -19,6 +19,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // One arrival, once all of the warp's lanes have come.
+  INLINE void arrive_as_warp() {
+    __syncwarp();
+    if (elected()) arrive();
+  }
+
   // The phase also stays open until copies have delivered this many bytes.
   INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -92,8 +98,7 @@ template <class Slot, int STAGES> struct Reader {
   }
   INLINE Slot& held() const { return slots[oldest.stage()]; }
   INLINE void release() {
-    __syncwarp();
-    if (elected()) ring.empty[oldest.stage()].arrive();
+    ring.empty[oldest.stage()].arrive_as_warp();
     oldest.advance();
   }
 };

@@ -41,6 +41,13 @@ template <int THREADS, class T, class Combine> INLINE T reduce_block(T x, Combin
   return reduce_lanes<WARPS>(partial[lane_index() % WARPS], combine);
 }
 
+// A count in global memory. Later reads see what was written before it reached this value.
+INLINE int acquired(const int* count) {
+  int seen;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  return seen;
+}
+
 // A kernel launched `early` calls this before it touches global memory.
 INLINE void wait_for_earlier_grid() {
 #if ARCH >= 90

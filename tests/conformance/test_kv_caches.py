@@ -141,6 +141,19 @@ def test_every_fp8_value(target):
     np.testing.assert_array_equal(out[:, ::4].astype(FLOAT64), oracle.dequantize(v))
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [(FLOAT16, 2.0**-8), (BFLOAT16, 2.0**-100), (BFLOAT16, 2.0**120)], ids=str)
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_every_integer_code(target, format, dtype, scale):
+    """Likewise. Each of the 256 bytes comes at each place in a word."""
+    data = ((np.arange(256)[:, None] + 67 * np.arange(4)) % 256).astype(np.uint8).view(np.uint32)
+    data = data.reshape(1, -1, 1, 32 if format == "int8" else 16)
+    heads = data.shape[1]
+    q, k, _, _ = Shape(1, heads, heads, 1, 1, 128).arrays(dtype)
+    v = ua.Quantized(format, data, *(np.full((1, heads, 1, 2), x, dtype) for x in (scale, -3 * scale)))
+    out = run_attention(target, q, quantized(k, format), v, kv_lengths=int32([1])).out
+    np.testing.assert_array_equal(out.astype(FLOAT64), oracle.dequantize(v))
+
+
 @pytest.mark.parametrize("view", ["prefix", "slice-of-fused", "misaligned", "every-other"])
 @pytest.mark.parametrize("format", [None, "int8"])
 def test_strides(target, format, view):

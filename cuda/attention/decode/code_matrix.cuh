@@ -27,7 +27,8 @@ template <int ROWS, int COLUMNS, int GROUP_SIZE> struct CodeMatrix {
 
   // Each column times the scale of a row, from `row` on.
   template <int N> INLINE Fragment<N> times_scales(Fragment<N> x, int row) const {
-    UNROLL for (int e = 0; e < x.SIZE; ++e) x.at[e] *= widen(group(row + lane_column_offset() + x.column_of(e), 0).scale);
+    UNROLL for (int e = 0; e < x.SIZE; ++e)
+      x.at[e] *= widen(groups[0][row + lane_column_offset() + x.column_of(e)].scale);
     return x;
   }
 };

@@ -60,8 +60,7 @@ struct DqSemaphores {
   // Until the block has published `mark`. `seen` is the last mark that this thread has read: each read waits for the L2
   // cache, and a block that is several steps ahead needs only one for all of them.
   INLINE void wait_for(int block, int mark, int& seen) const {
-    while (seen < mark)
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counters + 1 + block) : "memory");
+    while (seen < mark) seen = acquired(counters + 1 + block);
   }
 };
 

@@ -7,8 +7,9 @@
 
 constexpr int THREADS = 128 * (CONSUMERS + 1);
 
-// The register file holds 512 for each thread of one warpgroup.
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232;
+// The register file holds 512 for each thread of one warpgroup, and a block starts with equal shares, in eights.
+constexpr int PRODUCER_REGISTERS = CONSUMERS > 2 ? 32 : 40;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 4 ? 112 : CONSUMERS == 3 ? 160 : 232;
 
 // Each is given the shared memory: `init` for the barriers, `produce` with its warp's number, and `consume` with the
 // consumer's. A kernel that needs nothing of the one before it (not DEPENDENT) moves onto SMs as that one leaves them.

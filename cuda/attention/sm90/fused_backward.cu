@@ -159,7 +159,7 @@ struct Consumer {
     turns.pass();
     DqPart& slot = dq_slots.when_free();
     wgmma::finish<0>(keys.dq);
-    k_tiles.release(walks++), arrive(shared.dscores_read[(n - 1) % 2]);
+    k_tiles.release(walks++), shared.dscores_read[(n - 1) % 2].arrive_as_warp();
     slot.store(keys.dq);
     fence_async_accesses();
     hand_over_dq();
@@ -223,13 +223,13 @@ struct Consumer {
     DqPart& slot = dq_slots.when_free();
     wgmma::start_adding<Element>(keys.dk, keys.dscores, shared.q[previous_q]);
     wgmma::finish<2>(keys.dq);
-    if (has_dq) slot.store(keys.dq), arrive(shared.dscores_read[n % 2]);
+    if (has_dq) slot.store(keys.dq), shared.dscores_read[n % 2].arrive_as_warp();
   }
   template <int RUNNING> INLINE void finish_dv(OwnKeys& keys) {
     wgmma::finish<RUNNING>(keys.dv, keys.weights), dout_tiles.release(n - 1);
   }
   template <int RUNNING> INLINE void finish_dk(OwnKeys& keys) {
-    wgmma::finish<RUNNING>(keys.dk, keys.dscores), arrive(shared.q_ring.empty[previous_q]);
+    wgmma::finish<RUNNING>(keys.dk, keys.dscores), shared.q_ring.empty[previous_q].arrive_as_warp();
   }
 
   INLINE void start_dq(Fragment<64>& dq, u32 step) const {
@@ -243,7 +243,7 @@ struct Consumer {
     turns.pass();
     if (has_dq) hand_over_dq();
   }
-  INLINE void hand_over_dq() { arrive(dq_slots.full()), dq_slots.advance(); }
+  INLINE void hand_over_dq() { dq_slots.full().arrive_as_warp(), dq_slots.advance(); }
 
   // The copy is never read, but it makes ptxas give both the same registers. At head dim 128 no other choice fits.
   static INLINE void share_registers(const auto& from, auto& to) {

@@ -26,12 +26,6 @@ struct alignas(128) DqPart {
   }
 };
 
-// For a whole warp.
-INLINE void arrive(Barrier& barrier) {
-  __syncwarp();
-  if (elected()) barrier.arrive();
-}
-
 // In a ring whose length is no power of two. Unlike `Cursor` it needs no division, for which a consumer has no time.
 template <int STAGES> struct Place {
   u32 stage = 0, phase = 0;
@@ -61,7 +55,7 @@ struct DqSlots {
     full().wait(place.phase);
     return slots[place.stage % COUNT];
   }
-  INLINE void release() const { arrive(ring.empty[place.stage]); }
+  INLINE void release() const { ring.empty[place.stage].arrive_as_warp(); }
   INLINE void advance() { place.advance(CONSUMERS); }
 };
 
@@ -94,12 +88,6 @@ struct DqSums {
     return {tile(step), step.is_last() ? -1 : tile(step.next()), rank};
   }
 };
-
-INLINE int acquired(const int* count) {
-  int seen;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
-  return seen;
-}
 
 // A warp, of which the first lane does the copies and the counting.
 struct DqAdder {

@@ -52,8 +52,7 @@ struct ClearingLoader {
     phase ^= 1;
     tile.clear_from(rows);
     fence_async_accesses();
-    __syncwarp();
-    if (elected()) full.arrive();
+    full.arrive_as_warp();
   }
 };
 

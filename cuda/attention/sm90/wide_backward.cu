@@ -1,5 +1,5 @@
-// dK and dV of heads so wide that a warpgroup has registers for only one of them. The block's two consumers own the same
-// 64 keys, and each takes two of a step's four products:
+// dK and dV of heads so wide that a warpgroup has registers for only one of them. The block's two consumers own the
+// same 64 keys, and each takes two of a step's four products:
 //
 //   consumer   keeps   finds            sums
 //   first      K       Pᵀ from K·Qᵀ     dV += Pᵀ·dO
