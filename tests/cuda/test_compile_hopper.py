@@ -62,7 +62,7 @@ def test_lengths_and_batches_share_a_few_kernels():
     for batch, tokens in itertools.product((1, 3, 64), (257, 777, 1500, 4096, 100_000)):
         x = shaped(batch, 4, tokens, 128)
         modules.update(hopper_modules(planned(90, ua.attention, x, x, x, causal=True)[1]))
-    assert len(modules) == 2  # with the keys whole, and split in a pair
+    assert len(modules) == 3  # with the keys whole, split in a pair, and with a third consumer for few of them
 
 
 def test_keys_are_split_only_where_tiles_are_too_few():
@@ -75,7 +75,7 @@ def test_keys_are_split_only_where_tiles_are_too_few():
 
 @pytest.mark.parametrize(("keys", "step"), [(77, 80), (128, 128), (192, 96), (197, 112), (1500, 128)])
 def test_steps_shorten_to_fit_few_keys(keys, step):
-    q, k = shaped(64, 8, 4096, 128), shaped(64, 8, keys, 128)
+    q, k = shaped(64, 8, 256, 128), shaped(64, 8, keys, 128)
     assert planned(90, ua.attention, q, k, k)[0].kernel == f"hopper out 128x{step}"
 
 

@@ -213,7 +213,8 @@ sum_parts(const __grid_constant__ Params p, const __grid_constant__ GradientPart
 }
 
 // A thread takes one element of dq.
-KERNEL __launch_bounds__(SUM_THREADS) sum_splits(const __grid_constant__ Params p, const DqSplits splits) {
+// Aiming for more blocks on an SM, ptxas would start only three loads at a time.
+KERNEL __launch_bounds__(SUM_THREADS, 8) sum_splits(const __grid_constant__ Params p, const DqSplits splits) {
   const u32 element = blockIdx.x * SUM_THREADS + threadIdx.x;
   const u32 index = element / p.head_dim, column = element % p.head_dim;
   const int i = index % p.q_len, head = index / p.q_len % p.heads, sequence = index / p.q_len / p.heads;

@@ -53,7 +53,7 @@ struct GroupRows {
     return [&](int row) { return sequence.query_row(p.q, head(row), query(row)); };
   }
   template <int THREADS> INLINE void fetch_queries(const Params& p, auto& tile, int thread) const {
-    tile.template fetch<THREADS>(query_rows(p), live(), p.head_dim, thread);
+    fetch_by_row<THREADS>(tile, query_rows(p), live(), p.head_dim, thread);
   }
 };
 

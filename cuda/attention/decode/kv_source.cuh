@@ -54,9 +54,29 @@ struct CacheSource {
 
 using GroupKvSource = Choose<PAGED || QUANTIZED_BITS, CacheSource, KvSource>;
 
+// `SharedMatrix::fetch` gives a row only two lanes if it has an odd number of 32-byte pieces, as at head dim 80. Then
+// it is up to 20% faster for neighbouring lanes to take neighbouring vectors, at a register or two for each copy.
+template <class Tile> constexpr bool HAS_ODD_ROWS = Tile::PERMUTED == 2 && Tile::VECTORS > 2 && Tile::VECTORS < 16;
+
+// Otherwise as `SharedMatrix::fetch`.
+template <int THREADS, int ROWS, int COLUMNS>
+INLINE void fetch_by_row(SharedMatrix<Element, ROWS, COLUMNS>& to, auto row_at, int rows, int columns, int thread) {
+  using Tile = typename SharedMatrix<Element, ROWS, COLUMNS>::Tile;
+  constexpr int COUNT = ROWS * Tile::VECTORS, WIDTH = Vector<Element>::SIZE;
+  if constexpr (!HAS_ODD_ROWS<Tile>) return to.template fetch<THREADS>(row_at, rows, columns, thread);
+  UNROLL for (int first = 0; first < COUNT; first += THREADS) {
+    const int row = u32(first + thread) / Tile::VECTORS, n = u32(first + thread) % Tile::VECTORS;
+    if (first + THREADS > COUNT && row >= ROWS) break;
+    copy_async(shared_address(to.tile.vectors + Tile::index(row, n)), row_at(row) + WIDTH * n,
+               row < rows && WIDTH * n < columns);
+  }
+}
+
 // THREADS threads start to copy `columns` of either source's rows. The rest becomes zeros.
-template <int THREADS> INLINE void fetch_rows(auto& to, Rows<Element> from, int columns, int thread) {
-  to.template fetch<THREADS>(from, columns, thread);
+template <int THREADS, class Matrix> INLINE void fetch_rows(Matrix& to, Rows<Element> from, int columns, int thread) {
+  if constexpr (HAS_ODD_ROWS<typename Matrix::Tile>)
+    fetch_by_row<THREADS>(to, [&](int row) { return from[row]; }, from.count, columns, thread);
+  else to.template fetch<THREADS>(from, columns, thread);
 }
 template <int THREADS> INLINE void fetch_rows(auto& to, const StoredRows& from, int columns, int thread) {
   from.copy_to<THREADS>(to, columns, thread);

@@ -49,6 +49,9 @@ def _block(problem: AttentionProblem, device: Device, row_warps: int) -> Forward
     shapes = [(key_warps, warp_keys, 3), (key_warps, warp_keys, 2), (min(key_warps, 2), 16, 2), (1, 16, 2)]
     if problem.kv_format == "int4" and least_keys == 32 and row_warps == 1 and sum(kv_cache.groups(problem)) <= 4:
         shapes.insert(0, (key_warps, most_keys, 2))  # 6% faster
+    is_decoding_many = row_warps == 4 and problem.q_len <= DECODED_QUERIES and key_bytes(problem) <= 256
+    if is_decoding_many and most_keys == 64 and problem.dtype != "float32" and not problem.kv_format:
+        shapes.insert(0, (1, 128, 2))  # 8% faster with 71 heads to a KV head
     registers = 256 if is_narrow else None  # told to take all, ptxas spills on wider heads
     most_bytes = device.shared_bytes if problem.value_dim > 128 else min(device.shared_bytes, _BLOCK_BYTES)
     tilings = (ForwardTiling(row_warps, *shape, registers) for shape in shapes)
@@ -58,7 +61,7 @@ def _block(problem: AttentionProblem, device: Device, row_warps: int) -> Forward
 def _split_for_decoding(problem: AttentionProblem, device: Device, tiling: ForwardTiling) -> ForwardTiling:
     """Short splits spread one sequence over the GPU, but in a large batch a block stops to merge after each."""
     if problem.value_dim > 128 or tiling.row_warps == 4:
-        keys, eagerness = 256, 2
+        keys, eagerness = 256, 2 if tiling.row_warps == 4 else 1
     elif keeps_codes(problem):
         keys, eagerness = 1024, 4
     else:
@@ -103,6 +106,8 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     tiling = _block(problem, device, row_warps)
 
     teams, room = problem.batch * tiling.row_tiles(problem), _BLOCKS_PER_SM * device.sms
+    if problem.kv_len <= tiling.key_warps * tiling.warp_keys and teams > room and not problem.packed:
+        return tiling._replace(stages=1, registers=None)  # the same bits, with more blocks on an SM
     if problem.q_len <= DECODED_QUERIES:
         tiling = _split_for_decoding(problem, device, tiling)
     else:
@@ -156,6 +161,9 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
         return False
     idle = problem.batch * problem.kv_heads < device.sms
     if not problem.backward:
+        has_wgmma = device.arch == 90 and problem.dtype != "float32" and not kv_cache.is_in(problem)
+        if has_wgmma and problem.group == 1:  # whose tiles of 64 queries are faster once a third of the SMs have one
+            idle = 3 * problem.batch * problem.heads < device.sms
         return idle or problem.q_len <= _FEW_QUERIES // 2  # a general kernel's tile would be mostly empty
     tiling = backward_tiling(problem, device)
     if is_small(problem, device) or tiling.key_warps != 8 or not 1 < tiling.splits(problem) <= _MOST_BLOCKS_IN_Y:

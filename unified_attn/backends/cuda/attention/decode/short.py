@@ -10,6 +10,7 @@ from .tiling import BackwardTiling, ForwardTiling, fits, has_score_options, key_
 
 _WIDEST = 128  # head dim whose dk and dv fit in a warp's registers
 _LONGEST_PACKED = 32  # on average. The longer ones among them take most of the time
+_FLOAT32_SCORE_BYTES = 5_400_000  # scores times the bytes of a key and its value, for each SM: about 20 µs
 _WAVE_BYTES = 3 * 64 * 256  # queries times the bytes of a key and its value: three blocks on an SM at head dim 64
 
 
@@ -23,10 +24,18 @@ def _has_few_blocks(problem: AttentionProblem, device: Device) -> bool:
     return rows * width <= waves * _WAVE_BYTES * device.sms
 
 
+def _has_few_scores(problem: AttentionProblem, device: Device) -> bool:
+    """Then the pass to f16x2 takes longer than it saves. The backward pass that goes with this one pads the keys."""
+    scores = problem.batch * problem.heads * problem.q_len * 128 * ceil_div(problem.kv_len, 128)
+    return scores * key_bytes(problem) <= _FLOAT32_SCORE_BYTES * device.sms * (1 + (problem.window[1] is not None))
+
+
 def _longest(problem: AttentionProblem, device: Device) -> int:
     """Where the general kernels catch up on Hopper. Their tiles are 128 tokens long, and on narrow heads half empty."""
     width = key_bytes(problem)
     if problem.dtype == "float32":
+        if not problem.backward and _has_few_scores(problem, device):
+            return 256
         has_one_tile = not problem.backward and width <= 512 and problem.q_len <= 64
         return 128 if width <= 256 or has_one_tile or _has_few_blocks(problem, device) else 64
     if problem.backward:
@@ -37,6 +46,8 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
         return 512
     if _has_few_blocks(problem, device):
         return 128 if problem.operands.bias and device.arch == 90 else 256  # whose copy engine fetches it
+    if width <= 384 and problem.batch * problem.heads <= 2 * device.sms and not has_score_options(problem):
+        return 128
     beats_hopper = problem.q_len <= 64 or (is_small(problem, device) and not has_score_options(problem))
     return 128 if width <= (128 if device.arch == 90 and not beats_hopper else 256) else 64
 

@@ -16,6 +16,9 @@ from ..passes import captured_terms
 
 _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exponentials need hiding
 _SHORTEST_EVEN_STEP = 80
+_REGISTERS = {1: 232, 2: 232, 3: 160, 4: 116}  # of a consumer's thread. Four get 112, and need four fewer for the rest
+# Picoseconds of an H200's SM for a score: for each column of its products, and by consumers, who hide its softmax.
+_COLUMN_PS, _SOFTMAX_PS = 0.21, {2: 36, 3: 25, 4: 28}
 _MOST_SPLITS = 32  # the merge reads a row's parts one after another
 _LEAST_PART = 4096  # of a backward pass: about 25 µs at head dim 128, beside which adding the parts up is small
 _LEAST_SPLIT = 2048  # by which the longest tile must exceed the others, to pay for a last kernel
@@ -114,7 +117,7 @@ def _fits_registers(problem: AttentionProblem, role: Role, tiling: Tiling) -> bo
     per_score += captured_terms.registers_per_score(problem) if role == DQ else 0
     rest = 28 + 4 * bool(problem.dropout) + 8 * bool(operands.mask) + 4 * bool(operands.alibi_slopes)
     rest += (4 if blocks_are_cells(problem) else 12) * bool(problem.mask_block) + 16 * bool(problem.score_mod)
-    return sums + per_score * tiling.step / 2 + rest <= (160 if tiling.consumers == 3 else 232)
+    return sums + per_score * tiling.step / 2 + rest <= _REGISTERS[tiling.consumers]
 
 
 def _tiles(problem: AttentionProblem, role: Role, consumers: int) -> int:
@@ -132,14 +135,16 @@ class _Candidates(NamedTuple):
     sms: int
 
 
-def _microseconds(candidates: _Candidates, tiling: Tiling, tiles: int, steps: int) -> float:
-    """A rough estimate, from an H100's speeds. Up to head dim 64 the softmax takes as long as the products, and a
-    third consumer hides it a fifth better."""
-    columns = max(candidates.columns, 128)
-    flops_per_microsecond = 5.6e6 if columns > 128 else 4.7e6 if tiling.consumers == 3 else 3.9e6  # of one SM
-    steps, waves = ceil_div(steps, tiling.splits), ceil_div(tiles * tiling.splits, candidates.sms)
+def _microseconds(candidates: _Candidates, tiling: Tiling, tiles: int, steps: int, mean_steps: int) -> float:
+    """A fit to timings of 96 to 16,384 tokens, which is within about 5%. Below head dim 64 the softmax bounds them."""
+    columns, consumers = max(candidates.columns, 128), tiling.consumers
+    score = (_COLUMN_PS * columns + _SOFTMAX_PS[max(consumers, 2)]) * (1.5 if consumers == 1 else 1)
+    step, ends = 64e-6 * consumers * tiling.step * score, 0.7 + consumers * columns / 400
+    longest = ends + ceil_div(steps, tiling.splits) * step
+    if mean_steps < steps and tiles > candidates.sms:  # short tiles fill the gaps
+        return max(longest, (tiles / candidates.sms + 0.5) * (ends + mean_steps * step))
     merge = 7 + tiling.parts / 8 if tiling.parts > 1 else 1 if tiling.paired else 0
-    return waves * steps * 2 * 64 * tiling.consumers * tiling.step * columns / flops_per_microsecond + merge
+    return ceil_div(tiles * tiling.splits, candidates.sms) * longest + merge
 
 
 def _as_pair(tiling: Tiling) -> Tiling:
@@ -153,47 +158,79 @@ def _pair_fits(problem: AttentionProblem, tiling: Tiling, device: Device) -> boo
 
 @search
 def _fastest(candidates: _Candidates, *counts: int) -> Tiling:
-    """`counts` are, for each tiling in turn, its tiles and the steps of one tile."""
-    options = list(zip(candidates.tilings, counts[::2], counts[1::2], strict=True))
-    for (tiling, tiles, steps), pair_fits in zip(options[:], candidates.pairs_fit, strict=True):
-        most = min(candidates.sms // tiles, candidates.most_splits)
-        options += [(tiling._replace(splits=splits), tiles, steps) for splits in range(2, most + 1)]
+    """`counts` are, for each tiling in turn, its tiles, the steps of the longest, and their mean."""
+    options = list(zip(candidates.tilings, counts[::3], counts[1::3], counts[2::3], strict=True))
+    for (tiling, tiles, steps, mean_steps), pair_fits in zip(options[:], candidates.pairs_fit, strict=True):
+        most = min(candidates.sms // tiles, candidates.most_splits) if tiling.consumers < 4 else 1
+        options += [(tiling._replace(splits=splits), tiles, steps, mean_steps) for splits in range(2, most + 1)]
         if most >= 2 and pair_fits:
-            options.append((_as_pair(tiling), tiles, steps))
+            options.append((_as_pair(tiling), tiles, steps, mean_steps))
     return min(options, key=lambda option: _microseconds(candidates, *option))[0]
 
 
 def _evened(tiling: Tiling, rows: int) -> Tiling:
     """The shortest step with which the rows take no more steps. Each is a kernel to compile, so there are few."""
     step = max(16 * ceil_div(rows, 16 * ceil_div(rows, tiling.step)), _SHORTEST_EVEN_STEP)
-    return tiling._replace(step=int(step))
+    return tiling._replace(step=int(min(step, tiling.step)))
+
+
+def _is_plain(problem: AttentionProblem) -> bool:
+    """Whether it has no option but a mask of either kind, which is where the less usual tilings were timed."""
+    operands = problem.operands
+    has_scores = operands.bias or operands.alibi_slopes or problem.softcap or problem.score_mod or problem.dropout
+    return not (has_scores or problem.mask_block or problem.paged or problem.packed)
+
+
+def _forward_tilings(problem: AttentionProblem, device: Device) -> list[Tiling]:
+    """The usual one first. Steps are as long as shared memory allows, up to 128: beyond that causal tiles waste what
+    the others gain. More consumers hide more of the softmax and of a tile's end, and one alone makes more tiles.
+
+    A small call that is causal or masked may be of a new length each time, so it has no choice.
+    """
+    dim, operands = max(problem.head_dim, problem.value_dim), problem.operands
+    is_whole = problem.window == (None, None) and not (operands.q_lengths or operands.kv_lengths or operands.q_offset)
+    if dim > 128:
+        is_short = is_small(problem, device) or (is_triangle(problem) and problem.kv_len <= 1024)
+        usual = Tiling(2, 96 if dim <= 192 else 64 if is_short else 80)
+        return [usual, usual._replace(consumers=1, own_stages=2)] if _is_plain(problem) else [usual]
+    tilings = [Tiling(2, 128, own_stages=2)]
+    if is_small(problem, device) and (operands.mask or operands.bias or not is_whole):
+        return tilings
+    if dim <= 64 and not problem.mask_block:
+        tilings.append(Tiling(3, 128, own_stages=2))
+    if _is_plain(problem):
+        if dim <= 64 and is_whole:
+            tilings.append(Tiling(4, 64, own_stages=2, stages=3, value_stages=3))
+        elif 64 < dim <= 96 or (dim > 96 and problem.kv_len <= 512):
+            tilings.append(Tiling(3, 96 if dim <= 96 else 80, own_stages=2))
+        if problem.q_len <= 64:
+            tilings.append(Tiling(1, 128, own_stages=2))
+    return [tilings[0], *(tiling for tiling in tilings[1:] if _fits_registers(problem, FORWARD, tiling))]
 
 
 def _forward(problem: AttentionProblem, device: Device) -> Tiling:
-    """Steps are as long as shared memory allows, up to 128: beyond that causal tiles waste what the others gain."""
-    dim = max(problem.head_dim, problem.value_dim)
-    tilings = [Tiling(2, 128, own_stages=2) if dim <= 128 else Tiling(2, 96 if dim <= 192 else 80)]
-    if is_small(problem, device):
+    tilings, small = _forward_tilings(problem, device), is_small(problem, device)
+    if small and len(tilings) == 1:
         return tilings[0]
-    if (
-        dim <= 64
-        and not problem.mask_block
-        and _fits_registers(problem, FORWARD, three := Tiling(3, 128, own_stages=2))
-    ):
-        tilings.append(three)
-    if problem.window == (None, None) and not problem.packed and not problem.mask_block:
+    sees_most_keys = problem.window == (None, None) or (is_triangle(problem) and problem.kv_len <= 256)
+    if sees_most_keys and not (small or problem.packed or problem.mask_block):
         tilings = [_evened(tiling, problem.kv_len) for tiling in tilings]
     candidates = _Candidates(
         tuple(tilings),
         tuple(_pair_fits(problem, tiling, device) for tiling in tilings),
-        1 if problem.packed else _MOST_SPLITS,
+        1 if problem.packed or small else _MOST_SPLITS,
         problem.head_dim + problem.value_dim,
         device.sms,
     )
     left, right = problem.window
     keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + 128)
-    counts = [(_tiles(problem, FORWARD, tiling.consumers), ceil_div(keys, tiling.step)) for tiling in tilings]
-    return _fastest(candidates, *itertools.chain(*counts))
+
+    def counts(tiling: Tiling) -> tuple[int, int, int]:
+        slope = min(problem.q_len, keys) - 64 * tiling.consumers if is_triangle(problem) and not problem.packed else 0
+        mean_keys = keys - max(slope, 0) // 2
+        return _tiles(problem, FORWARD, tiling.consumers), ceil_div(keys, tiling.step), ceil_div(mean_keys, tiling.step)
+
+    return _fastest(candidates, *itertools.chain(*map(counts, tilings)))
 
 
 def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
