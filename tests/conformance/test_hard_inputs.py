@@ -1,5 +1,7 @@
 """Attention on inputs far from unit normal, beside PyTorch's fused backends and the plain formula."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -44,22 +46,28 @@ FAMILIES = [
 ]
 
 
-def errors_and_bounds(target, kind, shape, dtype, causal, seed):
-    """By result: our error, and the most that it may be."""
+def input_and_bounds(target, kind, shape, dtype, causal, seed):
+    """The arrays, the bias, and by result the oracle's value and the most that our error may be."""
     arrays, bias = hard_input(kind, shape, dtype, seed)
     peers = fused_backends(target, *arrays, bias, causal).values()
-    actual, expected = (run_attention(side, *arrays, bias=bias, causal=causal) for side in (target, None))
-    with np.errstate(all="ignore"):
-        plain = plain_formula(*arrays, bias, causal)
-    found = {}
+    expected = run_attention(None, *arrays, bias=bias, causal=causal)
+    plain = functools.cache(lambda: plain_formula(*arrays, bias, causal))
+    bounds = {}
     for name in RESULTS:
         exact = getattr(expected, name)
         best = min(relative_error(peer[name], exact) for peer in peers)
         if kind == "huge_bias" or best == np.inf:  # where the fused backends fail, the plain formula is the measure
-            best = min(best, relative_error(plain[name], exact))
-        tolerance = (FORWARD if name == "out" else GRADIENT)[dtype]
-        found[name] = relative_error(getattr(actual, name), exact), max(1.5 * best, tolerance)
-    return found
+            with np.errstate(all="ignore"):
+                best = min(best, relative_error(plain()[name], exact))
+        bounds[name] = exact, max(1.5 * best, (FORWARD if name == "out" else GRADIENT)[dtype])
+    return arrays, bias, bounds
+
+
+def errors_and_bounds(target, kind, shape, dtype, causal, seed):
+    """By result: our error, and the most that it may be."""
+    arrays, bias, bounds = input_and_bounds(target, kind, shape, dtype, causal, seed)
+    actual = run_attention(target, *arrays, bias=bias, causal=causal)
+    return {name: (relative_error(getattr(actual, name), exact), bound) for name, (exact, bound) in bounds.items()}
 
 
 @pytest.mark.parametrize("kind", KINDS)

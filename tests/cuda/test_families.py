@@ -90,7 +90,7 @@ def test_wide_heads_with_every_option():
         (Shape(1, 8, 1, 300, 300), {"causal": True}, "queries split in 18"),
         (
             Shape(2, 12, 1, 330, 200, 256),
-            {"kv_lengths": int32([200, 77]), "q_lengths": int32([9, 330])},
+            {"kv_lengths": int32([200, 77]), "q_lengths": int32([9, 330]), "bias": normal(FLOAT16, (200,))[0]},
             "queries split",
         ),
         (Shape(1, 1, 1, 130, 6000), {}, "keys split in 32"),
