@@ -6,7 +6,7 @@ import pytest
 import unified_attn as ua
 from tests.conformance import targets
 from tests.conformance.caches import packed, paged, quantized, running_sums, tokens_first
-from tests.conformance.checks import assert_same_bits, check_attention, run_attention
+from tests.conformance.checks import GRADIENT, assert_close, assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, OPTIONS, Shape, int32, normal, option_values
 
 pytestmark = pytest.mark.one_in(7)
@@ -157,3 +157,14 @@ def test_a_head_that_f16x2_cannot_hold_has_exact_zeros_where_one_key_takes_all_t
     with targets.opened(HOPPER, may_stand_in=True) as target:
         result = run_attention(target, q, k, v, dout)
     assert result.dq[0, 0].any() and not result.dq[0, 1].any()
+
+
+def test_under_a_padding_bias_a_row_of_one_key_adds_no_error_in_f16x2():
+    """That row has no `dq`, and the other, which is spread over all keys, a small one."""
+    bias = np.full((2, 1100), np.finfo(FLOAT32).min)
+    bias[1, -1] = 0
+    arrays = Shape(1, 4, 4, 2, 1100, 128).arrays(FLOAT32)
+    with targets.opened("cuda-turing", may_stand_in=True) as target:
+        actual, expected = (run_attention(side, *arrays, bias=bias) for side in (target, None))
+    assert_close(actual.dq, expected.dq, GRADIENT[FLOAT32])
+    assert_close(actual.dk, expected.dk, GRADIENT[FLOAT32])

@@ -13,6 +13,13 @@ struct RowTerms {
   }
 };
 
+// A key with all of its row's weight has no gradient of its logit, but in f16x2 dout·v and delta do not cancel exactly.
+// That shows under a padding bias, beside rows that are spread over all keys. A weight that rounds to 1 leaves less
+// than that error to the other keys, unless lse is too large to tell.
+INLINE bool is_alone(const Params& p, float weight, float shift) {
+  return SAME<Element, float> && ScoreFunction::ADDS_DATA && weight == 1 && abs(shift) < 4 && !p.dlse;
+}
+
 // `scores` become the final weights. `dweights` become the gradient of scale * q·k, or with OF_LOGITS that of the
 // logits. The fragments lie one below the other, from query i and key j of `tile`.
 template <bool OF_LOGITS = false, int FRAGMENTS, int N, class Tile>
@@ -41,7 +48,8 @@ INLINE void to_gradients(const Head& head, const Tile& tile, Fragment<N> (&score
       const int half = scores[s].half_of(e), query = place(s).query(e), key = place(s).key(e);
       const bool may_be_nan = ScoreFunction::ADDS_DATA && shifts[half] == INF;  // in a row past the length
       const float weight = may_be_nan ? 0 : weight_of(head.p, scores[s].at[e], shifts[half]);
-      const float dlogit = score_function.dlogit(weight, dweights[s].at[e], delta[half], query, key);
+      float dlogit = score_function.dlogit(weight, dweights[s].at[e], delta[half], query, key);
+      if (is_alone(head.p, weight, shifts[half])) dlogit = 0;
       scores[s].at[e] = score_function.final_weight(weight, query, key);
       dweights[s].at[e] = OF_LOGITS ? dlogit : score_function.dscore(dlogit, derivatives[s].at[e]);
     }
