@@ -63,12 +63,15 @@ template <int THREADS, int ROWS, int COLUMNS>
 INLINE void fetch_by_row(SharedMatrix<Element, ROWS, COLUMNS>& to, auto row_at, int rows, int columns, int thread) {
   using Tile = typename SharedMatrix<Element, ROWS, COLUMNS>::Tile;
   constexpr int COUNT = ROWS * Tile::VECTORS, WIDTH = Vector<Element>::SIZE;
-  if constexpr (!HAS_ODD_ROWS<Tile>) return to.template fetch<THREADS>(row_at, rows, columns, thread);
-  UNROLL for (int first = 0; first < COUNT; first += THREADS) {
-    const int row = u32(first + thread) / Tile::VECTORS, n = u32(first + thread) % Tile::VECTORS;
-    if (first + THREADS > COUNT && row >= ROWS) break;
-    copy_async(shared_address(to.tile.vectors + Tile::index(row, n)), row_at(row) + WIDTH * n,
-               row < rows && WIDTH * n < columns);
+  if constexpr (HAS_ODD_ROWS<Tile>) {
+    UNROLL for (int first = 0; first < COUNT; first += THREADS) {
+      const int row = u32(first + thread) / Tile::VECTORS, n = u32(first + thread) % Tile::VECTORS;
+      if (first + THREADS > COUNT && row >= ROWS) break;
+      copy_async(shared_address(to.tile.vectors + Tile::index(row, n)), row_at(row) + WIDTH * n,
+                 row < rows && WIDTH * n < columns);
+    }
+  } else {
+    to.template fetch<THREADS>(row_at, rows, columns, thread);
   }
 }
 
