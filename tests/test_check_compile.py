@@ -26,6 +26,7 @@ def test_the_samples_reach_each_attention_kernel_with_options_off_and_on(arch):
     constants = [(source, given) for source, given in constants if "fused" not in source]  # which takes only some
     for option in ("MASK", "BIAS", "SOFTCAP", "ALIBI", "SINKS", "DROPOUT", "LENGTHS", "BOUND_LEFT"):
         seen = {(source, given[option]) for source, given in constants if source.endswith("ward.cu")}
+        seen = {x for x in seen if (x[0], option) != ("attention/sm90/wide_backward.cu", "BIAS")}  # which takes none
         assert seen == {(source, on) for source, _ in seen for on in (False, True)}
         assert len(seen) >= 4
 

@@ -43,7 +43,7 @@ def test_few_queries_of_one_sequence_fill_most_of_the_gpu(shape, backward):
         (DECODING._replace(batch=12, keys=2048), (96, 1)),
         (DECODING._replace(batch=36, keys=2048), (288, 4)),  # whole sequences would leave a nearly empty wave
         (DECODING._replace(batch=32, keys=4096), (256, 1)),
-        (Shape(2, 8, 1, 1, 343, 256), (2, 3)),
+        (Shape(2, 8, 1, 1, 343, 256), (2, 2)),
     ],
     ids=str,
 )

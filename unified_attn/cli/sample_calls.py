@@ -50,19 +50,20 @@ def _score_options(heads: int) -> dict[str, Any]:
     return {"window": (999, 5), "softcap": 3.0, "alibi_slopes": per_head, "sinks": per_head, "dropout": 0.1, "seed": 1}
 
 
-def _attention(dtype: str, sizes: Shape, options: bool = False) -> list[Sample]:
+def _attention(dtype: str, sizes: Shape, options: bool = False, bias: bool = True) -> list[Sample]:
     """Forward and backward."""
     batch, heads, queries, keys, dim = sizes
     q, k = _array(dtype, batch, heads, queries, dim), _array(dtype, batch, (heads + 1) // 2, keys, dim)
     lse = _array(accumulator(dtype), batch, heads, queries)
     case, given = f"{queries} x {keys} x {dim}", {}
     if options:
-        case += ", all options"
+        case += ", all options" if bias else ", all options but a bias"
         given = _score_options(heads) | {"q_offset": [3] * batch, "kv_lengths": [5] * batch}
-        given |= {"mask": _array("bool", batch, 1, queries, keys), "bias": _array(dtype, heads, queries, keys)}
+        given |= {"mask": _array("bool", batch, 1, queries if bias else 1, keys)}  # or it becomes blocks
+        given |= {"bias": _array(dtype, heads, queries, keys)} if bias else {}
     return [
         _sample(dtype, case, ua.attention, q, k, k, **given),
-        _sample(dtype, case, ua.attention_backward, q, q, k, k, q, lse, **given, bias_grad=options),
+        _sample(dtype, case, ua.attention_backward, q, q, k, k, q, lse, **given, bias_grad=options and bias),
     ]
 
 
@@ -117,6 +118,8 @@ def _attention_samples() -> Iterator[Sample]:
     q = _array("bfloat16", 4, 16, 1024, 64)
     yield _sample("bfloat16", "1024 x 1024 x 64, dense mask", ua.attention, q, q, q, mask=np.eye(1024, dtype=bool))
     yield _attention("bfloat16", (4, 32, 4096, 4096, 128))[1]  # long and many enough to be fused on Hopper
+    yield _attention("float16", (4, 16, 2048, 2048, 256), options=True, bias=False)[1]  # dK and dV in one kernel there
+    yield _attention("bfloat16", (96, 8, 256, 256, 64))[0]  # four consumers there
     yield from _cache_samples()
     yield from _flex("bfloat16", (4, 16, 2048, 2048, 128))
     yield from _flex("float32", (4, 16, 2048, 2048, 64))

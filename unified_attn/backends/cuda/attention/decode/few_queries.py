@@ -106,8 +106,9 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     tiling = _block(problem, device, row_warps)
 
     teams, room = problem.batch * tiling.row_tiles(problem), _BLOCKS_PER_SM * device.sms
-    if problem.kv_len <= tiling.key_warps * tiling.warp_keys and teams > room and not problem.packed:
-        return tiling._replace(stages=1, registers=None)  # the same bits, with more blocks on an SM
+    has_one_tile = problem.kv_len <= tiling.key_warps * tiling.warp_keys and not problem.packed
+    if problem.value_dim > 128 and has_one_tile and teams > room:  # narrower heads gain too little for another kernel
+        return tiling._replace(stages=1, registers=None)  # the same bits, and a second block on an SM
     if problem.q_len <= DECODED_QUERIES:
         tiling = _split_for_decoding(problem, device, tiling)
     else:
