@@ -56,14 +56,11 @@ def _with_key_warps(problem: AttentionProblem, device: Device) -> ForwardTiling 
     """A warp takes so long over float32 that, where rows are too few for the GPU, warps share out the keys too."""
     if problem.dtype != "float32" or problem.packed or problem.kv_len <= 16:
         return None
-    rows, widest = (
-        problem.batch * problem.kv_heads * ceil_div(problem.group * problem.q_len, 16),
-        ForwardTiling(1, 4, 16, 2),
-    )
-    if rows <= device.shared_bytes // widest.shared_bytes(problem) * device.sms:
-        return widest
-    halves = ForwardTiling(2, 2, 16, 2)
-    return halves if rows <= 8 * device.sms and halves.shared_bytes(problem) <= device.shared_bytes else None
+    fragments = problem.batch * problem.kv_heads * ceil_div(problem.group * problem.q_len, 16)
+    quarters, halves = ForwardTiling(1, 4, 16, 2), ForwardTiling(2, 2, 16, 2)
+    if fragments <= device.shared_bytes // quarters.shared_bytes(problem) * device.sms:
+        return quarters
+    return halves if fragments <= 8 * device.sms and halves.shared_bytes(problem) <= device.shared_bytes else None
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:

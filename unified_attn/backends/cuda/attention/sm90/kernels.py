@@ -21,8 +21,9 @@ from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
 from ..passes.spans_and_delta import add_delta, add_walk_passes
 from . import fused
+from .choice import can_build, tiling_for
 from .schedule import Schedule, add_long_works, rows_map, schedules_for
-from .tiling import DQ, FORWARD, Role, Tiling, can_build, roles, shared_bytes, stages_bias, tiling_for
+from .tiling import DQ, FORWARD, Role, Tiling, roles, shared_bytes, stages_bias
 
 
 def serves(problem: AttentionProblem, device: Device) -> bool:
