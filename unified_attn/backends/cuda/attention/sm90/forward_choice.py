@@ -67,7 +67,7 @@ def _fastest(candidates: _Candidates, *counts: int) -> Tiling:
 
 
 def _is_plain(problem: AttentionProblem) -> bool:
-    """Whether it has no option but a window, lengths or a dense mask, which is where the less usual tilings were timed."""
+    """Whether it has no option but a window, lengths or a dense mask. The less usual tilings were timed so."""
     operands = problem.operands
     has_scores = operands.bias or operands.alibi_slopes or problem.softcap or problem.score_mod or problem.dropout
     return not (has_scores or problem.mask_block or problem.paged or problem.packed)
