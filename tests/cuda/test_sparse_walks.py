@@ -7,7 +7,7 @@ import unified_attn as ua
 from tests.conformance.checks import assert_same_bits, check_attention, run_attention
 from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, int32
 from unified_attn.backends.cuda.attention.passes import dense_mask
-from unified_attn.backends.cuda.attention.sm90 import schedule, tiling
+from unified_attn.backends.cuda.attention.sm90 import forward_choice, schedule
 
 pytestmark = [pytest.mark.cuda_stand_in, pytest.mark.every_path, pytest.mark.one_in(7)]
 
@@ -48,7 +48,7 @@ def test_a_dense_mask_becomes_blocks(cuda, keys, dim, monkeypatch):
 def test_global_tokens_among_many_short_tiles(cuda, monkeypatch):
     """Hopper hands out their tiles first, and must then pass over them."""
     monkeypatch.setattr(schedule, "_needs_tile_counter", lambda *_: True)
-    monkeypatch.setattr(tiling, "_MOST_SPLITS", 1)  # a block takes one KV split, so those never come with a counter
+    monkeypatch.setattr(forward_choice, "_MOST_SPLITS", 1)  # a block takes one KV split, so those have no counter
     shape = Shape(1, 2, 1, 1500, 1500, 16)
     check_attention(cuda, *shape.arrays(FLOAT16), mask=lambda b, h, i, j: (i == 3) | (j == 700) | (i == j))
 
