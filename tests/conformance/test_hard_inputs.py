@@ -46,28 +46,22 @@ FAMILIES = [
 ]
 
 
-def input_and_bounds(target, kind, shape, dtype, causal, seed):
-    """The arrays, the bias, and by result the oracle's value and the most that our error may be."""
+def errors_and_bounds(target, kind, shape, dtype, causal, seed):
+    """By result: our error, and the most that it may be."""
     arrays, bias = hard_input(kind, shape, dtype, seed)
     peers = fused_backends(target, *arrays, bias, causal).values()
-    expected = run_attention(None, *arrays, bias=bias, causal=causal)
+    actual, expected = (run_attention(side, *arrays, bias=bias, causal=causal) for side in (target, None))
     plain = functools.cache(lambda: plain_formula(*arrays, bias, causal))
-    bounds = {}
+    found = {}
     for name in RESULTS:
         exact = getattr(expected, name)
         best = min(relative_error(peer[name], exact) for peer in peers)
         if kind == "huge_bias" or best == np.inf:  # where the fused backends fail, the plain formula is the measure
             with np.errstate(all="ignore"):
                 best = min(best, relative_error(plain()[name], exact))
-        bounds[name] = exact, max(1.5 * best, (FORWARD if name == "out" else GRADIENT)[dtype])
-    return arrays, bias, bounds
-
-
-def errors_and_bounds(target, kind, shape, dtype, causal, seed):
-    """By result: our error, and the most that it may be."""
-    arrays, bias, bounds = input_and_bounds(target, kind, shape, dtype, causal, seed)
-    actual = run_attention(target, *arrays, bias=bias, causal=causal)
-    return {name: (relative_error(getattr(actual, name), exact), bound) for name, (exact, bound) in bounds.items()}
+        tolerance = (FORWARD if name == "out" else GRADIENT)[dtype]
+        found[name] = relative_error(getattr(actual, name), exact), max(1.5 * best, tolerance)
+    return found
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -50,7 +50,7 @@ def _block(problem: AttentionProblem, device: Device, row_warps: int) -> Forward
     if problem.kv_format == "int4" and least_keys == 32 and row_warps == 1 and sum(kv_cache.groups(problem)) <= 4:
         shapes.insert(0, (key_warps, most_keys, 2))  # 6% faster
     is_decoding_many = row_warps == 4 and problem.q_len <= DECODED_QUERIES and key_bytes(problem) <= 256
-    if is_decoding_many and most_keys == 64 and problem.dtype != "float32" and not problem.kv_format:
+    if is_decoding_many and problem.dtype != "float32" and not (problem.kv_format or has_score_options(problem)):
         shapes.insert(0, (1, 128, 2))  # 8% faster with 71 heads to a KV head
     registers = 256 if is_narrow else None  # told to take all, ptxas spills on wider heads
     most_bytes = device.shared_bytes if problem.value_dim > 128 else min(device.shared_bytes, _BLOCK_BYTES)
@@ -60,8 +60,10 @@ def _block(problem: AttentionProblem, device: Device, row_warps: int) -> Forward
 
 def _split_for_decoding(problem: AttentionProblem, device: Device, tiling: ForwardTiling) -> ForwardTiling:
     """Short splits spread one sequence over the GPU, but in a large batch a block stops to merge after each."""
-    if problem.value_dim > 128 or tiling.row_warps == 4:
-        keys, eagerness = 256, 2 if tiling.row_warps == 4 else 1
+    if tiling.row_warps == 4:
+        keys, eagerness = 256, 2
+    elif problem.value_dim > 128:
+        keys, eagerness = 256, 1
     elif keeps_codes(problem):
         keys, eagerness = 1024, 4
     else:
