@@ -45,6 +45,18 @@ template <class T, int N> INLINE HalfFragment<N> to_half(const Fragment<N>& frag
   return half;
 }
 
+// A warpgroup's four fragments in memory, for the same threads of another to load.
+template <int N> struct StoredFragments {
+  float4 fours[N / 8][128];  // by 8 columns, and by thread
+
+  INLINE void store(const Fragment<N>& own) {
+    UNROLL for (int n = 0; n < N / 8; ++n) fours[n][threadIdx.x % 128] = own.four(n);
+  }
+  INLINE void load(Fragment<N>& own) const {
+    UNROLL for (int n = 0; n < N / 8; ++n) own.set_four(n, fours[n][threadIdx.x % 128]);
+  }
+};
+
 // Shared memory goes by its 32-bit address.
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 

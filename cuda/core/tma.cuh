@@ -100,6 +100,14 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Panels {
     return shared_address(this) + column / 64 * PANEL_BYTES + row * 128 + ((column / 8 ^ row) % 8) * 16;
   }
 
+  // The 8 elements that start at this column.
+  INLINE uint4 vector(int row, int column) const {
+    uint4 x;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "r"(address(row, column)) : "memory");
+    return x;
+  }
+
   // What lies below and to the right of a corner, as an operand of wgmma. Rows count in eights, and columns in panels.
   INLINE const Panels& from(int row, int column) const {
     return *reinterpret_cast<const Panels*>(bytes[0] + column / 64 * PANEL_BYTES + row * 128);

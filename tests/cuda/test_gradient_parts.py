@@ -1,5 +1,7 @@
 """Backward passes in which several blocks share the walk for the same keys. Without a GPU these run on the stand-in."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,13 @@ def test_one_kv_head_for_71_heads_gets_many_blocks(arch, dtype, tokens):
     kernels = plan(arch, Shape(1, 71, 1, tokens, tokens, 64), True, dtype=dtype, causal=True)[1]
     main = next(kernel for kernel in kernels if kernel.name.endswith("_backward"))
     assert np.prod(main.grid) >= 24
+
+
+@pytest.mark.parametrize(("batch", "queries"), [(2, 512), (4, 300), (8, 128), (5, 500)])
+def test_few_queries_on_many_keys_leave_few_sms_idle_for_dq(batch, queries):
+    kernels = plan(90, Shape(batch, 8, 8, queries, 50176, 32), True)[1]
+    works = [kernel for kernel in kernels if kernel.name == "attention_backward"][-1].arguments[1].value["works"]
+    assert works / (132 * math.ceil(works / 132)) > 0.9
 
 
 def test_a_batch_that_fills_the_gpu_shares_nothing():

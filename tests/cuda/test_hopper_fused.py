@@ -170,6 +170,11 @@ LONG, UNORDERED = Shape(4, 16, 16, 4096, 4096, 128), {"deterministic": False}
         (Shape(1, 4, 4, 1024, 65536, 64), {}, False),
         (Shape(1, 4, 4, 1024, 65536, 64), UNORDERED, True),
         (Shape(4, 16, 16, 4096, 4096, 96), UNORDERED, False),
+        (Shape(10, 32, 8, 1024, 1024, 128), {"causal": True}, False),  # few waves of groups
+        (Shape(2, 28, 4, 8192, 8192, 128), {"causal": True}, False),
+        (Shape(1, 32, 8, 8192, 8192, 128), {"causal": True}, True),
+        (Shape(40, 32, 8, 1024, 1024, 128), {"causal": True}, True),
+        (Shape(19, 32, 4, 1024, 1024, 64), {"causal": True}, True),
     ],
 )
 def test_which_calls_are_fused(shape, options, is_fused):

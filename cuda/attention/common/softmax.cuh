@@ -63,12 +63,14 @@ template <int HEADROOM> struct OnlineSoftmax {
 
   // Moves `row_max` to the largest logit, if that would be too heavy. What was accumulated with earlier weights must be
   // multiplied by `rescale`, unless the result is false: then that is 1 for the whole warp, and `logits` are unchanged.
-  template <int N> INLINE bool update_max(const Params& p, Fragment<N>& logits, float (&rescale)[2]) {
+  // A row's FIRST keys always move it.
+  template <bool FIRST = false, int N>
+  INLINE bool update_max(const Params& p, Fragment<N>& logits, float (&rescale)[2]) {
     lane_max[0] = logits.at[0], lane_max[1] = logits.at[2];
     UNROLL for (int e = 1; e < logits.SIZE; ++e)
       lane_max[logits.half_of(e)] = max(lane_max[logits.half_of(e)], logits.at[e]);
     auto stays = [&](int half) { return !outgrows(p, half, lane_max[half]) & is_fused(p, half); };
-    const bool moves = !__all_sync(ALL_LANES, stays(0) & stays(1));
+    const bool moves = FIRST || !__all_sync(ALL_LANES, stays(0) & stays(1));
     rescale[0] = rescale[1] = 1;
     if (moves) move_max(p, logits, rescale);
     if constexpr (COUNTS_ROUNDING) {

@@ -36,12 +36,12 @@ INLINE void store_row(T* to, bool exists, int columns, const Fragment<N>& fragme
   if constexpr (FIRST + 8 * LANES < N) store_row<BYTES, FIRST + 8 * LANES>(to, exists, columns, fragment, half, factor);
 }
 
-// A whole fragment, whose first row is the first of `to`. `factors` are for the lane's two rows.
-template <int BYTES = 8, class T, int N>
+// A fragment from column FIRST on, whose first row is the first of `to`. `factors` are for the lane's two rows.
+template <int BYTES = 8, int FIRST = 0, class T, int N>
 INLINE void store_rows(Rows<T> to, int columns, const Fragment<N>& fragment, const float (&factors)[2]) {
   to = to.from_row(lane_row_offset());
   UNROLL for (int half = 0; half < 2; ++half)
-    store_row<BYTES>(to[8 * half], 8 * half < to.count, columns, fragment, half, factors[half]);
+    store_row<BYTES, FIRST>(to[8 * half], 8 * half < to.count, columns, fragment, half, factors[half]);
 }
 
 // Where the output of a warp's 16 queries goes, once they have met all their keys.
@@ -54,18 +54,16 @@ struct OutputRows {
   template <class Softmax> static INLINE OutputRows finish(const Head& head, const Softmax& softmax, int i) {
     const Params& p = head.p;
     const Rows<Element> to = query_results(head.sequence, p.out, head.index, i);
-    OutputRows rows{to.first, to.count};
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int row = lane_row_offset() + 8 * half;
-      const auto end = softmax.finish(head, half, i + row);
-      rows.factors[half] = end.factor;
-      if (p.lse && row < to.count && lane_index() % 4 == 0)
-        p.lse[head.sequence.row_index(p, head.index, i) + row] = end.lse;
-    }
-    return rows;
+    const int upper_row = lane_row_offset();
+    const auto upper = softmax.finish(head, 0, i + upper_row), lower = softmax.finish(head, 1, i + upper_row + 8);
+    const int half = lane_index() % 4, row = upper_row + 8 * half;  // two lanes of a quad store one lse each
+    if (p.lse && half < 2 && row < to.count)
+      p.lse[head.sequence.row_index(p, head.index, i) + row] = half ? lower.lse : upper.lse;
+    return {to.first, to.count, {upper.factor, lower.factor}};
   }
 
   template <int BYTES = 8, int N> INLINE void store(const Params& p, const Fragment<N>& out, int columns) const {
-    store_rows<BYTES>(Rows<Element>{first, p.out.strides[2], count}, columns, out, factors);
+    store_rows<BYTES>(rows(p), columns, out, factors);
   }
+  INLINE Rows<Element> rows(const Params& p) const { return {first, p.out.strides[2], count}; }
 };

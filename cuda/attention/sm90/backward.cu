@@ -184,8 +184,8 @@ KERNEL __launch_bounds__(THREADS, 1)
                        const __grid_constant__ TensorMap data_map, const __grid_constant__ GradientParts parts) {
   auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) fetch_own(p, {own_score}, {own_value}, data_map, shared);
-    else if (warp == 1) fetch_steps<false>(p, {value}, shared.queue, shared.value_ring, shared.value);
-    else if constexpr (!HAS_NOTES) fetch_steps<true>(p, {score}, shared.queue, shared.score_ring, shared.score);
+    else if (warp == 1) fetch_steps<BESIDE_LEADER>(p, {value}, shared.queue, shared.value_ring, shared.value);
+    else if constexpr (!HAS_NOTES) fetch_steps<LEADING>(p, {score}, shared.queue, shared.score_ring, shared.score);
     else fetch_steps_with_notes(p, {score}, shared.queue, shared.score_ring, shared.score, shared.notes);
   };
   auto consume = [&](Shared& shared, int index) { Consumer{p, shared, index, parts}.run(); };

@@ -65,7 +65,7 @@ INLINE void fetch_steps_with_notes(const Params& p, StepSource source, WorkQueue
   prefetch_map(source.map);
   Writer<Tile, STAGES> writer{ring, slots};
   StepLoader loader{p, source, {ring.landed}};
-  queue.for_all_steps<true>(p, [&](const Work& work, const Step& step) {
+  queue.for_all_steps<LEADING>(p, ring.full[0], [&](const Work& work, const Step& step) {
     const auto notes = NotesInHand::of(p, work, step);
     writer.fill([&](Tile& tile, Barrier& full) {
       ring.note(writer.next.stage(), step);

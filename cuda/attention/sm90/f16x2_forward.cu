@@ -143,8 +143,8 @@ KERNEL __launch_bounds__(THREADS, 1)
     Cursor<1> next;
     auto fetch_queries = [&](const Work& work) { fetch_own_rows(work, shared.q_ring, shared.q, next, OwnSource{q}); };
     if (warp == 0) shared.queue.for_each(p, fetch_queries);
-    else if (warp == 1) fetch_steps<true>(p, {k}, shared.queue, shared.k_ring, shared.k);
-    else fetch_steps<false>(p, {v}, shared.queue, shared.v_ring, shared.v);
+    else if (warp == 1) fetch_steps<LEADING>(p, {k}, shared.queue, shared.k_ring, shared.k);
+    else fetch_steps<AFTER_LEADER>(p, {v}, shared.queue, shared.v_ring, shared.v);
   };
   run_block<Shared>(p, schedule, produce, [&](Shared& shared, int index) { Consumer{p, in, shared, index}.run(); });
 }

@@ -14,6 +14,7 @@
 #include "attention/sm90/pair.cuh"
 #include "attention/sm90/producer.cuh"
 #include "attention/sm90/score_function.cuh"
+#include "attention/sm90/staged_store.cuh"
 #include "core/wgmma.cuh"
 
 // Rising logits would always fail. Work on the weights would move behind the test, where no exponentials hide it.
@@ -27,7 +28,7 @@ using QTile = Panels<64, HEAD_DIM>;
 using KTile = Panels<STEP, HEAD_DIM>;
 using VTile = Panels<STEP, VALUE_DIM>;
 
-struct Shared {
+struct Shared : Choose<STAGED_OUT, OutputStages<CONSUMER_WARPS>, NoStages> {
   QTile q[CONSUMERS][OWN_STAGES];
   KTile k[STAGES];
   VTile v[VALUE_STAGES];
@@ -87,12 +88,12 @@ struct Consumer {
   INLINE void run() {
     shared.queue.for_each(p, [&](const Work& work) {
       Queries queries = queries_of(work);
-      if (work.walk.is_empty()) return queries.finish().store<16>(p, Fragment<VALUE_DIM>{}, p.value_dim);
+      if (work.walk.is_empty()) return store(queries.finish(), {});
       attend(queries, work);
       previous_rows = queries.finish();
       unfinished = true;
     });
-    if (unfinished) add_last_values(), previous_rows.store<16>(p, out, p.value_dim);
+    if (unfinished) add_last_values(), store(previous_rows, out);
   }
 
   INLINE void run_split(const KvSplits& splits) {
@@ -123,11 +124,11 @@ struct Consumer {
   template <bool HAS_PREVIOUS> INLINE void first_step(Queries& queries, const QTile& q, OwnStep& tile) {
     Fragment<STEP> logits = find_logits<HAS_PREVIOUS>(queries, q, tile);
     float unused[2];
-    queries.softmax.update_max(p, logits, unused);
+    queries.softmax.update_max<true>(p, logits, unused);
     if constexpr (HAS_PREVIOUS) {
       wgmma::finish<0>(out, weights);
       v_tiles.release();
-      previous_rows.store<16>(p, out, p.value_dim);
+      store(previous_rows, out);
     }
     out.fill(0);
     find_weights(queries, logits, tile, queries.softmax.sum);
@@ -174,8 +175,9 @@ struct Consumer {
     const auto sparse = SparseHider::of(tile, queries.head, queries.place(tile));
     wgmma::finish<HAS_PREVIOUS>(scores);
     k_tiles.release();
-    if (tile.is_last()) q_tiles.release();
+    if (!SCORE_MOD && tile.is_last()) q_tiles.release();
     data_reader.to_logits(queries.score_function, scores, queries.place(tile));
+    if (SCORE_MOD && tile.is_last()) q_tiles.release();  // any sooner, this branch keeps its indices behind the wait
     sparse.hide(queries.head, scores, queries.place(tile));
     if (tile.is_partial()) tile.hide(queries.head, scores, queries.place(tile));
     return scores;
@@ -195,12 +197,15 @@ struct Consumer {
     wgmma::finish<0>(out);
   }
 
+  INLINE void store(const OutputRows& to, const Fragment<VALUE_DIM>& sums) {
+    shared.store(threadIdx.x / 32 - 4, p, to, sums);
+  }
+
   // ---- Where a split's result goes: to the other block of a pair, or to the workspace.
 
   INLINE void hand_over(const Queries& queries, PairExchange<VALUE_DIM>& exchange, const KvSplits&, int) {
     auto partial = PartialOutput<Softmax, VALUE_DIM>::of(queries.softmax, out);
-    if (exchange.merge(p, partial))
-      OutputRows::finish(queries.head, partial, queries.first).store<16>(p, partial.out, p.value_dim);
+    if (exchange.merge(p, partial)) store(OutputRows::finish(queries.head, partial, queries.first), partial.out);
   }
 
   INLINE void hand_over(const Queries& queries, NoExchange&, const KvSplits& splits, int split) {
@@ -220,8 +225,8 @@ KERNEL __launch_bounds__(THREADS, 1) __cluster_dims__(PAIRED ? 2 : 1, 1, 1)
                       const __grid_constant__ KvSplits splits) {
   auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) fetch_queries(p, {q}, data_map, shared);
-    else if (warp == 1) fetch_steps<true>(p, {k}, shared.queue, shared.k_ring, shared.k);
-    else fetch_steps<false>(p, {v}, shared.queue, shared.v_ring, shared.v);
+    else if (warp == 1) fetch_steps<LEADING>(p, {k}, shared.queue, shared.k_ring, shared.k);
+    else fetch_steps<AFTER_LEADER>(p, {v}, shared.queue, shared.v_ring, shared.v);
   };
   auto consume = [&](Shared& shared, int index) {
     __builtin_assume(p.value_dim > VALUE_DIM - 16);  // which spares the stores most tests of their columns

@@ -13,6 +13,7 @@
 // Of the producer's warps one schedules, one fetches everything, and two add to dQ.
 #include "attention/sm90/backward_notes.cuh"
 #include "attention/sm90/fused_dq.cuh"
+#include "attention/sm90/gradient_store.cuh"
 #include "core/wgmma.cuh"
 
 constexpr int Q_STAGES = 3, DOUT_STAGES = 2;
@@ -132,9 +133,8 @@ struct Consumer {
       OwnKeys keys{work, work.first + warp_row(index)};
       if (!work.walk.is_empty()) walk(keys);
       const float factor = ScoreFunction::weight_factor(p);
-      store(keys, p.dv, keys.dv, p.value_dim, factor);
-      store(keys, p.dk, keys.dk, p.head_dim, p.scale * factor);
-      __syncwarp();  // or ptxas takes the warp for divergent from here on, and uses no uniform registers
+      store_own_rows(work, keys.first, p.dv, {}, keys.dv, p.value_dim, factor);
+      store_own_rows(work, keys.first, p.dk, {}, keys.dk, p.head_dim, p.scale * factor);
     });
   }
 
@@ -256,16 +256,6 @@ struct Consumer {
       asm volatile("{ .reg .pred never; setp.lt.s32 never, %0, 0; @never st.shared.v4.u32 [%0], {%1, %2, %3, %4}; }"
                    ::"r"(p.batch), "r"(weights.at[r]), "r"(weights.at[r + 1]), "r"(weights.at[r + 2]),
                    "r"(weights.at[r + 3]) : "memory");
-  }
-
-  // Rows past the length get zeros.
-  template <int N>
-  INLINE void store(const OwnKeys& keys, const Strided<Element>& gradient, const Fragment<N>& sums, int columns,
-                    float factor) const {
-    const Work& work = keys.work;
-    const int rows_left = work.sequence.kv_len - keys.first - lane_row_offset();
-    store_rows(key_results(work.sequence, gradient, work.head, keys.first), columns, sums,
-               {rows_left > 0 ? factor : 0, rows_left > 8 ? factor : 0});
   }
 };
 

@@ -11,19 +11,10 @@
 
 static_assert(CONSUMERS == 2 && STEP * HEAD_DIM == 2 * 64 * 64, "a step's dQ must be two squares");
 
-// 64 queries by 64 columns, in the order of a warpgroup's registers.
-struct alignas(128) DqPart {
-  float4 fours[8][128];
-
+// 64 queries by 64 columns.
+struct alignas(128) DqPart : StoredFragments<64> {
   static INLINE int first_query(int consumer) { return 64 * consumer % STEP; }
   static INLINE int first_column(int consumer) { return 64 * consumer % HEAD_DIM; }
-
-  INLINE void store(const Fragment<64>& terms) {
-    UNROLL for (int n = 0; n < 8; ++n) fours[n][threadIdx.x % 128] = terms.four(n);
-  }
-  INLINE void load(Fragment<64>& sums) const {
-    UNROLL for (int n = 0; n < 8; ++n) sums.set_four(n, fours[n][threadIdx.x % 128]);
-  }
 };
 
 // In a ring whose length is no power of two. Unlike `Cursor` it needs no division, for which a consumer has no time.

@@ -77,14 +77,14 @@ struct StepLoader {
   }
 };
 
-// All that a warp does which fetches one array of the other side. One such warp LEADS the queue.
-template <bool LEADS, class Tile, int STAGES>
+// All that a warp does which fetches one array of the other side. One such warp leads the queue.
+template <StepsOrder ORDER, class Tile, int STAGES>
 INLINE void fetch_steps(const Params& p, StepSource source, WorkQueue& queue, StepRing<STAGES>& ring,
                         Tile (&slots)[STAGES]) {
   prefetch_map(source.map);
   Writer<Tile, STAGES> writer{ring, slots};
   StepLoader loader{p, source, {ring.landed}};
-  queue.for_all_steps<LEADS>(p, [&](const Work& work, const Step& step) {
+  queue.for_all_steps<ORDER>(p, ring.full[0], [&](const Work& work, const Step& step) {
     const TileSource from = loader.locate(work, step);
     writer.fill([&](Tile& tile, Barrier& full) {
       ring.note(writer.next.stage(), step);

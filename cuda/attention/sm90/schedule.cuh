@@ -160,14 +160,18 @@ template <class Do> INLINE void for_each_step(const Work& work, Do body) {
   NO_UNROLL for (const Step step : work.walk) body(step);
 }
 
+// When a kernel starts, all blocks ask for memory at once, and what one of them needs first may arrive last. So the
+// leader goes on only when its first tile has landed, and a warp whose tiles are needed later starts only then.
+enum StepsOrder { LEADING, BESIDE_LEADER, AFTER_LEADER };
+
 // A block takes its next work only when the warp that fetches furthest ahead, the leader, comes to its last step. Taken
 // sooner, work would go to the blocks that start first and not to those that finish first, and they would end unevenly.
 struct WorkQueue {
   Ring<1> ring;
-  Barrier wanted;
+  Barrier wanted, started;
   Work slots[1];
 
-  INLINE void init() { ring.init(1, CONSUMER_WARPS + FETCHING_WARPS), wanted.init(1); }
+  INLINE void init() { ring.init(1, CONSUMER_WARPS + FETCHING_WARPS), wanted.init(1), started.init(1); }
 
   INLINE void run_scheduler(const Params& p, const Schedule& schedule) {
     Writer<Work, 1> writer{ring, slots};
@@ -191,18 +195,27 @@ struct WorkQueue {
       reader.release();
       if (work.head < 0) return;
       body(work);
+      __syncwarp();  // or ptxas takes the warp for divergent from here on, and branches at each shuffle
       if (SINGLE) return;
     }
   }
 
-  // For a warp that fetches steps: `body(work, step)` for all of the block's.
-  template <bool LEADS, class Do> INLINE void for_all_steps(const Params& p, Do body) {
+  // For a warp that fetches steps: `body(work, step)` for all of the block's. `landed` tells of its first tile.
+  template <StepsOrder ORDER, class Do> INLINE void for_all_steps(const Params& p, Barrier& landed, Do body) {
+    constexpr bool LEADS = ORDER == LEADING;
     auto want_more_if = [&](bool is_time) {
       if (LEADS && is_time && elected()) wanted.arrive();
     };
+    bool is_first = true;
     for_each(p, [&](const Work& work) {
       want_more_if(work.walk.is_empty());
-      for_each_step(work, [&](const Step& step) { want_more_if(step.is_last()), body(work, step); });
+      for_each_step(work, [&](const Step& step) {
+        if (ORDER == AFTER_LEADER && is_first) started.wait(0);
+        want_more_if(step.is_last() && !is_first);
+        body(work, step);
+        if (LEADS && is_first) landed.wait(0), started.arrive_as_warp(), want_more_if(step.is_last());
+        is_first = false;
+      });
     });
   }
 };

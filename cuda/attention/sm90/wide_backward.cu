@@ -16,7 +16,7 @@ using KeysTile = Panels<64, HEAD_DIM>;
 using ValuesTile = Panels<64, VALUE_DIM>;
 using QueriesTile = Panels<STEP, HEAD_DIM>;
 using DoutTile = Panels<STEP, VALUE_DIM>;
-struct HandedWeights { float4 of[STEP / 8][128]; };  // by 8 queries, and by thread
+using HandedWeights = StoredFragments<STEP>;
 
 struct Shared {
   KeysTile k[1];
@@ -85,10 +85,7 @@ struct ValueGradients : Role {
       const float weight = weight_of(p, scores.at[e], queries.shift(notes, e));
       slopes.at[e] *= weight, scores.at[e] = final_weights.final_weight(weight, e);
     }
-    handed.fill([&](HandedWeights& slot, Barrier& full) {
-      UNROLL for (int n = 0; n < STEP / 8; ++n) slot.of[n][threadIdx.x % 128] = slopes.four(n);
-      full.arrive();
-    });
+    handed.fill([&](HandedWeights& slot, Barrier& full) { slot.store(slopes), full.arrive(); });
     q_tiles.release();
   }
 };
@@ -109,9 +106,8 @@ struct KeyGradients : Role {
     q_tiles.take();
     const StepNotes& notes = shared.notes[q_tiles.oldest.stage()];
     const auto final_weights = FinalWeights::of(p, notes.weights, place.row);
-    const HandedWeights& slot = handed.take();
     Fragment<STEP> weights;
-    UNROLL for (int n = 0; n < STEP / 8; ++n) weights.set_four(n, slot.of[n][threadIdx.x % 128]);
+    handed.take().load(weights);
     UNROLL for (int e = 0; e < weights.SIZE; ++e) {
       const float weight = weights.at[e], final_weight = final_weights.final_weight(weight, e);
       dweights.at[e] = final_weights.dlogit(weight, final_weight, dweights.at[e], of_column(notes.delta, e));
@@ -167,7 +163,7 @@ KERNEL __launch_bounds__(THREADS, 1)
                        const __grid_constant__ TensorMap, const __grid_constant__ GradientParts parts) {
   auto produce = [&](Shared& shared, int warp) {
     if (warp == 0) fetch_own(p, {k}, {v}, shared);
-    else if (warp == 1) fetch_steps<false>(p, {dout}, shared.queue, shared.dout_ring, shared.dout);
+    else if (warp == 1) fetch_steps<BESIDE_LEADER>(p, {dout}, shared.queue, shared.dout_ring, shared.dout);
     else fetch_steps_with_notes(p, {q}, shared.queue, shared.q_ring, shared.q, shared.notes);
   };
   auto consume = [&](Shared& shared, int index) {

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
+from ...tracing import search
 from ..common.gradient_parts import MOST_PARTS
 from ..common.small_calls import is_small
 from .forward_choice import fastest_forward
@@ -28,6 +29,8 @@ _THIRD_CONSUMER_GAIN = 1.06  # of the dQ kernel up to head dim 64, where the exp
 _LEAST_PART = 4096  # of a backward pass: about 25 µs at head dim 128, beside which adding the parts up is small
 _LEAST_SPLIT = 2048  # by which the longest tile must exceed the others, to pay for a last kernel
 _LEAST_IDLE_PART = 512  # where each part has an SM to itself
+_PART_ENDS = 256  # what a part's start and end take
+_MOST_WAVES = 8  # of parts
 
 
 def _backward(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
@@ -70,12 +73,32 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
     return longest, longest * count_tiles(problem, role, 2) // (1 + is_halved)
 
 
+@search
+def _evenest_split(sms: int, tiles: int, longest: int) -> int:
+    """For equally long tiles that have the GPU to themselves."""
+    most = max(min(longest // _LEAST_PART, _MOST_WAVES * sms // tiles, MOST_PARTS), 1)
+    return min(
+        range(1, most + 1),
+        key=lambda n: ceil_div(tiles * n, sms) * (longest // n + _PART_ENDS) + _LEAST_SPLIT * (n > 1),
+    )
+
+
+def _follows_short_tiles(problem: AttentionProblem, role: Role, device: Device) -> bool:
+    """With few queries, tiles of keys are many and short. They end together, and then dQ's have the GPU."""
+    first = roles(problem)[0]
+    if role != DQ or count_tiles(problem, first, 2) <= 2 * device.sms:
+        return False
+    return _backward_work(problem, DQ)[0] >= 4 * max(_backward_work(problem, first)[0], _LEAST_PART)
+
+
 def _split(problem: AttentionProblem, role: Role, tiling: Tiling, device: Device) -> Tiling:
     """A backward pass is split if its longest tile is more than an SM's fair share. The parts are half of that.
 
     They are smaller where half of the SMs can take them all at once. The rest are for the other kernel.
     """
     longest = _backward_work(problem, role)[0]
+    if _follows_short_tiles(problem, role, device):
+        return tiling._replace(splits=_evenest_split(device.sms, count_tiles(problem, DQ, tiling.consumers), longest))
     beside = (DV,) if role == DV else roles(problem)  # it starts last, so no other kernel fills the SMs that it leaves
     fair_share = sum(_backward_work(problem, each)[1] for each in beside) // device.sms
     if longest <= max(fair_share, _LEAST_SPLIT + min(fair_share, _LEAST_PART)):
@@ -107,6 +130,13 @@ def can_build(problem: AttentionProblem) -> bool:
     return whole and fits_registers(problem, FORWARD, tiling)
 
 
+def _with_staged_out(problem: AttentionProblem, tiling: Tiling, device: Device) -> Tiling:
+    """It gains 1% at head dim 128, and nothing on narrow heads. A score function needs the registers."""
+    staged = tiling._replace(staged_out=True)
+    gains = tiling.splits == 1 and problem.value_dim > 80 and not problem.score_mod
+    return staged if gains and shared_bytes(problem, FORWARD, staged) <= device.shared_bytes else tiling
+
+
 def tiling_for(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
     tiling = _requested(problem) or next(
         tiling
@@ -116,4 +146,4 @@ def tiling_for(problem: AttentionProblem, role: Role, device: Device) -> Tiling:
         if not problem.mask_block or tiling.step.bit_count() == 1  # other steps would straddle its blocks
         if shared_bytes(problem, role, tiling) <= device.shared_bytes and fits_registers(problem, role, tiling)
     )
-    return tiling if role == FORWARD else _split(problem, role, tiling, device)
+    return _with_staged_out(problem, tiling, device) if role == FORWARD else _split(problem, role, tiling, device)

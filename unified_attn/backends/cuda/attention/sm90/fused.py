@@ -17,6 +17,8 @@ _SHARED_BYTES = 227 * 1024
 _STEPS = {64: 128, 128: 64}  # by head dim
 _MANY_WAVES = 6  # of tiles. With fewer the last must be nearly full, as no second kernel fills the SMs that it leaves
 _FEW_WAVES = 5  # up to which all heads go out side by side, if their walks differ
+_FEW_WAVES_IN_GROUPS = 3  # likewise for groups of wide heads, which then go out in two halves
+_TRAILING_TOKENS = 320  # times a group's size squared: up to there, few waves of such heads are faster in two kernels
 _LEAST_TOKENS = 768  # between two walks the tensor cores rest
 _TAIL_TILES_PER_SM = 2  # that go out longest first, behind the heads that have their last keys first
 _LEAST_RISING_STEPS = 16  # of a head's longest walk, for its last keys to go first
@@ -47,12 +49,23 @@ def _serves(problem: AttentionProblem) -> bool:
     return width == 128 or not (problem.dropout or operands.alibi_slopes)
 
 
+def _trails_in_groups(problem: AttentionProblem, device: Device) -> bool:
+    """In few waves of causal walks, the second starts as the first ends, each block two steps for every head of its
+    group behind the one before. At head dim 128, L2 does not keep that many steps' tiles of dQ, q and dout.
+    """
+    heads, tiles = heads_and_tiles(problem, True, _KEYS)
+    is_wide_group = problem.group > 1 and _width(problem.head_dim) == 128
+    return is_wide_group and is_triangle(problem) and heads * tiles <= _FEW_WAVES * device.sms
+
+
 def _pays(problem: AttentionProblem, device: Device) -> bool:
     """Packed sequences count as of average length."""
     (left, right), sequences = problem.window, problem.batch if problem.packed else 1
     tokens = min(problem.q_len, problem.kv_len) // sequences
     seen = tokens if left is None or right is None else min(tokens, left + right + 1)
     if seen < _LEAST_TOKENS:
+        return False
+    if _trails_in_groups(problem, device) and tokens <= _TRAILING_TOKENS * problem.group**2:
         return False
     heads, tiles = heads_and_tiles(problem, True, _KEYS)
     if problem.deterministic and 2 * heads * _longest_walk(problem) < 3 * device.sms:  # blocks would queue at each tile
@@ -83,7 +96,8 @@ def _schedule(problem: AttentionProblem, device: Device) -> Argument:
     steps = _UNEVEN_STEPS_SIDE_BY_SIDE if problem.deterministic and is_uneven(problem) else _STEPS_SIDE_BY_SIDE
     together = ceil_div(steps * (problem.batch if problem.packed else 1), _longest_walk(problem))
     if is_triangle(problem) and heads * tiles <= _FEW_WAVES * device.sms:  # a later head's longest walk would end last
-        together = heads
+        in_halves = _trails_in_groups(problem, device) and heads * tiles > _FEW_WAVES_IN_GROUPS * device.sms
+        together = ceil_div(heads, 2) if in_halves else heads
     return _SCHEDULE(tiles=tiles, heads=heads, early_heads=0, together=ceil_div(heads, ceil_div(heads, together)))
 
 
@@ -97,6 +111,7 @@ def build(builder: AttentionBuilder) -> Summary:
         STEP=step,
         CONSUMERS=2,
         OWNS_KEYS=True,
+        WITH_DS=True,
         ORDERED=problem.deterministic,
         PAGE_ROWS=0,
         STAGED_BIAS=False,

@@ -42,6 +42,7 @@ class Tiling(NamedTuple):
     take_turns: bool = True
     splits: int = 1  # parts of a tile's walk, which different blocks take
     paired: bool = False  # there are two, whose blocks merge their rows between them
+    staged_out: bool = False  # the output passes through shared memory
 
     @property
     def threads(self) -> int:
@@ -84,6 +85,8 @@ def shared_bytes(problem: AttentionProblem, role: Role, tiling: Tiling) -> int:
     if stages_bias(problem):
         queries, keys = (tiling.step, 64) if role.owns_keys else (64, tiling.step)
         tiles += tiling.consumers * _panel_bytes(2 * 8 if problem.operands.bias.shape[2] == 1 else queries, keys)
+    if tiling.staged_out:
+        tiles += tiling.consumers * _panel_bytes(64, 64)
     if tiling.paired:
         tiles += tiling.consumers * 32 * 4 * (ceil_div(problem.value_dim, 16) * 16 + 16)
     if role == DQ:
