@@ -58,6 +58,17 @@ def test_neither_a_growing_cache_nor_the_batch_asks_for_another_module():
     assert len({kernel.module for shape in shapes for kernel in plan(90, shape, causal=True)[1]}) == 1
 
 
+@pytest.mark.parametrize("dim", [64, 256])
+def test_a_large_batch_has_one_more_module_for_all_lengths_of_its_cache(dim):
+    def modules(batch):
+        shapes = (Shape(batch, 8, 4, 1, keys, dim) for keys in [*range(9, 1100, 13), 10**5])
+        return {kernel.module for shape in shapes for kernel in plan(90, shape)[1]}
+
+    (lean,), (usual,) = modules(256), modules(1)
+    assert lean != usual
+    assert spilled_bytes(build(90, lean).log) == 0
+
+
 def test_the_workspace_does_not_grow_with_the_cache():
     sizes = {plan(90, DECODING._replace(keys=keys))[0].workspace_bytes for keys in (2**15, 2**25)}
     assert len(sizes) == 1

@@ -110,7 +110,7 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
     if (const auto part = tile.part<WARP_KEYS>(key_warp); part.first < warp_end) {
       auto scores = row_products<WARP_KEYS>(shared.q, warp_row, stage.tile.k, key_warp * WARP_KEYS);
       own.to_logits(scores, part);
-      own.add_values<(STAGES > 1)>(p, scores, part.first, stage.tile.v, key_warp * WARP_KEYS);
+      own.add_values<!ONE_TILE>(p, scores, part.first, stage.tile.v, key_warp * WARP_KEYS);
     }
     const bool ends_split = SPLIT_KV && tile.next().first >= split_end;
     if (ends_split) {
@@ -118,7 +118,7 @@ decode_forward(const __grid_constant__ Params p, const KvSplits splits, const Di
       own.softmax = {}, own.out = {};
       to_next_split();
     }
-    if constexpr (STAGES == 1) break;  // the host knows that there is one tile
+    if constexpr (ONE_TILE) break;
     feed.release(tile);
   }
   wait_for_copies();  // the queries, if there were no keys

@@ -13,6 +13,7 @@ class Device:
     l2_bytes: int
     cluster_blocks: int = 16  # the most that a cluster can have, from sm_90 on
     has_tensor_cores: bool = True
+    memory_gbps: int = 3352  # nominal, in GB/s. The default is an H100's
 
     def multiplies(self, dtype: str) -> bool:
         """Whether its tensor cores take this dtype as it is, or float32 as tf32. Turing's have only float16."""

@@ -52,6 +52,7 @@ def describe(index: int) -> Device:
         sms=attribute("MULTIPROCESSOR_COUNT"),
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
+        memory_gbps=attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 4_000_000,  # kHz and bits
     )
 
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 from .....integers import ceil_div
 from .....problems import AttentionProblem
 from ...device import Device
-from ...tracing import search
 from ..common import kv_cache
 from ..common.builder import AttentionBuilder, Summary
 from ..common.small_calls import DECODED_QUERIES, is_short_and_wide, is_small
 from ..common.split_kv import SPLIT_GROUP
 from . import kernels, short
+from .splits import BLOCKS_PER_SM, decoded_share, split_for_decoding
 from .tiling import (
     BackwardTiling,
     ForwardTiling,
@@ -23,6 +23,7 @@ from .tiling import (
     keeps_codes,
     key_bytes,
     may_split,
+    padded_dims,
     tile_for,
     typical,
     widest_forward,
@@ -30,11 +31,7 @@ from .tiling import (
 
 _FEW_QUERIES = 64
 _WARPS = 4
-_BLOCKS_PER_SM = 2  # one loads while the other computes
 _BLOCK_BYTES = 113 * 1024  # two such fit in Hopper's shared memory
-_SATURATING_BYTES = 96 * 1024  # with so much under way, one block on each SM takes all that memory delivers
-_BLOCK_BYTES_PER_US = 41_000  # that one block reads. A narrow key takes it as long as one of 512 bytes
-_BLOCK_US, _MERGE_US = 1, 2  # what a block's start and end cost, and a second kernel
 _FEW_SPLIT_KEYS = 128  # 1500 keys of 8 heads then make a block for most SMs
 _MOST_BACKWARD_SPLITS = 256  # each has its own float32 dq in the workspace. With few rows, all are no larger than k
 _MOST_BLOCKS_IN_Y = 65535
@@ -58,44 +55,19 @@ def _block(problem: AttentionProblem, device: Device, row_warps: int) -> Forward
     return next(tiling for tiling in tilings if tiling.shared_bytes(problem) <= most_bytes)
 
 
-def _split_for_decoding(problem: AttentionProblem, device: Device, tiling: ForwardTiling) -> ForwardTiling:
-    """Short splits spread one sequence over the GPU, but in a large batch a block stops to merge after each."""
-    if tiling.row_warps == 4:
-        keys, eagerness = 256, 2
-    elif problem.value_dim > 128:
-        keys, eagerness = 256, 1
-    elif keeps_codes(problem):
-        keys, eagerness = 1024, 4
-    else:
-        keys, eagerness = 512, 2 if key_bytes(problem) > 256 else 1
-    saturates = tiling.shared_bytes(problem) >= _SATURATING_BYTES and not keeps_codes(problem)
-    room = device.sms * (1 if saturates else _BLOCKS_PER_SM)
-    most_splits = SPLIT_GROUP * max(room // (tiling.row_tiles(problem) * SPLIT_GROUP), 1)
-    return tiling._replace(split_keys=keys, eagerness=eagerness, most_splits=most_splits)
+def _for_many_teams(problem: AttentionProblem, device: Device, tiling: ForwardTiling, teams: int) -> ForwardTiling:
+    """With fewer stages and registers, more blocks share an SM and hide each other's ends. The bits are the same.
 
-
-@search
-def _fastest_share(blocks: tuple[int, int], teams: int, splits: int, split_ns: int) -> int:
-    """Splits to a team. Blocks run in waves of `room`, and fewer than `saturating` are no faster than so many."""
-    room, saturating = blocks
-
-    def cost(share: int) -> float:
-        waves, rest = divmod(teams * ceil_div(splits, share), room)
-        times = waves * max(room / saturating, 1) + (max(rest / saturating, 1) if rest else 0)
-        return times * (min(share, splits) * split_ns / 1000 + _BLOCK_US) + _MERGE_US * (share < splits)
-
-    return min((1, SPLIT_GROUP, max(splits, SPLIT_GROUP)), key=cost)
-
-
-def _decoded_share(problem: AttentionProblem, device: Device, tiling: ForwardTiling, splits: int) -> int:
-    width, is_light = key_bytes(problem), tiling.row_warps < 4 and not keeps_codes(problem)
-    resident = min(device.shared_bytes // tiling.shared_bytes(problem), _BLOCKS_PER_SM + (is_light and width <= 256))
-    saturating = 3 * device.sms // (4 if is_light and width > 256 else 2)
-    split_keys = 64 * ceil_div(problem.reach, 64 * splits)
-    split_ns = split_keys * (1000 * max(width, 512) // _BLOCK_BYTES_PER_US)
-    teams = problem.batch * tiling.row_tiles(problem)
-    share = _fastest_share((resident * device.sms, max(saturating, 1)), teams, splits, split_ns)
-    return tiling.most_splits if share > SPLIT_GROUP else share
+    The number of keys has no say, so that a growing cache keeps its kernel.
+    """
+    if problem.value_dim > 128 and not problem.kv_format:
+        single = tiling._replace(stages=1)
+        return single if teams > device.sms and 2 * single.shared_bytes(problem) < device.shared_bytes else tiling
+    is_plain = not (has_score_options(problem) or kv_cache.is_in(problem) or problem.dtype == "float32")
+    has_registers = tiling.row_warps == 1 and all(dim in (32, 64) for dim in padded_dims(problem))
+    if is_plain and has_registers and teams > 3 * device.sms:
+        return tiling._replace(stages=2, registers=128)
+    return tiling
 
 
 def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
@@ -104,24 +76,25 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     row_warps = tile_for(ceil_div(problem.group * problem.q_len, 16), most_row_warps)
     # All keys would fall to the first warps anyway, so the bits are the same.
     if problem.kv_len <= DECODED_QUERIES and not problem.packed:
-        return ForwardTiling(row_warps, 1, 16, 1)
+        return ForwardTiling(row_warps, 1, 16, 1, one_tile=True)
     tiling = _block(problem, device, row_warps)
 
-    teams, room = problem.batch * tiling.row_tiles(problem), _BLOCKS_PER_SM * device.sms
-    has_one_tile = problem.kv_len <= tiling.key_warps * tiling.warp_keys and not problem.packed
-    if problem.value_dim > 128 and has_one_tile and teams > room:  # narrower heads gain too little for another kernel
-        return tiling._replace(stages=1, registers=None)  # the same bits, and a second block on an SM
+    teams, room = problem.batch * tiling.row_tiles(problem), BLOCKS_PER_SM * device.sms
+    if row_warps == 4 and problem.kv_len <= tiling.warp_keys and teams > device.sms and not problem.packed:
+        keys = min(tiling.warp_keys, 64 if problem.kv_len <= 64 else 128)  # likewise, and more blocks fit an SM
+        return ForwardTiling(row_warps, 1, keys, 1, one_tile=True)
     if problem.q_len <= DECODED_QUERIES:
-        tiling = _split_for_decoding(problem, device, tiling)
+        tiling = split_for_decoding(problem, device, tiling)
     else:
         split_keys = max(_FEW_SPLIT_KEYS, tiling.key_warps * tiling.warp_keys)
         tiling = tiling._replace(split_keys=split_keys, most_splits=max(room // teams, 1))
+    tiling = _for_many_teams(problem, device, tiling, teams)
     splits = tiling.splits(problem.reach)
     if problem.packed:  # sequences of more than twice the average length get longer splits, and not more of them
         splits = min(tiling.most_splits, 2 * splits)
         tiling = tiling._replace(most_splits=splits)
     if splits > 1 and problem.q_len <= DECODED_QUERIES:
-        return tiling._replace(per_team=_decoded_share(problem, device, tiling, splits))
+        return tiling._replace(per_team=decoded_share(problem, device, tiling, splits))
     return tiling
 
 

@@ -16,7 +16,7 @@ from ..common.gradient_parts import add_sum, gradient_parts
 from ..common.split_kv import add_merge, kv_splits
 from ..passes.lse_residuals import add_lse_residuals, has_lse_residuals
 from ..passes.score_gradients import add_score_gradients
-from ..passes.spans_and_delta import add_delta, add_walk_passes
+from ..passes.spans_and_delta import add_delta, add_walk_passes, others_need_delta
 from .tiling import BackwardTiling, ForwardTiling, keeps_codes, padded_dims, row_tiles_of_head, step_shares
 
 _SUM_THREADS = 128
@@ -55,6 +55,7 @@ def add_forward(builder: AttentionBuilder, tiling: ForwardTiling) -> None:
         KEY_WARPS=tiling.key_warps,
         WARP_KEYS=tiling.warp_keys,
         STAGES=tiling.stages,
+        ONE_TILE=tiling.one_tile,
         SPLIT_KEYS=tiling.split_keys,
         IN_CODES=in_codes,
         KEY_GROUP_SIZE=problem.head_dim // key_groups if in_codes else 0,
@@ -125,6 +126,6 @@ def add_backward(builder: AttentionBuilder, tiling: BackwardTiling) -> None:
         splits.value["dqs"] = builder.workspace((*dq, count), "float32")
         blocks = ceil_div(math.prod(dq), _SUM_THREADS)
         builder.with_params(module, "sum_splits", blocks, _SUM_THREADS, [splits], early=True)
-    if problem.operands.sinks or problem.wants_dbias or problem.wants_dcaptured:
+    if others_need_delta(problem):
         add_delta(builder)
     add_score_gradients(builder)

@@ -3,6 +3,7 @@
 from .....integers import ceil_div, power_of_two_from
 from .....problems import AttentionProblem
 from ...device import Device
+from ..common import kv_cache
 from ..common.builder import AttentionBuilder, Summary
 from ..common.small_calls import is_small
 from . import kernels
@@ -18,10 +19,10 @@ def _has_few_blocks(problem: AttentionProblem, device: Device) -> bool:
     """Then a kernel's start counts most. More count as few where the general tiles would be partly empty."""
     width, rows = key_bytes(problem), problem.batch * problem.heads * problem.q_len
     if problem.dtype == "float32":
-        waves = 2 if 512 < width <= 768 else 1
+        waves = 1.15 if 512 < width <= 768 else 1
     else:
-        waves = 3 if width <= 256 and problem.window[1] is not None else 1
-    return rows * width <= waves * _WAVE_BYTES * device.sms
+        waves = 2.5 if width <= 256 and problem.window[1] is not None else 1
+    return rows * width <= int(waves * _WAVE_BYTES * device.sms)
 
 
 def _has_few_scores(problem: AttentionProblem, device: Device) -> bool:
@@ -52,6 +53,20 @@ def _longest(problem: AttentionProblem, device: Device) -> int:
     return 128 if width <= (128 if device.arch == 90 and not beats_hopper else 256) else 64
 
 
+def _loses_to_hopper(problem: AttentionProblem, device: Device) -> bool:
+    """Of 16-bit forward passes that are short enough: those with so many blocks that wgmma's tiles are filled."""
+    if device.arch != 90 or problem.backward or problem.dtype == "float32" or problem.packed or kv_cache.is_in(problem):
+        return False
+    if problem.q_len <= 64 or key_bytes(problem) <= 64:
+        return False
+    blocks = problem.batch * problem.heads * ceil_div(problem.q_len, 64)
+    if problem.operands.bias:
+        return blocks > 3 * device.sms
+    if key_bytes(problem) <= 256 and problem.window[1] is not None:  # warps skip what the diagonal hides
+        return False
+    return blocks > (1 if min(problem.q_len, problem.kv_len) > 192 else 6) * device.sms
+
+
 def _with_key_warps(problem: AttentionProblem, device: Device) -> ForwardTiling | None:
     """A warp takes so long over float32 that, where rows are too few for the GPU, warps share out the keys too."""
     if problem.dtype != "float32" or problem.packed or problem.kv_len <= 16:
@@ -74,14 +89,15 @@ def forward_tiling(problem: AttentionProblem, device: Device) -> ForwardTiling:
     roomy = problem.dtype != "float32" and problem.kv_len <= 128 and not has_score_options(problem)
     keys = tile_for(max(problem.kv_len, 16), 128 if roomy else 64 if key_bytes(problem) <= 512 else 32)
     registers = 80 if keys == 128 and key_bytes(problem) <= 64 else None  # a sixth block on an SM: 7% faster
-    return ForwardTiling(row_warps, 1, keys, 2 if problem.packed else min(ceil_div(problem.kv_len, keys), 2), registers)
+    one_tile = bool(problem.kv_len <= keys and not problem.packed)
+    return ForwardTiling(row_warps, 1, keys, 1 if one_tile else 2, registers, one_tile=one_tile)
 
 
 def backward_tiling(problem: AttentionProblem, device: Device) -> BackwardTiling:
     """Steps are as long as 128 registers allow: each costs three barriers, and two blocks of 8 warps must fit an SM."""
     if is_small(problem, device):
         longest = _longest(problem, device)
-        is_crowded = problem.operands.bias and problem.batch * problem.kv_heads > device.sms  # an SM holds one block
+        is_crowded = has_score_options(problem) and problem.batch * problem.kv_heads > device.sms  # one block an SM
         keys = 64 if is_crowded and problem.kv_len <= 64 else max(problem.kv_len, min(longest, 128))
         problem = problem.with_lengths(problem.operands, longest, keys)
     key_warps = int(power_of_two_from(ceil_div(problem.kv_len, 16)))
@@ -104,7 +120,9 @@ def serves(problem: AttentionProblem, device: Device) -> bool:
     if not problem.backward and is_small(problem, device):
         has_few_keys = problem.kv_len <= 80 and key_bytes(problem) <= 256  # as a text prompt has
         is_short = is_short or problem.q_len <= 64 or (has_few_keys and not has_score_options(problem))
-    if not fits(problem, device, _WIDEST) or not is_short:
+    elif not problem.backward and problem.dtype == "float32" and not problem.packed:
+        is_short = is_short or (problem.kv_len <= 128 and _has_few_scores(problem, device))
+    if not fits(problem, device, _WIDEST) or not is_short or _loses_to_hopper(problem, device):
         return False
     tiling = (backward_tiling if problem.backward else forward_tiling)(problem, device)
     return tiling.shared_bytes(problem) <= device.shared_bytes

@@ -97,12 +97,13 @@ class ForwardTiling(NamedTuple):
     row_warps: int  # of 16 rows each
     key_warps: int
     warp_keys: int
-    stages: int  # 1 only if there is never a second tile or step
+    stages: int
     registers: int | None = None
     split_keys: int = 0  # a split is begun for every so many keys; 0 if the kernel never splits
     most_splits: int = 1
     per_team: int = 1  # splits that a team takes: one, a group or all
     eagerness: int = 1  # the splits of the first group are begun so many times as often
+    one_tile: bool = False  # there is never a second tile of keys
 
     def splits(self, keys: int) -> int:
         """As `GroupRows::count_splits`."""

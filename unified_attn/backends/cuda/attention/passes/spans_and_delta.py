@@ -4,6 +4,7 @@ import math
 
 from .....dtypes import accumulator
 from .....integers import ceil_div
+from .....problems import AttentionProblem
 from ...compiler import Module
 from ...structs import scalar
 from ..common.builder import AttentionBuilder
@@ -53,6 +54,11 @@ def add_walk_passes(builder: AttentionBuilder, by_groups: bool = False) -> None:
         )
         sizes = [scalar("int", heads), scalar("int", queries)]
         builder.with_params(_module(builder), f"find_{name}_spans", batch * heads * blocks, _THREADS, sizes)
+
+
+def others_need_delta(problem: AttentionProblem) -> bool:
+    """Whether a family that finds delta by itself needs `add_delta` all the same, for the gradient of an option."""
+    return bool(problem.operands.sinks or problem.wants_dbias or problem.wants_dcaptured)
 
 
 def add_delta(builder: AttentionBuilder) -> None:
