@@ -92,6 +92,20 @@ def test_every_option(gpu, shape):
     check_attention(gpu, *shape.arrays(FLOAT32), **option_values(OPTIONS, shape, FLOAT32))
 
 
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [(HOPPER, ()), (HOPPER, OPTIONS), (MMA, ["causal"]), ("cuda-mlx", ["causal"])],
+    ids=["plain", "every option", "mma", "mlx"],
+)
+def test_many_short_heads_store_their_dscores(name, names):
+    shape = Shape(34, 2, 1, 37, 50, 260, 40)
+    launch, kernels = plan(90, shape, True, "float32")
+    assert kernels[-1].name == "panels_dq"
+    assert launch.workspace_bytes <= 2 * shape.arrays(FLOAT32)[0].nbytes
+    with targets.opened(name, may_stand_in=True) as target:
+        check_attention(target, *shape.arrays(FLOAT32), **option_values(names, shape, FLOAT32))
+
+
 @pytest.mark.parametrize("queries", [[1, 40, 0, 2], [170, 1, 0, 130]], ids=["3xtf32", "f16x2"])
 def test_packed_sequences_with_rubbish_behind_them(queries):
     sums = [int32(np.cumsum([0, *lengths])) for lengths in (queries, [150, 300, 5, 0])]

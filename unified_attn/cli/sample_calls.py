@@ -115,6 +115,7 @@ def _attention_samples() -> Iterator[Sample]:
     yield _attention("float16", (1, 8, 1024, 1024, 64))[0]  # too few queries to fill a GPU
     yield from _attention("float16", (1, 2, 256, 16384, 64))  # and far too few
     yield from _attention("float32", (1, 1, 4096, 4096, 512))
+    yield _attention("float32", (64, 1, 64, 64, 512))[1]  # many short heads, whose dq has a kernel of its own
     q = _array("bfloat16", 4, 16, 1024, 64)
     yield _sample("bfloat16", "1024 x 1024 x 64, dense mask", ua.attention, q, q, q, mask=np.eye(1024, dtype=bool))
     yield _attention("bfloat16", (4, 32, 4096, 4096, 128))[1]  # long and many enough to be fused on Hopper

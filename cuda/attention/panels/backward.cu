@@ -9,7 +9,7 @@
 // step, so a warp moves one of its two passing panels to registers, and fetches the next during the work on the scores.
 //
 // Where one walk is more than an SM's share of the work, several blocks each take a split of it, and `sum_parts` adds
-// up their results in order.
+// up their results in order. With STORES_DSCORES all blocks own keys, and leave the gradients of the scores for dq.cu.
 #include "attention/common/backward_weights.cuh"
 #include "attention/common/gradient_parts.cuh"
 #include "attention/common/transposed_walk.cuh"
@@ -75,7 +75,8 @@ struct ScoreGradient {
   }
 };
 
-INLINE void sum_dk_and_dv(const Params& p, const F16x2Inputs& in, const Block& block, Split split, Shared& shared) {
+INLINE void sum_dk_and_dv(const Params& p, const F16x2Inputs& in, const Block& block, Split split, Shared& shared,
+                          float* stored_dscores) {
   const Sequence& sequence = block.sequence;
   if (block.first >= sequence.kv_rows) return;
   const auto walk = split.queries_for(p, block);
@@ -118,7 +119,11 @@ INLINE void sum_dk_and_dv(const Params& p, const F16x2Inputs& in, const Block& b
         UNROLL for (int e = 0; e < 2; ++e) {
           const int i = tile.first + pair.column(e);
           ScoreGradient own;
-          if (tile.shows(head, i, j)) own = ScoreGradient::of(head, i, j, queries[e], key, weights[e], dscores[e]);
+          if (tile.shows(head, i, j)) {
+            own = ScoreGradient::of(head, i, j, queries[e], key, weights[e], dscores[e]);
+            if constexpr (STORES_DSCORES)
+              stored_dscores[sequence.row_index(p, tile.head, i) * p.kv_len + j] = own.dscore;
+          }
           weights[e] = own.weight * queries[e].dout.descale(), dscores[e] = own.dscore * queries[e].q.descale();
         }
         shared.scores.put_weights(pair, weights), shared.dweights.put_weights(pair, dscores);
@@ -201,11 +206,11 @@ INLINE void sum_dq(const Params& p, const F16x2Inputs& in, const Block& block, S
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
 panels_backward(const __grid_constant__ Params p, BlockOrder key_order, BlockOrder query_order, int first_number,
                 const __grid_constant__ GradientParts of_keys, const __grid_constant__ GradientParts of_queries,
-                const __grid_constant__ F16x2Inputs in) {
+                const __grid_constant__ F16x2Inputs in, float* dscores) {
   const int key_blocks = key_order.tiles * key_order.heads * of_keys.count;
-  if (const int n = (first_number + blockIdx.x) % gridDim.x; n < key_blocks) {
+  if (const int n = (first_number + blockIdx.x) % gridDim.x; STORES_DSCORES || n < key_blocks) {
     const Block block = key_block<OWN_ROWS>(p, key_order, n / of_keys.count);
-    sum_dk_and_dv(p, in, block, {of_keys, n % of_keys.count}, *shared_memory);
+    sum_dk_and_dv(p, in, block, {of_keys, n % of_keys.count}, *shared_memory, dscores);
   } else {
     const Block block = query_block<OWN_ROWS>(p, query_order, (n - key_blocks) / of_queries.count);
     sum_dq(p, in, block, {of_queries, (n - key_blocks) % of_queries.count}, *shared_memory);

@@ -1,4 +1,4 @@
-// delta in 3xTF32 again, by the very product that backward.cu uses for dout·v: passes/delta.cuh has the reason.
+// delta in 3xTF32, by the very product that backward.cu uses for dout·v: passes/delta.cuh has the reason.
 //
 // A block takes 16 rows of dout and of out, wherever they lie in the batch, and keeps the diagonal of their product.
 #include "attention/panels/exchange.cuh"
@@ -20,6 +20,16 @@ INLINE bool is_tiny(const float* row) {
   return largest > 0 && largest < 0x1p-100f;
 }
 
+INLINE float plain_product(const float* out, const float* dout) {
+  float sum = 0;
+  NO_UNROLL for (int first = 0; first < VALUE_DIM; first += 16) {
+    float part = 0;
+    NO_UNROLL for (int d = first; d < min(first + 16, VALUE_DIM); ++d) part = fmaf(out[d], dout[d], part);
+    sum += part;
+  }
+  return sum;
+}
+
 KERNEL __launch_bounds__(THREADS) match_delta(const __grid_constant__ Params p) {
   Shared& shared = *shared_memory;
   const u32 first = blockIdx.x * STEP, rows = (PACKED ? 1 : p.batch) * p.heads * p.q_len - first;
@@ -39,8 +49,10 @@ KERNEL __launch_bounds__(THREADS) match_delta(const __grid_constant__ Params p) 
 
   const Pair pair = Pair::of(0);
   const u32 row = pair.row(), e = row - pair.column(0);
-  if (!Pair::exists() || e > 1 || row >= rows || is_tiny(rows_of(p.out)(row))) return;
+  if (!Pair::exists() || e > 1 || row >= rows) return;
   float products[2];
   shared.exchange.add_terms(pair, products);
-  p.delta[first + row] = (e ? products[1] : products[0]) - (p.dlse ? p.dlse[first + row] : 0);
+  const float* out = rows_of(p.out)(row);
+  const float product = is_tiny(out) ? plain_product(out, rows_of(p.dout)(row)) : e ? products[1] : products[0];
+  p.delta[first + row] = product - (p.dlse ? p.dlse[first + row] : 0);
 }

@@ -15,7 +15,7 @@ from ..decode.kernels import add_by_group_rows
 from ..decode.tiling import query_rows, widest_forward
 from ..passes.lse_residuals import add_lse_residuals
 from ..passes.score_gradients import add_score_gradients
-from ..passes.spans_and_delta import add_delta, add_walk_passes
+from ..passes.spans_and_delta import add_delta, add_walk_passes, others_need_delta
 from ..passes.to_f16x2 import add_to_f16x2
 from ..simt import kernels as simt
 from . import patches
@@ -26,9 +26,11 @@ from .tiling import (
     backward_blocks,
     backward_tiling,
     delta_shared_bytes,
+    dq_shared_bytes,
     forward_splits,
     forward_tiling,
     in_tf32,
+    stores_dscores,
 )
 
 _THREADS = 32 * WARPS
@@ -99,7 +101,8 @@ def _add_backward_passes(builder: AttentionBuilder) -> Argument:
     add_walk_passes(builder)
     inputs = _add_operands(builder)
     add_lse_residuals(builder)
-    add_delta(builder)
+    if not in_tf32(builder.problem) or others_need_delta(builder.problem):
+        add_delta(builder)
     add_score_gradients(builder)
     return inputs
 
@@ -114,16 +117,30 @@ def _add_backward(builder: AttentionBuilder, tiling: Tiling) -> None:
     query_parts = _gradient_parts(builder, of_queries.splits, of_ds="q")
     key_blocks = of_keys.tiles * of_keys.splits
     first_number = scalar("int", 0 if of_keys.work >= of_queries.work else key_blocks)
-    arguments = [by_key.argument, by_query.argument, first_number, key_parts, query_parts, inputs]
+    stores = bool(stores_dscores(problem, device, tiling))
+    scores = *problem.operands.q.shape[:3], problem.kv_len
+    dscores = scalar("float*", builder.workspace(scores, "float32") if stores else None)
+    arguments = [by_key.argument, by_query.argument, first_number, key_parts, query_parts, inputs, dscores]
     blocks, nbytes = key_blocks + of_queries.tiles * of_queries.splits, tiling.shared_bytes(problem)
-    module = _module(builder, "panels/backward.cu", tiling, nbytes)
+    module = _module(builder, "panels/backward.cu", tiling, nbytes, STORES_DSCORES=stores)
     builder.with_params(module, "panels_backward", blocks, _THREADS, arguments, nbytes)
     add_sum(builder, module, key_parts)
     add_sum(builder, module, query_parts)
+    if stores:
+        _add_dq(builder, dscores)
+
+
+def _add_dq(builder: AttentionBuilder, dscores: Argument) -> None:
+    problem, nbytes = builder.problem, dq_shared_bytes(builder.problem)
+    tiling = Tiling(2 * STEP, False, blocks_per_sm=2 if problem.head_dim <= 512 else 1)
+    module, order = _module(builder, "panels/dq.cu", tiling, nbytes), query_order(problem, builder.device, tiling.rows)
+    builder.with_params(module, "panels_dq", order.blocks, _THREADS, [order.argument, dscores], nbytes)
 
 
 def _add_matching_delta(builder: AttentionBuilder) -> None:
     problem, nbytes = builder.problem, delta_shared_bytes(builder.problem)
+    if "delta" not in builder.params:
+        builder.params["delta"] = builder.workspace(problem.operands.q.shape[:3], "float32")
     module = _module(builder, "panels/delta.cu", Tiling(STEP, False), nbytes)
     builder.with_params(module, "match_delta", ceil_div(query_rows(problem), STEP), _THREADS, shared_bytes=nbytes)
 

@@ -18,7 +18,7 @@ _THREADS, _SHARED_BYTES = 384, (3 * 64 + 1) * 1024  # as in patches.cuh
 _MOST_TILES = 2048  # of a patch, whose weights and dscores then take 256 MiB
 _LONGEST_SIDE = 80  # in tiles. A longer walk would be more than an SM's share of the patch
 _LEAST_TILES, _LEAST_WALKS = 64, 6  # fewer would leave most SMs idle, and the other kernel can split its walks
-_LEAST_TOKENS = 2 * TILE
+_LEAST_TOKENS = TILE + 1
 
 _PATCH = Struct(
     "Patch",

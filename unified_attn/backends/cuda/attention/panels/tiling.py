@@ -21,6 +21,7 @@ _DECODED_KEYS_PER_ROW = 8  # the fewest in a split, so that leaving its sums add
 _FULL = 0.8  # of the room for blocks
 _MOST_WAVES = 4  # that keys are split for
 _SPLIT_STEPS = 8  # the fewest in a split of the backward pass
+_STORING_WAVES = 1.5  # of the backward pass's blocks, beyond which dq is worth a kernel of its own
 
 
 class Tiling(NamedTuple):
@@ -39,6 +40,10 @@ class Tiling(NamedTuple):
 
 def delta_shared_bytes(problem: AttentionProblem) -> int:
     return 2 * STEP * _row_bytes(problem.value_dim) + _exchange_bytes(STEP)
+
+
+def dq_shared_bytes(problem: AttentionProblem) -> int:
+    return 2 * STEP * _row_bytes(problem.head_dim)
 
 
 def _row_bytes(dim: int) -> int:
@@ -122,13 +127,21 @@ def _blocks(problem: AttentionProblem, rows: int) -> tuple[Blocks, Blocks]:
     )
 
 
+def stores_dscores(problem: AttentionProblem, device: Device, tiling: Tiling) -> bool:
+    """That saves two products of seven. The workspace is then at most as large as q and dout together."""
+    are_small = in_tf32(problem) and not problem.packed and problem.kv_len <= problem.head_dim + problem.value_dim
+    return are_small and sum(x.tiles for x in _blocks(problem, tiling.rows)) > int(_STORING_WAVES * device.sms)
+
+
 def backward_blocks(problem: AttentionProblem, device: Device, tiling: Tiling) -> tuple[Blocks, Blocks]:
-    """Those that own keys, and those that own queries. A walk well beyond an SM's share is cut into halves of that."""
+    """Those that own keys, and those that own queries. A walk beyond an SM's share is cut into halves of that."""
     of_keys, of_queries = _blocks(problem, tiling.rows)
+    if stores_dscores(problem, device, tiling):
+        of_queries = Blocks(0, 0, 0)
     share = ceil_div(of_keys.tiles * of_keys.work + of_queries.tiles * of_queries.work, device.sms)
 
     def split(blocks: Blocks) -> Blocks:
-        if 2 * blocks.work <= 3 * share:
+        if blocks.work <= share:
             return blocks
         return blocks._replace(splits=max(min(2 * blocks.work // share, blocks.steps // _SPLIT_STEPS), 1))
 
