@@ -6,7 +6,7 @@ import pytest
 pytest.importorskip("cuda.bindings", reason="compiling needs NVRTC")
 
 from tests.conformance.checks import assert_same_bits, check_attention, run_attention
-from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, int32
+from tests.conformance.inputs import BFLOAT16, FLOAT16, FLOAT32, Shape, int32, normal
 from tests.cuda.attention_calls import plan
 from tests.cuda.offline import build, spilled_bytes
 
@@ -56,3 +56,41 @@ def test_one_tile_of_keys_has_the_same_bits_in_a_large_batch(cuda, shape):
     alone = check_forward(cuda, shape, FLOAT16, causal=True).out
     batch = run_attention(cuda, *(x.repeat(270, 0) for x in shape.arrays(FLOAT16)[:3]), causal=True).out
     assert_same_bits((batch,), (alone.repeat(270, 0),))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(100, 8, 4, 1, 530, 32),
+        Shape(34, 8, 4, 1, 270, 256),
+        Shape(67, 71, 1, 1, 50, 64),
+        Shape(67, 71, 1, 1, 100, 64),
+    ],
+    ids=str,
+)
+def test_the_leaner_kernels_of_a_large_batch_decode_to_the_same_bits(cuda, shape):
+    assert plan(90, shape)[1][0].module != plan(90, shape._replace(batch=1))[1][0].module
+    q, k, v, _ = shape.arrays(BFLOAT16)
+    together, alone = run_attention(cuda, q, k, v), check_attention(cuda, q[-1:], k[-1:], v[-1:])
+    assert_same_bits((together.out[-1:], together.lse[-1:]), alone[:2])
+
+
+@pytest.mark.parametrize("dim", [88, 120, 128])
+def test_an_output_that_passes_through_shared_memory(cuda, dim):
+    shape, options = Shape(2, 12, 2, 603, 270, dim), {"q_lengths": [603, 77], "causal": True}
+    assert dict(plan(90, shape, **options)[1][-1].module.constants)["STAGED_OUT"]
+    check_forward(cuda, shape, FLOAT16, **options)
+
+
+@pytest.mark.parametrize("keys", [530, 531, 532])
+def test_a_bias_whose_rows_start_anywhere(cuda, keys):
+    shape = Shape(2, 3, 3, 140, keys, 64)
+    (bias,) = normal(FLOAT16, (3, 140, keys))
+    assert plan(90, shape, dtype="float16", bias=bias)[1][0].name == "pad_rows"
+    check_forward(cuda, shape, FLOAT16, bias=bias)
+
+
+def test_a_few_float32_keys_need_no_pass_to_f16x2(cuda):
+    shape = Shape(1, 2, 2, 300, 77, 64)
+    assert [plan(90, shape, backward, "float32")[0].kernel for backward in (False, True)] == ["short", "decode"]
+    check_attention(cuda, *shape.arrays(FLOAT32))

@@ -137,9 +137,13 @@ INLINE bool convert_tile(Rows<float> from, Rows<Half> parts, Rows<TokenNote> not
   return !loses_bits && (largest == 0 || (largest >= SMALLEST_TILE && largest <= LARGEST_TILE));
 }
 
+// Where the tiles of two blocks fit in an SM's registers, one loads while the other converts.
+constexpr int BLOCKS_PER_SM = HEAD_DIM <= 128 && VALUE_DIM <= 128 ? 2 : 1;
+
 // The blocks for k come first, then those for v, q and dout. The grid ends after the last array that is wanted.
-KERNEL __launch_bounds__(THREADS) to_f16x2(const __grid_constant__ Params p, BlockOrder key_order,
-                                           BlockOrder query_order, const __grid_constant__ F16x2Inputs in) {
+KERNEL __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    to_f16x2(const __grid_constant__ Params p, BlockOrder key_order, BlockOrder query_order,
+             const __grid_constant__ F16x2Inputs in) {
   let_next_grid_start();
   const int key_blocks = key_order.tiles * key_order.heads, query_blocks = query_order.tiles * query_order.heads;
   const bool of_keys = blockIdx.x < 2 * key_blocks;

@@ -10,6 +10,7 @@ from .....dtypes import itemsize
 from .....integers import ceil_div
 from .....problems import AttentionProblem, Shape, Spec, dense_strides
 from ...compiler import Module
+from ...divisor import DIVISOR, divisor
 from ...plan import Address, View
 from ...structs import Argument, Struct, scalar, strided
 from ..common import kv_cache
@@ -65,15 +66,20 @@ def with_aligned_bias(problem: AttentionProblem) -> AttentionProblem:
 
 
 def module_for(dtype: str) -> Module:
-    return Module.of("attention/passes/repack.cu", _SIZES, Element=dtype, THREADS=_THREADS)
+    return Module.of("attention/passes/repack.cu", _SIZES, DIVISOR, Element=dtype, THREADS=_THREADS)
 
 
 def _add_copy(builder: AttentionBuilder, source: View, source_dim: int, target: Address, shape: Shape) -> None:
     """The target is dense."""
     dtype = builder.problem.dtype
-    blocks = ceil_div(math.prod(shape) * itemsize(dtype), 16 * _THREADS)
-    arguments = Argument(_VIEW, source), scalar("Element*", target), Argument(_SIZES, (*shape, source_dim))
-    builder.kernel(module_for(dtype), "repack", blocks, _THREADS, arguments)
+    vectors, row_bytes = ceil_div(math.prod(shape) * itemsize(dtype), 16), shape[3] * itemsize(dtype)
+    if source.strides[3] == 1 and row_bytes % 16 == 0 and vectors < 2**31:
+        divisors = [Argument(DIVISOR, divisor(size)) for size in (row_bytes // 16, shape[2], shape[1])]
+        name, sizes = "pad_rows", [scalar("u32", vectors), scalar("int", source_dim), *divisors]
+    else:
+        name, sizes = "repack", [Argument(_SIZES, (*shape, source_dim))]
+    arguments = Argument(_VIEW, source), scalar("Element*", target), *sizes
+    builder.kernel(module_for(dtype), name, ceil_div(vectors, _THREADS), _THREADS, arguments)
 
 
 def _in_memory_order(axes: Shape, token_major: bool) -> Shape:
