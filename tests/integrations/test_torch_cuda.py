@@ -116,7 +116,8 @@ def test_memory_comes_from_pytorch_and_goes_back():
     gc.collect()  # or what earlier tests left might be freed on the way
     pool, before = cupy.get_default_memory_pool().total_bytes(), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    step(*qkv)
+    with torch.autograd.set_multithreading_enabled(False):  # its own thread would hold the gradients a moment longer
+        step(*qkv)
     assert 4 * qkv[0].nbytes <= torch.cuda.max_memory_allocated() - before < 24 * qkv[0].nbytes
     assert torch.cuda.memory_allocated() == before
     assert cupy.get_default_memory_pool().total_bytes() == pool
