@@ -103,6 +103,8 @@ def _add_backward_passes(builder: AttentionBuilder) -> Argument:
     add_lse_residuals(builder)
     if not in_tf32(builder.problem) or others_need_delta(builder.problem):
         add_delta(builder)
+    else:  # `match_delta` alone fills it
+        builder.params["delta"] = builder.workspace(builder.problem.operands.q.shape[:3], "float32")
     add_score_gradients(builder)
     return inputs
 
@@ -139,8 +141,6 @@ def _add_dq(builder: AttentionBuilder, dscores: Argument) -> None:
 
 def _add_matching_delta(builder: AttentionBuilder) -> None:
     problem, nbytes = builder.problem, delta_shared_bytes(builder.problem)
-    if "delta" not in builder.params:
-        builder.params["delta"] = builder.workspace(problem.operands.q.shape[:3], "float32")
     module = _module(builder, "panels/delta.cu", Tiling(STEP, False), nbytes)
     builder.with_params(module, "match_delta", ceil_div(query_rows(problem), STEP), _THREADS, shared_bytes=nbytes)
 

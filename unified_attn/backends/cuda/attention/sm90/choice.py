@@ -22,6 +22,7 @@ from .tiling import (
     fits_registers,
     is_triangle,
     roles,
+    rows_in_window,
     shared_bytes,
 )
 
@@ -64,9 +65,8 @@ def _backward_work(problem: AttentionProblem, role: Role) -> tuple[int, int]:
 
     Packed sequences count as of average length, and a sparse mask as without holes.
     """
-    left, right = problem.window
     other = (problem.q_len if role.owns_keys else problem.kv_len) // (problem.batch if problem.packed else 1)
-    seen = other if left is None or right is None else min(other, left + right + 128)
+    seen = rows_in_window(problem, other)
     longest = max(seen, 128) * (problem.group if role.owns_keys else 1) * (1 + 2 * role.with_ds + role.with_p)
     longest = longest * ceil_div(max(problem.head_dim, problem.value_dim), 128) // (1 + role.shares_rows)
     is_halved = is_triangle(problem) and 2 * problem.q_len > problem.kv_len

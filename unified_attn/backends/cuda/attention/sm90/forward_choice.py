@@ -15,6 +15,7 @@ from .tiling import (
     evened,
     fits_registers,
     is_triangle,
+    rows_in_window,
     shared_bytes,
 )
 
@@ -114,8 +115,7 @@ def fastest_forward(problem: AttentionProblem, device: Device) -> Tiling:
         problem.head_dim + problem.value_dim,
         device.sms,
     )
-    left, right = problem.window
-    keys = problem.kv_len if left is None or right is None else min(problem.kv_len, left + right + 128)
+    keys = rows_in_window(problem, problem.kv_len)
 
     def counts(tiling: Tiling) -> tuple[int, int, int]:
         slope = min(problem.q_len, keys) - 64 * tiling.consumers if is_triangle(problem) and not problem.packed else 0

@@ -49,13 +49,16 @@ def _serves(problem: AttentionProblem) -> bool:
     return width == 128 or not (problem.dropout or operands.alibi_slopes)
 
 
+def _is_causal_in_few_waves(problem: AttentionProblem, device: Device) -> bool:
+    heads, tiles = heads_and_tiles(problem, True, _KEYS)
+    return is_triangle(problem) and heads * tiles <= _FEW_WAVES * device.sms
+
+
 def _trails_in_groups(problem: AttentionProblem, device: Device) -> bool:
     """In few waves of causal walks, the second starts as the first ends, each block two steps for every head of its
     group behind the one before. At head dim 128, L2 does not keep that many steps' tiles of dQ, q and dout.
     """
-    heads, tiles = heads_and_tiles(problem, True, _KEYS)
-    is_wide_group = problem.group > 1 and _width(problem.head_dim) == 128
-    return is_wide_group and is_triangle(problem) and heads * tiles <= _FEW_WAVES * device.sms
+    return problem.group > 1 and _width(problem.head_dim) == 128 and _is_causal_in_few_waves(problem, device)
 
 
 def _pays(problem: AttentionProblem, device: Device) -> bool:
@@ -95,7 +98,7 @@ def _schedule(problem: AttentionProblem, device: Device) -> Argument:
         return _SCHEDULE(tiles=tiles, heads=heads, early_heads=heads - tail, together=tail)
     steps = _UNEVEN_STEPS_SIDE_BY_SIDE if problem.deterministic and is_uneven(problem) else _STEPS_SIDE_BY_SIDE
     together = ceil_div(steps * (problem.batch if problem.packed else 1), _longest_walk(problem))
-    if is_triangle(problem) and heads * tiles <= _FEW_WAVES * device.sms:  # a later head's longest walk would end last
+    if _is_causal_in_few_waves(problem, device):  # a later head's longest walk would end last
         in_halves = _trails_in_groups(problem, device) and heads * tiles > _FEW_WAVES_IN_GROUPS * device.sms
         together = ceil_div(heads, 2) if in_halves else heads
     return _SCHEDULE(tiles=tiles, heads=heads, early_heads=0, together=ceil_div(heads, ceil_div(heads, together)))

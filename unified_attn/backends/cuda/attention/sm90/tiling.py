@@ -121,6 +121,12 @@ def evened(tiling: Tiling, rows: int) -> Tiling:
     return tiling._replace(step=int(min(step, tiling.step)))
 
 
+def rows_in_window(problem: AttentionProblem, rows: int) -> int:
+    """Of so many on the other side, the most that a tile of 128 meets."""
+    left, right = problem.window
+    return rows if left is None or right is None else min(rows, left + right + 128)
+
+
 def is_triangle(problem: AttentionProblem) -> bool:
     """Whether queries see all keys up to a diagonal, as under a causal mask."""
     return problem.window[0] is None and problem.window[1] is not None
